@@ -1,0 +1,23 @@
+"""The entry point: turns errors and signals into a short message and an exit status."""
+
+import signal
+import sys
+
+from orchestrator.errors import InputError, RunError
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def main() -> None:
+    # Schedulers and containers stop a job with SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        from orchestrator.cli.commands import app
+
+        app(prog_name="orchestrator")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)

@@ -1,0 +1,1 @@
+"""From a source to decoded arrays, splits and batches."""

@@ -1,0 +1,63 @@
+"""Getting a source's files, from the user's folder or by download, and decoding them."""
+
+import sys
+import tarfile
+import zlib
+from contextlib import redirect_stdout
+from http.client import HTTPException
+from pathlib import Path
+
+from orchestrator.data.images import Decoded
+from orchestrator.data.sources import BUNDLED, SOURCES
+from orchestrator.errors import InputError, SpecError
+from orchestrator.spec.data import DataSpec
+
+
+def local_files(data: DataSpec) -> list[Path]:
+    """The source's files on this machine, or none if it is to be downloaded."""
+    root = Path(data.path) if data.path else BUNDLED.get(data.source)
+    if root is None:
+        return []
+    if not root.is_dir():
+        raise SpecError("data.path", f"there is no folder {root}")
+    source = SOURCES[data.source]
+    if files := source.find(root):
+        return files
+    raise SpecError("data.path", f"{root} lacks {data.source}. Put there: {source.wanted()}")
+
+
+def decode(data: DataSpec, files: list[Path], scratch: Path) -> Decoded:
+    files = files or _download(data, scratch)
+    try:
+        decoded = SOURCES[data.source].decode(files, scratch)
+    except (RuntimeError, EOFError, tarfile.TarError, zlib.error):
+        raise InputError(
+            f"the {data.source} files in {files[0].parent} are damaged or incomplete. "
+            f"Fetch them again: {SOURCES[data.source].wanted()}"
+        ) from None
+    _check(decoded, f"{data.source} in {files[0].parent}")
+    return decoded
+
+
+def _download(data: DataSpec, root: Path) -> list[Path]:
+    source = SOURCES[data.source]
+    try:
+        with redirect_stdout(sys.stderr):
+            source.download(root)
+    except (OSError, RuntimeError, HTTPException) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise InputError(
+            f"cannot download {data.source}: {reason}\n"
+            f"Fetch {source.wanted()}\n"
+            f"Put the files in any folder, and name that folder in data.path."
+        ) from None
+    return source.find(root)
+
+
+def _check(decoded: Decoded, what: str) -> None:
+    sizes = [split.images.shape[1:3] for split in (decoded.train, decoded.test)]
+    if sizes[0] != sizes[1]:
+        raise InputError(f"{what}: the training images are {sizes[0]}, the test images {sizes[1]}")
+    for labels in (decoded.train.labels, decoded.test.labels):
+        if labels.min() < 0 or labels.max() >= len(decoded.classes):
+            raise InputError(f"{what}: some labels lie outside its {len(decoded.classes)} classes")

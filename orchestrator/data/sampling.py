@@ -1,0 +1,58 @@
+"""Which images go where: the validation split, an epoch's batches, and each worker's share.
+
+Orders come from raw random bits and not from a shuffle, whose algorithm may change between NumPy
+releases and would then move validation images into training when a run is resumed.
+"""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.data.images import Indices
+
+
+def random_bits(count: int, *key: int) -> NDArray[np.uint64]:
+    """Random words fixed by the key. NumPy guarantees the raw stream of a bit generator."""
+    return np.random.PCG64([len(key), *key]).random_raw(count)
+
+
+def shuffled(count: int, *key: int) -> Indices:
+    return np.argsort(random_bits(count, *key))
+
+
+def stratified_split(labels: Indices, count: int, seed: int) -> tuple[Indices, Indices]:
+    """Returns the positions that stay, and `count` taken from the classes in proportion."""
+    order = shuffled(len(labels), seed)
+    order = order[np.argsort(labels[order], kind="stable")]
+    sizes = np.bincount(labels)
+    sorted_labels = labels[order]
+    rank_in_class = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[sorted_labels]
+    priority = (rank_in_class + 0.5) / sizes[sorted_labels]
+    # Each class keeps its last image for as long as another class can give one.
+    priority[rank_in_class == sizes[sorted_labels] - 1] += 1
+    order = order[np.argsort(priority, kind="stable")]
+    return np.sort(order[count:]), np.sort(order[:count])
+
+
+def batch_sizes(count: int, batch_size: int) -> list[int]:
+    """Sizes that cover `count` images exactly once.
+
+    A small remainder is evened out with the batch before it, since a batch of a few images makes
+    a noisy last update, and a batch of one breaks batch norm.
+    """
+    full, remainder = divmod(count, batch_size)
+    if full and 0 < remainder <= batch_size // 2:
+        return [batch_size] * (full - 1) + even_sizes(batch_size + remainder, 2)
+    return [batch_size] * full + [remainder] * bool(remainder)
+
+
+def even_sizes(count: int, parts: int) -> list[int]:
+    """The larger sizes come first, so only the last parts can be empty."""
+    size, larger = divmod(count, parts)
+    return [size + 1] * larger + [size] * (parts - larger)
+
+
+def share(count: int, part: int, parts: int) -> slice:
+    """One of `parts` even slices of `count` items."""
+    return slice(*list(pairwise(accumulate(even_sizes(count, parts), initial=0)))[part])

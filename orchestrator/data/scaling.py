@@ -1,0 +1,24 @@
+"""From pixels of 0 to 255 to the values that a network takes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.spec.data import Scaling
+
+
+class PixelScaler(nn.Module):
+    offset: Tensor
+    spread: Tensor
+
+    def __init__(self, scaling: Scaling, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        offset = [0.0 if scaling == "unit" else each for each in mean]
+        # A channel that never varies has nothing to standardise.
+        spread = [each if scaling == "standardize" and each > 0 else 1.0 for each in std]
+        self.register_buffer("offset", torch.tensor(offset).view(-1, 1, 1) * 255)
+        self.register_buffer("spread", torch.tensor(spread).view(-1, 1, 1) * 255)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.offset).div_(self.spread)

@@ -1,0 +1,172 @@
+"""The built-in datasets: their files, and how to decode them."""
+
+import string
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.idx import read_labelled
+from orchestrator.data.images import Decoded, Labelled
+from orchestrator.errors import InputError
+from orchestrator.spec.data import SourceName
+
+BUNDLED = {"mnist": Path(__file__).parent / "mnist"}
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    torchvision_name: str
+
+    @property
+    def torchvision_class(self) -> Any:
+        from torchvision import datasets  # Slow to import, and most runs never need it.
+
+        return getattr(datasets, self.torchvision_name)
+
+    @abstractmethod
+    def find(self, root: Path) -> list[Path]:
+        """The source's files under `root`, or none unless all are there."""
+
+    @abstractmethod
+    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+        """Reads what `find` found, writing only under `scratch`."""
+
+    @abstractmethod
+    def wanted(self) -> str:
+        """Which files a user must fetch by hand, and from where."""
+
+    def download(self, root: Path) -> None:
+        self.torchvision_class(root, download=True)
+
+
+@dataclass(frozen=True)
+class IdxSource(Source):
+    classes: list[str]
+    stems: tuple[str, str] = ("train", "t10k")
+
+    @property
+    def names(self) -> list[str]:
+        contents = ("images-idx3", "labels-idx1")
+        return [f"{stem}-{content}-ubyte" for stem in self.stems for content in contents]
+
+    def find(self, root: Path) -> list[Path]:
+        for folder in (root / self.torchvision_name / "raw", root / "raw", root / "gzip", root):
+            files = [_first_file(folder, name) for name in self.names]
+            if all(files):
+                self._refuse_sibling(folder)
+                return [file for file in files if file]
+        return []
+
+    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+        return Decoded(self.classes, read_labelled(*files[:2]), read_labelled(*files[2:]))
+
+    def wanted(self) -> str:
+        names = ", ".join(f"{name}.gz" for name in self.names)
+        return f"{names} from {self.torchvision_class.mirrors[0]}"
+
+    def _refuse_sibling(self, folder: Path) -> None:
+        """MNIST and its relatives share file names, so only the folder tells them apart."""
+        owner = folder.parent.name if folder.name == "raw" else folder.name
+        if owner in {"MNIST", "FashionMNIST", "KMNIST"} - {self.torchvision_name}:
+            raise InputError(f"{folder} holds {owner}, not {self.torchvision_name}")
+
+
+@dataclass(frozen=True)
+class EmnistSource(IdxSource):
+    part: str = field(kw_only=True)
+
+    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+        stored = super().decode(files, scratch)
+        # The images are stored transposed, and the letters are numbered from 1.
+        first_label = 1 if self.part == "letters" else 0
+        train, test = (
+            Labelled(split.images.swapaxes(1, 2), split.labels - first_label)
+            for split in (stored.train, stored.test)
+        )
+        return Decoded(self.classes, train, test)
+
+    def wanted(self) -> str:
+        return f"emnist-{self.part}-*.gz out of {self.torchvision_class.url}"
+
+    def download(self, root: Path) -> None:
+        self.torchvision_class(root, split=self.part, download=True)
+
+
+@dataclass(frozen=True)
+class CifarSource(Source):
+    archive: str
+    folder: str
+
+    def find(self, root: Path) -> list[Path]:
+        for folder in (root / self.folder, root):
+            if folder.name == self.folder and folder.is_dir():
+                return sorted(folder.iterdir())
+        return [root / self.archive] if (root / self.archive).is_file() else []
+
+    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+        from torchvision.datasets.utils import extract_archive
+
+        root = files[0].parent.parent
+        if files[0].name == self.archive:
+            root = Path(extract_archive(files[0], scratch))
+        # These files are pickles; torchvision opens them only if their checksums are right.
+        train, test = (self.torchvision_class(root, train=is_train) for is_train in (True, False))
+        splits = (Labelled(each.data, np.array(each.targets, np.int64)) for each in (train, test))
+        return Decoded(train.classes, *splits)
+
+    def wanted(self) -> str:
+        return f"{self.archive} from {self.torchvision_class.url}"
+
+
+@dataclass(frozen=True)
+class SvhnSource(Source):
+    def find(self, root: Path) -> list[Path]:
+        files = [root / "train_32x32.mat", root / "test_32x32.mat"]
+        return files if all(file.is_file() for file in files) else []
+
+    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+        read = (self.torchvision_class(files[0].parent, split) for split in ("train", "test"))
+        splits = (Labelled(each.data.transpose(0, 2, 3, 1), each.labels) for each in read)
+        return Decoded(list(string.digits), *splits)
+
+    def wanted(self) -> str:
+        return " and ".join(self.torchvision_class.split_list[s][0] for s in ("train", "test"))
+
+    def download(self, root: Path) -> None:
+        for split in ("train", "test"):
+            self.torchvision_class(root, split, download=True)
+
+
+def _first_file(folder: Path, name: str) -> Path | None:
+    # Some archivers and mirrors spell the name with a dot before idx.
+    spellings = (name, f"{name}.gz", name.replace("-idx", ".idx"))
+    return next((folder / each for each in spellings if (folder / each).is_file()), None)
+
+
+def _emnist(part: str, classes: str) -> EmnistSource:
+    stems = (f"emnist-{part}-train", f"emnist-{part}-test")
+    return EmnistSource("EMNIST", list(classes), stems, part=part)
+
+
+_CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+_HIRAGANA = "o,ki,su,tsu,na,ha,ma,ya,re,wo"
+_DIGITS_AND_CAPITALS = string.digits + string.ascii_uppercase
+_MERGED_CASES = _DIGITS_AND_CAPITALS + "abdefghnqrt"
+
+SOURCES: dict[SourceName, Source] = {
+    "mnist": IdxSource("MNIST", list(string.digits)),
+    "fashion_mnist": IdxSource("FashionMNIST", _CLOTHES.split(",")),
+    "kmnist": IdxSource("KMNIST", _HIRAGANA.split(",")),
+    "emnist": _emnist("balanced", _MERGED_CASES),
+    "emnist_byclass": _emnist("byclass", _DIGITS_AND_CAPITALS + string.ascii_lowercase),
+    "emnist_bymerge": _emnist("bymerge", _MERGED_CASES),
+    "emnist_digits": _emnist("digits", string.digits),
+    "emnist_letters": _emnist("letters", string.ascii_lowercase),
+    "emnist_mnist": _emnist("mnist", string.digits),
+    "cifar10": CifarSource("CIFAR10", "cifar-10-python.tar.gz", "cifar-10-batches-py"),
+    "cifar100": CifarSource("CIFAR100", "cifar-100-python.tar.gz", "cifar-100-python"),
+    "svhn": SvhnSource("SVHN"),
+}

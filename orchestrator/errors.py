@@ -1,0 +1,33 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+
+class OrchestratorError(Exception):
+    """Any error that the product expects and can explain."""
+
+
+class InputError(OrchestratorError):
+    """A spec, an argument, the data or a run folder cannot be used as given."""
+
+
+class RunError(OrchestratorError):
+    """The input was accepted, but the work failed."""
+
+
+class SpecError(InputError):
+    """One value of a spec is at fault; `path` is its dotted path."""
+
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path = path
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}" if self.path else self.problem
+
+
+def explain(error: BaseException) -> str:
+    """The cause of a failure, short enough for a table cell or a result file."""
+    if isinstance(error, OrchestratorError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,1 @@
+"""Where training happens: in this process, on Ray Train or on Ray Tune."""

@@ -1,0 +1,65 @@
+"""The driver of a private Ray. `private_ray` starts it, in the environment that it needs."""
+
+import os
+import shutil
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from orchestrator.errors import explain
+from orchestrator.execution.session import FAILURE_FILE, end_session
+from orchestrator.runs.folder import RunFolder
+
+# Only small messages pass through Ray; the images are memory-mapped from the cache.
+_OBJECT_STORE_BYTES = 100 * 2**20
+
+
+def drive(folder: RunFolder, scratch: Path) -> None:
+    import ray
+
+    placement = folder.manifest().attempts[-1].placement
+    os.environ["OMP_NUM_THREADS"] = str(placement.threads)
+    ray.init(
+        address="local",
+        num_cpus=placement.workers,
+        num_gpus=placement.workers if placement.device == "cuda" else 0,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        _temp_dir=str(scratch),
+    )
+    if placement.runner == "ray_tune":
+        from orchestrator.execution.search import run_search
+
+        run_search(folder, scratch)
+    else:
+        from orchestrator.execution.data_parallel import run_data_parallel
+
+        run_data_parallel(folder, scratch)
+
+
+def _leave_with_parent(scratch: Path) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    end_session(os.getpid())
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def main() -> None:
+    run, scratch = map(Path, sys.argv[1:])
+    threading.Thread(target=_leave_with_parent, args=[scratch], daemon=True).start()
+    status = 0
+    try:
+        drive(RunFolder.open(run), scratch)
+    except Exception as error:
+        status = 1
+        (scratch / FAILURE_FILE).write_text(explain(error), encoding="utf-8")
+        traceback.print_exc()
+    # Ray's orderly shutdown takes seconds, and the parent ends the whole session anyway.
+    end_session(os.getpid())
+    sys.stdout.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

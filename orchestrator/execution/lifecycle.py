@@ -1,0 +1,121 @@
+"""A run from its folder's first file to `result.json`."""
+
+import platform
+import time
+import traceback
+from contextlib import suppress
+from datetime import datetime
+from importlib.metadata import version
+
+import torch
+
+from orchestrator.data.dataset import load_dataset
+from orchestrator.errors import InputError, OrchestratorError, RunError, explain
+from orchestrator.execution.private_ray import run_on_private_ray
+from orchestrator.inference.stored import StoredModel, store_model
+from orchestrator.runs.files import write_record, write_text
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Attempt, Manifest, Outline, Placement, Result, Scores, Span
+from orchestrator.runs.results import best_trial, gather_result
+from orchestrator.runs.tensors import read_tensors
+from orchestrator.spec.root import Spec
+from orchestrator.spec.space import trial_spec
+from orchestrator.spec.yaml_text import write_yaml
+from orchestrator.training.checkpoints import Checkpoint
+from orchestrator.training.fit import fit
+from orchestrator.training.team import Team
+
+_RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
+
+
+def begin(folder: RunFolder, spec: Spec, outline: Outline, placement: Placement) -> None:
+    write_text(folder.spec_file, write_yaml(spec.to_document()))
+    schedule = Span(first_epoch=1, last_epoch=spec.train.epochs)
+    manifest = Manifest(outline=outline, attempts=[_attempt(placement)], schedules=[schedule])
+    write_record(folder.manifest_file, manifest)
+
+
+def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: int | None) -> None:
+    """Readies a run to go on. It changes nothing unless the run can."""
+    manifest = folder.manifest()
+    before, now = manifest.outline.data, outline.data
+    if (before.digest, before.class_counts) != (now.digest, now.class_counts):
+        raise InputError(f"the {now.source} data is not what {folder.path} was trained on")
+    if manifest.outline.parameters != outline.parameters:
+        raise InputError(f"{folder.spec_file} no longer describes the network that was trained")
+    done = 0
+    if folder.checkpoint_file.exists() or folder.history().epochs:
+        done = len(Checkpoint.load(folder.checkpoint_file).history.epochs)
+    schedules = manifest.schedules
+    if epochs is not None and epochs <= done:
+        raise InputError(f"--epochs is the total, and {folder.path} has trained {done} already")
+    has_finished = (stored := folder.stored_result()) and stored.status == "finished"
+    if epochs is not None and (has_finished or epochs != schedules[-1].last_epoch):
+        begun = [span for span in schedules if span.first_epoch <= done]
+        schedules = [*begun, Span(first_epoch=done + 1, last_epoch=epochs)]
+    attempts = [*manifest.attempts, _attempt(placement)]
+    changes = {"attempts": attempts, "schedules": schedules}
+    write_record(folder.manifest_file, manifest.model_copy(update=changes))
+    folder.result_file.unlink(missing_ok=True)
+    folder.clear_transients()
+
+
+def carry_out(folder: RunFolder) -> Result:
+    """Trains, keeps the best model, scores it once, and records how that ended."""
+    started, placement = time.monotonic(), folder.manifest().attempts[-1].placement
+    device = torch.device(placement.device)
+    try:
+        if placement.runner == "process":
+            fit(folder, Team(device))
+        else:
+            run_on_private_ray(folder)
+        _keep_best_model(folder)
+        result = gather_result(folder, "finished", test=_test(folder, device))
+    except KeyboardInterrupt:
+        result = gather_result(folder, "interrupted")
+    except Exception as error:
+        result = gather_result(folder, "failed", error=_report(error, folder))
+    result = result.model_copy(update={"seconds": time.monotonic() - started})
+    folder.clear_transients()
+    try:
+        write_record(folder.result_file, result)
+    except RunError as error:
+        return result.model_copy(update={"status": "failed", "error": result.error or str(error)})
+    return result
+
+
+def _attempt(placement: Placement) -> Attempt:
+    versions = {"python": platform.python_version(), "system": platform.platform()}
+    for package in _RECORDED_PACKAGES:
+        with suppress(ModuleNotFoundError):  # A checkout runs without being installed.
+            versions[package] = version(package)
+    return Attempt(started=datetime.now().astimezone(), placement=placement, versions=versions)
+
+
+def _keep_best_model(folder: RunFolder) -> None:
+    spec = folder.spec
+    if spec.tune is None:
+        store_model(folder, spec, Checkpoint.load(folder.checkpoint_file).best_weights)
+        return
+    trials = folder.trials()
+    winner = best_trial(trials, spec.train.metric)
+    if winner is None:
+        raise RunError(f"every trial failed. Trial {trials[0].id}: {trials[0].error}")
+    spec = trial_spec(spec, winner.params)
+    store_model(folder, spec, read_tensors(folder.trial(winner.id).weights_file)[0])
+    write_text(folder.best_spec_file, write_yaml(spec.to_document()))
+
+
+def _test(folder: RunFolder, device: torch.device) -> Scores | None:
+    """The only look at the test set. It is taken with the model as it was stored."""
+    if not folder.spec.data.test:
+        return None
+    return StoredModel(folder, device).evaluate(load_dataset(folder.spec.data).test)
+
+
+def _report(error: Exception, folder: RunFolder) -> str:
+    if not isinstance(error, OrchestratorError):
+        with suppress(OSError):
+            folder.logs.mkdir(exist_ok=True)
+            (folder.logs / "error.log").write_text(traceback.format_exc(), encoding="utf-8")
+    return explain(error)

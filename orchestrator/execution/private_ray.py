@@ -1,0 +1,99 @@
+"""Runs a job on a Ray of its own: loopback only, behind a token, silent, and gone afterwards.
+
+Ray lives in a child process, as its privacy rests on an environment that must be set before it is
+imported. That also keeps its logs, signal handlers and daemons out of the caller's program.
+"""
+
+import os
+import secrets
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from orchestrator.data.cache import CACHE_VARIABLE, cache_root
+from orchestrator.errors import RunError
+from orchestrator.execution.session import FAILURE_FILE, USER_HOME_VARIABLE, end_session
+from orchestrator.runs.folder import RunFolder
+
+_JOB = "orchestrator.execution.job"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVACY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds Ray to loopback.
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or `uv run` would upload the current folder.
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+_SPEED = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # The run folder is the record, so Tune need not keep its own.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+}
+
+
+def run_on_private_ray(folder: RunFolder) -> None:
+    folder.logs.mkdir(exist_ok=True)
+    log_file = folder.logs / "job.log"
+    # Not under TMPDIR, where the paths of Ray's sockets can pass the system's limit.
+    with tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp") as name:
+        scratch = Path(name)
+        command = [sys.executable, "-m", _JOB, str(folder.path.resolve()), name]
+        with log_file.open("ab") as log:
+            job = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,  # It closes when we die, however we die.
+                stdout=log,
+                stderr=log,
+                cwd=scratch,
+                env=_environment(scratch),
+                start_new_session=True,
+            )
+        with job:
+            try:
+                job.wait()
+            finally:
+                end_session(job.pid)
+                _keep_logs(scratch, folder)
+        if (scratch / FAILURE_FILE).exists():
+            raise RunError((scratch / FAILURE_FILE).read_text(encoding="utf-8"))
+    if job.returncode:
+        raise RunError(f"Ray's driver died with status {job.returncode}; see {log_file}")
+
+
+def _environment(scratch: Path) -> dict[str, str]:
+    # Ray asks the clouds' metadata services where it runs, even with usage statistics off,
+    # unless its home holds this file.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    # The job starts in another folder, and a checkout may not be installed.
+    import_paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if str(package_parent := Path(__file__).parents[2]) not in site.getsitepackages():
+        import_paths.insert(0, str(package_parent))
+    return {
+        **inherited,
+        **_PRIVACY,
+        **_SPEED,
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_COLOR_PREFIX": "0",
+        "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
+        "HOME": str(scratch),
+        USER_HOME_VARIABLE: str(Path.home()),
+        CACHE_VARIABLE: str(cache_root()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, import_paths))),
+    }
+
+
+def _keep_logs(scratch: Path, folder: RunFolder) -> None:
+    with suppress(OSError):  # Losing logs must not fail a run.
+        (kept := folder.logs / "ray").mkdir(exist_ok=True)
+        for log in (scratch / "session_latest" / "logs").rglob("*"):
+            if log.is_file() and log.stat().st_size:
+                shutil.copy(log, kept / log.name)

@@ -1,0 +1,1 @@
+"""Using the model that a run stored."""

@@ -1,0 +1,119 @@
+"""A blueprint as PyTorch modules."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import assert_never
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.models.blueprint import Blueprint, Node
+from orchestrator.spec.model import (
+    Activation,
+    BatchNorm,
+    Conv,
+    Dense,
+    Dropout,
+    Flatten,
+    GlobalPool,
+    Pool,
+    Residual,
+)
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+}
+_RISING = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid)
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, branch: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.branch, self.shortcut = branch, shortcut
+
+    def forward(self, features: Tensor) -> Tensor:
+        total: Tensor = self.branch(features) + self.shortcut(features)
+        return total
+
+
+class GlobalPool2d(nn.Module):
+    def __init__(self, mode: str) -> None:
+        super().__init__()
+        self.pool = nn.AdaptiveAvgPool2d(1) if mode == "avg" else nn.AdaptiveMaxPool2d(1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        pooled: Tensor = self.pool(features)
+        return pooled.flatten(1)
+
+
+class UnevenConv2d(nn.Conv2d):
+    """Same padding for an even kernel, which needs one more pixel after than before."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        before, after = (self.kernel_size[0] - 1) // 2, self.kernel_size[0] // 2
+        return super().forward(nn.functional.pad(input, (before, after, before, after)))
+
+
+def build_network(blueprint: Blueprint, device: torch.device) -> nn.Module:
+    """The network, laid out for speed. Its weights are yet to be initialised or loaded."""
+    with torch.random.fork_rng(devices=[]):
+        network = _sequence(blueprint.nodes)
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+def _sequence(nodes: list[Node]) -> nn.Sequential:
+    modules = [(node.name, _module(node)) for node in nodes]
+    for index in range(len(modules) - 1):
+        (_, first), (_, second) = pair = modules[index : index + 2]
+        # The same function, as a rising activation keeps the maximum, on a quarter of the values.
+        if isinstance(first, _RISING) and isinstance(second, nn.MaxPool2d):
+            modules[index : index + 2] = reversed(pair)
+    return nn.Sequential(OrderedDict(modules))
+
+
+def _module(node: Node) -> nn.Module:
+    inputs, outputs = node.input[0], node.output[0]
+    match layer := node.layer:
+        case Conv(padding="same") if layer.kernel % 2 == 0:
+            return UnevenConv2d(inputs, outputs, layer.kernel, layer.stride, bias=layer.bias)
+        case Conv():
+            named = {"valid": 0, "same": layer.kernel // 2}
+            padding = layer.padding if isinstance(layer.padding, int) else named[layer.padding]
+            return nn.Conv2d(inputs, outputs, layer.kernel, layer.stride, padding, bias=layer.bias)
+        case Dense():
+            return nn.Linear(inputs, outputs, bias=layer.bias)
+        case Pool():
+            return _pool(layer, node)
+        case GlobalPool():
+            return GlobalPool2d(layer.mode)
+        case BatchNorm():
+            norm = nn.BatchNorm1d if len(node.input) == 1 else nn.BatchNorm2d
+            return norm(inputs, momentum=layer.momentum)
+        case Dropout():
+            return (nn.Dropout if layer.kind == "dropout" else nn.Dropout2d)(layer.rate)
+        case Flatten():
+            return nn.Flatten()
+        case Activation():
+            return _ACTIVATIONS[layer.name]()
+        case Residual():
+            return ResidualBlock(_sequence(node.branch), _sequence(node.shortcut))
+        case _:
+            assert_never(layer)
+
+
+def _pool(layer: Pool, node: Node) -> nn.Module:
+    stride, is_same = layer.stride or layer.size, layer.padding == "same"
+    # Half of the overhang is padded before the image; rounding up covers the rest.
+    top, left = (
+        max((after - 1) * stride + layer.size - before, 0) // 2
+        for before, after in zip(node.input[1:], node.output[1:], strict=True)
+    )
+    if layer.kind == "max_pool":
+        return nn.MaxPool2d(layer.size, stride, (top, left), ceil_mode=is_same)
+    return nn.AvgPool2d(layer.size, stride, (top, left), is_same, count_include_pad=False)

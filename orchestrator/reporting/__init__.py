@@ -1,0 +1,1 @@
+"""What a person sees, all of it read from a run folder."""

@@ -1,0 +1,79 @@
+"""The console, and the wording of numbers and commands."""
+
+import json
+import shlex
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+_LOG_WIDTH = 200
+_STATUS_STYLES = {
+    "finished": "green",
+    "running": "cyan",
+    "stopped": "dim",
+    "interrupted": "yellow",
+    "failed": "red",
+}
+
+
+class TextConsole(Console):
+    """Never reads markup, so that the user's names stay text."""
+
+    def __init__(self, stream: TextIO) -> None:
+        width = None if stream.isatty() else _LOG_WIDTH
+        super().__init__(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+    def say(self, *parts: str | Text | tuple[str, str]) -> None:
+        """Prints one line, unbroken, so that paths and commands can be copied."""
+        self.print(Text.assemble(*parts), soft_wrap=True)
+
+    def show(self, table: Table) -> None:
+        self.line()
+        self.print(table)
+        self.line()
+
+    def on_broken_pipe(self) -> None:
+        """A reader that leaves, such as `head`, must not end the training."""
+        self.quiet = True
+
+
+def new_table(*headers: str) -> Table:
+    """A header that starts with > is a column of numbers."""
+    columns = (
+        Column(header.lstrip(">"), justify="right" if header[0] == ">" else "left", overflow="fold")
+        for header in headers
+    )
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def status(name: str) -> Text:
+    return Text(name, _STATUS_STYLES[name])
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def setting(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def command(verb: str, path: object, *options: str) -> str:
+    target = f"./{path}" if str(path).startswith("-") else str(path)
+    return shlex.join(["python", "-m", "orchestrator", verb, target, *options])

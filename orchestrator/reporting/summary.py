@@ -1,0 +1,79 @@
+"""How a run ended, and what to do next."""
+
+from collections import Counter
+
+from orchestrator.reporting.console import TextConsole, command, counted, duration, percent, status
+from orchestrator.reporting.plan import describe_placement, show_outline
+from orchestrator.reporting.tables import history_table, leaderboard
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Result, Scores
+from orchestrator.runs.results import rank_trials
+
+
+def show_run(console: TextConsole, folder: RunFolder, result: Result) -> None:
+    manifest = folder.manifest()
+    show_outline(console, manifest.outline)
+    console.say(describe_placement(manifest.attempts[-1].placement))
+    if result.history:
+        console.show(history_table(result))
+    _show_outcome(console, folder, result)
+    if result.error:
+        console.say(("error: ", "red"), result.error)
+    _suggest(console, _next_commands(folder, result))
+
+
+def show_closing(console: TextConsole, folder: RunFolder, result: Result) -> None:
+    if not result.trials:
+        console.line()
+    _show_outcome(console, folder, result)
+    look = [command("show", folder.path)] if result.status == "finished" else []
+    _suggest(console, look + _next_commands(folder, result))
+
+
+def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> None:
+    if result.trials:
+        ranked = rank_trials(folder.trials(), result.metric)
+        console.show(leaderboard(ranked, result.metric, is_live=result.status == "running"))
+    took = f" after {duration(result.seconds)}" if result.seconds else ""
+    console.say((result.name, "bold"), " ", status(result.status), took)
+    if result.trials:
+        tally = Counter(trial.status for trial in result.trials)
+        console.say("  Trials      ", ", ".join(f"{n} {state}" for state, n in tally.items()))
+    if result.validation:
+        trial = f"trial {result.best_trial}, " if result.best_trial else ""
+        chosen = f"{trial}epoch {result.best_epoch} of {len(result.history)}"
+        metric = result.metric.replace("_", " ")
+        console.say(f"  Best model  {chosen}, by validation {metric}")
+        console.say("  Validation  ", *_scores(result.validation, result))
+    if result.test:
+        console.say("  Test        ", *_scores(result.test, result))
+    elif result.status == "finished":
+        console.say("  Test        not scored, as data.test is false")
+    for note in result.notes:
+        console.say(("Note: ", "yellow"), note)
+
+
+def _scores(scores: Scores, result: Result) -> tuple[tuple[str, str], str]:
+    wrong = round(scores.count * (1 - scores.accuracy))
+    details = f"  {wrong:,} of {counted(scores.count, 'image')} wrong, loss {scores.loss:.4f}"
+    if result.metric == "balanced_accuracy":
+        details += f", balanced accuracy {percent(scores.balanced_accuracy)}"
+    return (percent(scores.accuracy), "bold"), details
+
+
+def _next_commands(folder: RunFolder, result: Result) -> list[str]:
+    if result.status == "interrupted":
+        return [command("resume", folder.path)]
+    if result.status != "finished":
+        return []
+    longer = 2 * len(result.history)
+    if result.trials:
+        return [command("submit", folder.best_spec_file, "--set", f"train.epochs={longer}")]
+    return [command("resume", folder.path, "--epochs", str(longer))]
+
+
+def _suggest(console: TextConsole, commands: list[str]) -> None:
+    if commands:
+        console.say("\nNext:")
+    for line in commands:
+        console.say(("  " + line, "cyan"))

@@ -1,0 +1,96 @@
+"""Epochs, trials and runs as tables and lines."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.table import Table
+
+from orchestrator.reporting.console import duration, new_table, percent, setting, status
+from orchestrator.runs.records import Epoch, Result, Trial
+from orchestrator.spec.train import Metric
+
+_MOST_TRIALS_LISTED = 12
+
+
+def epoch_line(epoch: Epoch, last_epoch: int, images: int) -> str:
+    return (
+        f"Epoch {epoch.epoch:>{len(str(last_epoch))}}/{last_epoch}  "
+        f"loss {epoch.train_loss:.4f}  val loss {epoch.val_loss:.4f}  "
+        f"val {percent(epoch.val_accuracy)}  "
+        f"{duration(epoch.seconds)}  {images / epoch.seconds:,.0f} images/s"
+    )
+
+
+def history_table(result: Result) -> Table:
+    table = new_table(
+        ">Epoch", ">Loss", ">Accuracy", ">Val loss", ">Val accuracy", ">Rate", ">Time"
+    )
+    for epoch in result.history:
+        table.add_row(
+            str(epoch.epoch),
+            f"{epoch.train_loss:.4f}",
+            percent(epoch.train_accuracy),
+            f"{epoch.val_loss:.4f}",
+            percent(epoch.val_accuracy),
+            f"{epoch.lr:.2g}",
+            duration(epoch.seconds),
+            style="bold" if epoch.epoch == result.best_epoch else None,
+        )
+    return table
+
+
+def trial_line(trial: Trial) -> str:
+    best = trial.history.best
+    outcome = trial.error or f"val {percent(best.val_accuracy if best else None)}"
+    after = f" after epoch {len(trial.history.epochs)}" if trial.history.epochs else ""
+    params = " ".join(f"{path}={setting(value)}" for path, value in trial.params.items())
+    return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({params})"
+
+
+def leaderboard(ranked: Sequence[Trial], metric: Metric, *, is_live: bool) -> Table:
+    paths = list(ranked[0].params) if ranked else []
+    extra = [] if metric == "accuracy" else [f">Val {metric.replace('_', ' ')}"]
+    headers = (f">{name}" for name in short_names(paths))
+    table = new_table(">Trial", "Status", ">Epochs", ">Val accuracy", *extra, *headers)
+    for trial in ranked[:_MOST_TRIALS_LISTED]:
+        best = trial.history.best
+        table.add_row(
+            str(trial.id),
+            status("interrupted" if trial.status == "running" and not is_live else trial.status),
+            str(len(trial.history.epochs)),
+            percent(best.val_accuracy if best else None),
+            *(f"{abs(best.merit(metric)):.4f}" if best else "-" for _ in extra),
+            *(setting(trial.params[path]) for path in paths),
+        )
+    if len(ranked) > _MOST_TRIALS_LISTED:
+        table.add_row("", f"and {len(ranked) - _MOST_TRIALS_LISTED} more", style="dim")
+    return table
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """The shortest ending of each path that names it and no other."""
+
+    def shorten(path: str) -> str:
+        steps = path.split(".")
+        endings = (".".join(steps[start:]) for start in reversed(range(1, len(steps))))
+        for ending in endings:
+            is_unique = sum(other.endswith(f".{ending}") for other in paths) == 1
+            if is_unique and not ending.isdecimal() and ending != "name":
+                return ending
+        return path
+
+    return [shorten(path) for path in paths]
+
+
+def runs_table(runs: Iterable[tuple[Path, Result]]) -> Table:
+    table = new_table("Run", "Status", ">Epochs", ">Validation", ">Test", "Started")
+    for path, result in runs:
+        table.add_row(
+            str(path),
+            status(result.status),
+            str(len(result.history)) if result.trials is None else f"{len(result.trials)} trials",
+            percent(result.validation.accuracy if result.validation else None),
+            percent(result.test.accuracy if result.test else None),
+            f"{result.started.astimezone():%Y-%m-%d %H:%M}",
+        )
+    return table

@@ -1,0 +1,198 @@
+"""The JSON records of a run folder. A field may be added, with a default; none may change."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from orchestrator.spec.data import Scaling
+from orchestrator.spec.model import ModelSpec
+from orchestrator.spec.train import Metric, Precision
+
+FORMAT = 1
+
+Shape = tuple[int, ...]
+Status = Literal["running", "finished", "failed", "interrupted"]
+
+
+def format_shape(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class DataSummary(Record):
+    source: str
+    digest: str
+    """Of every image and label, so that a run is never resumed on other data."""
+    shape: Shape
+    """Channels, height, width."""
+    classes: list[str]
+    class_counts: dict[str, list[int]]
+    """Images of each class, for the splits train, validation and test."""
+    mean: list[float]
+    std: list[float]
+    """For each channel of the training split, with pixels from 0 to 1."""
+
+    def count(self, split: str) -> int:
+        return sum(self.class_counts[split])
+
+
+class LayerRow(Record):
+    name: str
+    detail: str
+    depth: int
+    shape: Shape
+    parameters: int
+
+
+class Outline(Record):
+    """What a spec comes to, known before any training."""
+
+    name: str
+    data: DataSummary
+    layers: list[LayerRow]
+    parameters: int
+
+
+class Placement(Record):
+    runner: Literal["process", "ray_train", "ray_tune"]
+    device: Literal["cpu", "cuda"]
+    hardware: str
+    precision: Precision
+    workers: int
+    """Processes that train at once: the workers of one run, or the trials of a search."""
+    threads: int
+    memory: int
+    """Bytes, of the machine or of one GPU."""
+
+
+class Attempt(Record):
+    """One `submit` or `resume`."""
+
+    started: datetime
+    placement: Placement
+    versions: dict[str, str]
+
+
+class Span(Record):
+    """The epochs that one learning-rate schedule covers."""
+
+    first_epoch: int
+    last_epoch: int
+
+
+class Manifest(Record):
+    format: int = FORMAT
+    outline: Outline
+    attempts: list[Attempt]
+    schedules: list[Span]
+
+
+class Scores(Record):
+    accuracy: float
+    balanced_accuracy: float
+    loss: float
+    count: int
+    confusion: list[list[int]]
+    """Rows are the true classes, columns the predicted ones."""
+
+
+class Epoch(Record):
+    epoch: int
+    seconds: float
+    lr: float
+    """The rate of the epoch's last step."""
+    train_loss: float
+    train_accuracy: float
+    val_loss: float
+    val_accuracy: float
+    val_balanced_accuracy: float
+
+    def merit(self, metric: Metric) -> float:
+        """The validation metric, signed so that more is better."""
+        value: float = getattr(self, f"val_{metric}")
+        return -value if metric == "loss" else value
+
+    def rank(self, metric: Metric) -> tuple[float, float]:
+        """Ties, which are common on a small validation set, go to the lower loss."""
+        return self.merit(metric), -self.val_loss
+
+
+class History(Record):
+    """The epochs so far, and the one whose weights are kept."""
+
+    epochs: list[Epoch] = []
+    best_epoch: int | None = None
+    validation: Scores | None = None
+
+    @property
+    def best(self) -> Epoch | None:
+        return self.epochs[self.best_epoch - 1] if self.best_epoch else None
+
+    def extended(self, epoch: Epoch, validation: Scores, metric: Metric) -> "History":
+        epochs = [*self.epochs, epoch]
+        if self.best and self.best.rank(metric) >= epoch.rank(metric):
+            return self.model_copy(update={"epochs": epochs})
+        return History(epochs=epochs, best_epoch=epoch.epoch, validation=validation)
+
+
+class Progress(Record):
+    """Where training is inside an epoch."""
+
+    epoch: int
+    images: int
+    images_per_second: float
+
+
+class TrialSummary(Record):
+    id: int
+    status: Literal["running", "finished", "stopped", "failed", "interrupted"]
+    params: dict[str, Any]
+    epochs: int = 0
+    val_accuracy: float | None = None
+    error: str | None = None
+
+
+class Trial(Record):
+    id: int
+    status: Literal["running", "finished", "stopped", "failed"]
+    params: dict[str, Any]
+    parameters: int | None = None
+    """Trainable ones, in this trial's network."""
+    history: History = History()
+    error: str | None = None
+
+
+class ModelCard(Record):
+    """With the weights, all that is needed to rebuild and use the model."""
+
+    format: int = FORMAT
+    model: ModelSpec
+    shape: Shape
+    classes: list[str]
+    scaling: Scaling
+    mean: list[float]
+    std: list[float]
+
+
+class Result(Record):
+    format: int = FORMAT
+    name: str
+    status: Status
+    error: str | None = None
+    notes: list[str] = []
+    started: datetime
+    seconds: float | None = None
+    """The wall time of the last attempt."""
+    metric: Metric
+    parameters: int
+    classes: list[str]
+    best_epoch: int | None
+    validation: Scores | None
+    test: Scores | None = None
+    history: list[Epoch]
+    best_trial: int | None = None
+    trials: list[TrialSummary] | None = None

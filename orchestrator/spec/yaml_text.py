@@ -1,0 +1,87 @@
+"""YAML 1.2 to plain data and back, with the line of every value."""
+
+import io
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from orchestrator.errors import InputError
+
+MAX_BYTES = 100_000
+MAX_VALUES = 50_000
+MAX_DEPTH = 48
+_MERGE = "tag:yaml.org,2002:merge"
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
+
+
+def read_yaml(text: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
+    """Returns the data, and the line on which each dotted path is written."""
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{source}: a spec may have at most {MAX_BYTES:,} bytes")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH * 2
+    try:
+        root = yaml.compose(text)
+        if root is None:
+            return None, {}
+        located = list(islice(_walk(root, "", 0), MAX_VALUES + 1))
+        if len(located) > MAX_VALUES:
+            raise InputError(f"{source}: the aliases expand to more than {MAX_VALUES:,} values")
+        data = yaml.constructor.construct_document(root)
+        # Through JSON, so that aliases become copies and dates and keys become text.
+        return json.loads(json.dumps(data, default=str)), dict(located)
+    except MarkedYAMLError as error:
+        raise InputError(_syntax_message(error, source)) from None
+    except (YAMLError, TypeError, ValueError) as error:
+        raise InputError(f"{source}: not a YAML text: {str(error).splitlines()[0]}") from None
+
+
+def write_yaml(data: Any) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.representer.ignore_aliases = lambda _: True
+    yaml.width = 1000
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(data, text := io.StringIO())
+    return text.getvalue()
+
+
+def _walk(node: Node, prefix: str, depth: int) -> Iterator[tuple[str, int]]:
+    """Yields each path with its line, merged keys before the keys that override them."""
+    if depth > MAX_DEPTH:
+        raise MarkedYAMLError(problem=_TOO_DEEP, problem_mark=node.start_mark)
+    if isinstance(node, SequenceNode):
+        for index, item in enumerate(node.value):
+            yield f"{prefix}{index}", item.start_mark.line + 1
+            yield from _walk(item, f"{prefix}{index}.", depth + 1)
+    elif isinstance(node, MappingNode):
+        lines: dict[str, int] = {}
+        for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
+            name = str(key.value)
+            # The parser's own check misses mappings that also hold a merge.
+            if name in lines:
+                problem = f"'{prefix}{name}' is written twice, first on line {lines[name]}"
+                raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[name] = key.start_mark.line + 1
+            yield prefix + name, lines[name]
+            if key.tag != _MERGE:
+                yield from _walk(value, f"{prefix}{name}.", depth + 1)
+                continue
+            for merged in reversed(value.value) if isinstance(value, SequenceNode) else [value]:
+                yield from _walk(merged, prefix, depth + 1)
+
+
+def _syntax_message(error: MarkedYAMLError, source: str) -> str:
+    problem = str(error.problem)
+    if problem.startswith("maximum depth"):
+        problem = _TOO_DEEP
+    elif "'\\t'" in problem:
+        problem = "YAML is indented with spaces, not tabs"
+    elif error.context and error.context_mark:
+        problem += f" ({error.context} that starts on line {error.context_mark.line + 1})"
+    return f"{source}:{error.problem_mark.line + 1}: {problem}"

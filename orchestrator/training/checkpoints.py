@@ -1,0 +1,49 @@
+"""All that a run needs to go on, in one file, so that a save is whole or absent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from orchestrator.errors import InputError
+from orchestrator.runs.records import History
+from orchestrator.runs.tensors import read_tensors, write_tensors
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    history: History
+    weights: Tensors
+    best_weights: Tensors
+    optimizer: Tensors
+
+    def save(self, path: Path) -> None:
+        parts = {"weights": self.weights, "optimizer": self.optimizer}
+        if self.best_weights is not self.weights:
+            parts["best"] = self.best_weights
+        tensors = {
+            f"{part}/{name}": each for part, named in parts.items() for name, each in named.items()
+        }
+        write_tensors(path, tensors, {"history": self.history.model_dump_json()})
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        tensors, metadata = read_tensors(path)
+        if "history" not in metadata:
+            raise InputError(f"{path} is not a checkpoint")
+        parts: dict[str, Tensors] = {"weights": {}, "optimizer": {}, "best": {}}
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor
+        history = History.model_validate_json(metadata["history"])
+        return cls(history, parts["weights"], parts["best"] or parts["weights"], parts["optimizer"])
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Copies in the plain layout, on the tensors' own device, that training will not touch."""
+    plain = torch.contiguous_format
+    return {name: each.detach().clone(memory_format=plain) for name, each in tensors.items()}

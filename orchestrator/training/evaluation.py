@@ -1,0 +1,39 @@
+"""Exact scores, always computed in fp32."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from orchestrator.data.feed import Feed
+from orchestrator.models.blueprint import Blueprint
+from orchestrator.runs.records import Scores
+from orchestrator.training.hardware import exact_kernels
+from orchestrator.training.team import Team
+
+# Values in a batch's widest layer: few enough for a CPU's cache, or many enough to fill a GPU.
+_BATCH_VALUES = {"cpu": 1 << 22, "cuda": 1 << 26}
+_MOST_IMAGES = 8192
+
+
+@torch.no_grad()
+def score(network: nn.Module, blueprint: Blueprint, feed: Feed, team: Team) -> Scores:
+    (classes,) = blueprint.nodes[-1].output
+    batch_size = min(max(_BATCH_VALUES[team.device.type] // blueprint.widest, 1), _MOST_IMAGES)
+    loss = torch.zeros((), dtype=torch.float64, device=team.device)
+    cells = torch.zeros(classes * classes, dtype=torch.int64, device=team.device)
+    network.eval()
+    with exact_kernels(tuned=False):
+        for images, labels, _ in feed.in_order(batch_size):
+            logits = network(images)
+            loss += F.cross_entropy(logits, labels, reduction="none").sum(dtype=torch.float64)
+            cells.index_add_(0, labels * classes + logits.argmax(dim=1), torch.ones_like(labels))
+    confusion = team.sum(cells).view(classes, classes).cpu()
+    counts, hits = confusion.sum(dim=1).double(), confusion.diagonal().double()
+    count = int(counts.sum())
+    return Scores(
+        accuracy=float(hits.sum()) / count,
+        balanced_accuracy=float((hits / counts).nanmean()),
+        loss=float(team.sum(loss)) / count,
+        count=count,
+        confusion=confusion.tolist(),
+    )

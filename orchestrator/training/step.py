@@ -1,0 +1,77 @@
+"""One training step. It never waits for the device, so a CUDA graph can capture it whole."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.data.feed import Batch
+from orchestrator.spec.train import TrainSpec
+from orchestrator.training.optimizers import FusedOptimizer
+from orchestrator.training.team import Team
+
+_FIRST_LOSS_SCALE = 2.0**12
+_LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
+
+
+class TrainStep:
+    def __init__(
+        self, network: nn.Module, train: TrainSpec, dtype: torch.dtype, team: Team
+    ) -> None:
+        self.train, self.dtype, self.team = train, dtype, team
+        self.parameters = list(network.parameters())
+        self.network = team.exchanging_gradients(network)
+        self.optimizer = FusedOptimizer(train.optimizer, dict(network.named_parameters()))
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=team.device)
+        self.correct = torch.zeros((), dtype=torch.int64, device=team.device)
+        # fp16 rounds small gradients to zero unless the loss is scaled up first.
+        self.scales_loss = dtype == torch.float16
+        self.loss_scale = torch.tensor(_FIRST_LOSS_SCALE, device=team.device)
+        self.state = {**self.optimizer.state, "loss_scale": self.loss_scale}
+
+    def __call__(self, batch: Batch) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+        *early, last = batch.split(self.train.accumulate)
+        for part in early:
+            with getattr(self.network, "no_sync", nullcontext)():
+                self._backward(*part)
+        self._backward(*last)
+        self._update()
+
+    def _backward(self, images: Tensor, labels: Tensor, total: int) -> None:
+        is_mixed = self.dtype != torch.float32
+        with torch.autocast(images.device.type, self.dtype, is_mixed, cache_enabled=False):
+            logits = self.network(images)
+        log_probs = F.log_softmax(logits, dim=1, dtype=torch.float32)
+        # The plain loss is the one recorded, so that it compares with the validation loss.
+        loss = plain_loss = F.nll_loss(log_probs, labels, reduction="sum")
+        if smoothing := self.train.label_smoothing:
+            loss = torch.add(
+                plain_loss * (1 - smoothing), log_probs.sum(), alpha=-smoothing / logits.shape[1]
+            )
+        # Gradients are averaged over workers, so this weights every image alike, however
+        # unevenly the batch was shared out.
+        weight = self.team.size / total
+        (loss * (self.loss_scale * weight if self.scales_loss else weight)).backward()
+        self.loss_sum += plain_loss.detach()
+        self.correct += (logits.argmax(dim=1) == labels).sum()
+
+    def _update(self) -> None:
+        clip_norm = self.train.clip_norm
+        if clip_norm is None and not self.scales_loss:
+            self.optimizer.step(divisor=None, skip=None)
+            return
+        # Unscaling and clipping are one division, which the optimizer's kernel does in passing.
+        gradients = [each.grad for each in self.parameters if each.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        divisor = self.loss_scale if self.scales_loss else torch.ones_like(norm)
+        if clip_norm is not None:
+            divisor = torch.maximum(divisor, norm / clip_norm)
+        if not self.scales_loss:
+            self.optimizer.step(divisor, skip=None)
+            return
+        overflowed = ~norm.isfinite()
+        self.optimizer.step(divisor, skip=overflowed.float())
+        self.loss_scale *= torch.where(overflowed, 0.5, _LOSS_SCALE_GROWTH)

@@ -1,0 +1,40 @@
+"""The workers that train one model together. One worker alone is a team too."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes to the run folder."""
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values := values.clone())
+        return values
+
+    def synchronise_norms(self, network: nn.Module) -> nn.Module:
+        """PyTorch can share batch norm's statistics between GPUs only."""
+        if self.size > 1 and self.device.type == "cuda":
+            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        return network
+
+    def exchanging_gradients(self, network: nn.Module) -> nn.Module:
+        if self.size == 1:
+            return network
+        return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+
+    def adopt_leaders_buffers(self, network: nn.Module) -> None:
+        """So that every worker evaluates the very model that the leader saves."""
+        for buffer in network.buffers() if self.size > 1 else ():
+            dist.broadcast(buffer, src=0)

@@ -1,0 +1,121 @@
+"""Small specs, data files and processes that several test modules need."""
+
+import gzip
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from orchestrator.data.dataset import load_dataset, summarise
+from orchestrator.spec.loading import load_spec
+from orchestrator.spec.paths import assign
+from orchestrator.spec.yaml_text import write_yaml
+from orchestrator.training.engine import Engine
+from orchestrator.training.team import Team
+
+ROOT = Path(__file__).parents[1]
+CLI = [sys.executable, "-m", "orchestrator"]
+
+TINY = {
+    "data": {"source": "mnist", "limit": 600, "test": False},
+    "model": {
+        "layers": [
+            {"conv": {"filters": 4, "stride": 2, "activation": "relu"}},
+            {"max_pool": 2},
+            {"dense": "classes"},
+        ]
+    },
+    "train": {"epochs": 2, "batch_size": 32, "optimizer": {"lr": 0.01}},
+    "resources": {"device": "cpu"},
+}
+NOISY_LAYERS = [
+    {"conv": {"filters": 4, "stride": 2, "batch_norm": True, "activation": "relu"}},
+    {"dropout": 0.2},
+    {"dense": {"units": 16, "batch_norm": True, "activation": "relu"}},
+    {"dense": "classes"},
+]
+
+
+def tiny(changes=None):
+    """A spec that trains in a blink, with some dotted paths changed."""
+    document = deepcopy(TINY)
+    for path, value in (changes or {}).items():
+        assign(document, path, value)
+    return document
+
+
+def tiny_file(changes=None, path="tiny.yaml"):
+    Path(path).write_text(write_yaml(tiny(changes)))
+    return str(path)
+
+
+def make_engine(changes=None, device="cpu", precision="fp32"):
+    spec, _ = load_spec(tiny(changes))
+    dataset = load_dataset(spec.data)
+    return Engine(spec, dataset, summarise(dataset), Team(torch.device(device)), precision)
+
+
+def trained(changes=None, **options):
+    engine = make_engine(changes, **options)
+    while not engine.is_done:
+        engine.run_epoch()
+    return engine
+
+
+def checkpoint_tensors(run):
+    return load_file(Path(run) / "checkpoint.safetensors")
+
+
+def untimed(history):
+    return [epoch.model_dump(exclude={"seconds"}) for epoch in history]
+
+
+def write_idx(path, array):
+    header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+    content = header + array.astype(np.uint8).tobytes()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+
+
+def write_idx_set(folder, suffix="", stems=("train", "t10k"), labels=range(10), seed=0):
+    """Writes 40 random 12x14 images for each split, and returns them with their labels."""
+    images = np.random.default_rng(seed).integers(0, 256, (40, 12, 14))
+    labels = np.resize(list(labels), 40)
+    for stem in stems:
+        write_idx(folder / f"{stem}-images-idx3-ubyte{suffix}", images)
+        write_idx(folder / f"{stem}-labels-idx1-ubyte{suffix}", labels)
+    return images, labels
+
+
+def cli(*arguments, **options):
+    command = [*CLI, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+@contextmanager
+def started(*arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*CLI, *map(str, arguments)], **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def saved_epochs(run):
+    file = Path(run) / "history.json"
+    return len(json.loads(file.read_text())["epochs"]) if file.exists() else 0

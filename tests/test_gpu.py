@@ -1,0 +1,94 @@
+"""The CUDA path. These tests need one GPU."""
+
+import pytest
+import torch
+from helpers import NOISY_LAYERS, make_engine, tiny, trained
+from torch import nn
+
+from orchestrator import resume, submit
+from orchestrator.data import feed
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+SMOOTH = {
+    "model.layers.0.conv.activation": "tanh",
+    "model.layers.1": "avg_pool",
+    "data.augment": ["translate", "rotate", "erase"],
+    "train.epochs": 4,
+}
+GPU = {"resources.device": "gpu"}
+
+
+def assert_same_training(ours, theirs, tolerance=1e-4):
+    weights = (engine.network.state_dict() for engine in (ours, theirs))
+    torch.testing.assert_close(*weights, check_device=False, atol=tolerance, rtol=tolerance)
+    losses = ([epoch.train_loss for epoch in each.history.epochs] for each in (ours, theirs))
+    assert next(losses) == pytest.approx(next(losses), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train.optimizer": {"name": "sgd", "lr": 0.05, "weight_decay": 0.01}},
+        {"train.optimizer.eps": 1e-4, "train.accumulate": 2, "train.clip_norm": 1},
+    ],
+)
+def test_graphed_steps_make_the_updates_of_the_cpu(changes):
+    on_gpu = trained({**SMOOTH, **changes}, device="cuda")
+    assert on_gpu.run_step.refusal is None
+    assert 32 in on_gpu.run_step.graphs
+    assert_same_training(on_gpu, trained({**SMOOTH, **changes}))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_is_captured_and_learns(precision):
+    changes = {"model.layers": NOISY_LAYERS, "data.limit": 5000}
+    engine = trained(changes, device="cuda", precision=precision)
+    assert engine.run_step.graphs
+    assert engine.history.validation.accuracy > 0.88
+
+
+def test_fp16_skips_steps_that_overflow_and_recovers():
+    engine = make_engine({"data.limit": 5000, "train.optimizer": "sgd"}, "cuda", "fp16")
+    engine.step.loss_scale.fill_(2.0**40)
+    engine.run_epoch()
+    assert engine.step.loss_scale < 2.0**24
+    assert engine.history.validation.accuracy > 0.6
+
+
+def test_a_model_that_cannot_be_captured_trains_eagerly_to_the_same_weights():
+    class Waits(nn.Module):
+        def forward(self, logits):
+            return logits if logits.isfinite().all() else logits * 0
+
+    changes = {**SMOOTH, "train.optimizer": "sgd"}
+    engine = make_engine(changes, device="cuda")
+    engine.network.append(Waits())
+    while not engine.is_done:
+        engine.run_epoch()
+    assert engine.run_step.refusal
+    assert not engine.run_step.graphs
+    assert_same_training(engine, trained(changes, device="cuda"))
+
+
+def test_data_that_does_not_fit_streams_to_the_same_weights(monkeypatch):
+    changes = {**SMOOTH, "train.optimizer": "sgd"}
+    resident = trained(changes, device="cuda")
+    monkeypatch.setattr(feed, "_RESIDENT_SHARE", 0)
+    streamed = trained(changes, device="cuda")
+    assert (resident.train_feed.images.is_cuda, streamed.train_feed.images.is_cuda) == (True, False)
+    assert_same_training(streamed, resident)
+
+
+def test_a_run_is_saved_scored_and_resumed():
+    run = submit(tiny({**GPU, "data.test": True, "data.limit": 5000}))
+    longer = resume(run.path, epochs=4).result
+    assert longer.history[2].train_loss < run.result.history[0].train_loss
+    assert longer.test.accuracy > 0.85
+
+
+def test_a_search_runs_on_the_gpu():
+    tune = {"trials": 4, "space": {"train.optimizer.lr": {"loguniform": [1e-3, 3e-2]}}}
+    result = submit(tiny({**GPU, "tune": tune, "data.limit": 5000})).result
+    assert {trial.status for trial in result.trials} <= {"finished", "stopped"}
+    assert result.validation.accuracy > 0.85
