@@ -78,13 +78,19 @@ def test_exponents_are_numbers_and_stay_so_when_saved(written, number):
         ("epochs: 5", "epochs: 2.5", "s.yaml:17: train.epochs:", "a whole number"),
         ("epochs: 5", "epochs: true", "s.yaml:17: train.epochs:", "a whole number"),
         ("lr: 1e-3", "lr: .nan", "s.yaml:20: train.optimizer.lr:", "finite"),
-        ("lr: 1e-3", "lr: 0,001", "s.yaml:20: train.optimizer.lr:", "a number, found '0,001'"),
+        (
+            "lr: 1e-3",
+            "lr: 0,001",
+            "s.yaml:20: train.optimizer.lr:",
+            "a number, found the text '0,001'",
+        ),
         ("filters: 8, ", "", "s.yaml:7: model.layers.0.conv:", "'filters' is missing"),
         ("filters: 8", "filters: 0", "s.yaml:7: model.layers.0.conv.filters:", "at least 1"),
         ("  units", "units", "s.yaml:13: model.layers.2.repeat.layers.0.units:", "indent"),
         ("max_pool: 2", "batch_norm: 0.99", "s.yaml:8: model.layers.1.batch_norm:", "0.01 here"),
         ("max_pool: 2", "max_pool: 27", "s.yaml:8: model.layers.1.max_pool:", "8x26x26"),
         ("  epochs", "\tepochs", "s.yaml:17:", "tabs"),
+        ("epochs: 5", "epochs:\xa05", "s.yaml:17:", "no-break space"),
         ("relu}", "relu", "s.yaml:8:", "line 7"),
     ],
 )
@@ -159,7 +165,7 @@ def test_paths_are_relative_to_the_spec_and_overrides_to_the_current_folder(tmp_
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("specs/*.yaml")), ids=lambda file: file.stem)
 def test_shipped_specs_fit_the_schema_as_written_and_as_stored(file):
-    jsonschema.validate(read_yaml(file.read_text(), "")[0], json_schema())
+    jsonschema.validate(read_yaml(file.read_bytes(), "")[0], json_schema())
     jsonschema.validate(load_spec(file)[0].to_document(), json_schema())
 
 
@@ -168,6 +174,6 @@ def test_shipped_specs_fit_the_schema_as_written_and_as_stored(file):
     [("filters", "filtres"), ("- relu", "- rleu"), ("  lr:", "  l:"), ("epochs: 5", "epochs: 0")],
 )
 def test_the_schema_catches_mistakes(right, wrong):
-    jsonschema.validate(read_yaml(SPEC, "")[0], json_schema())
+    jsonschema.validate(read_yaml(SPEC.encode(), "")[0], json_schema())
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(read_yaml(SPEC.replace(right, wrong, 1), "")[0], json_schema())
+        jsonschema.validate(read_yaml(SPEC.replace(right, wrong, 1).encode(), "")[0], json_schema())

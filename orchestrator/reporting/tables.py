@@ -43,7 +43,8 @@ def trial_line(trial: Trial) -> str:
     best = trial.history.best
     outcome = trial.error or f"val {percent(best.val_accuracy if best else None)}"
     after = f" after epoch {len(trial.history.epochs)}" if trial.history.epochs else ""
-    params = " ".join(f"{path}={setting(value)}" for path, value in trial.params.items())
+    named = zip(short_names(list(trial.params)), trial.params.values(), strict=True)
+    params = ", ".join(f"{name} {setting(value)}" for name, value in named)
     return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({params})"
 
 

@@ -89,4 +89,6 @@ def _mismatch(errors: list[ErrorDetails]) -> str:
         for error in errors
     )
     found = "nothing" if value is None else reprlib.repr(value)
+    if isinstance(value, str):
+        found = f"the text {found}"
     return f"expected {' or '.join(expected)}, found {found}"

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -15,14 +16,19 @@ from orchestrator.errors import InputError
 MAX_BYTES = 100_000
 MAX_VALUES = 50_000
 MAX_DEPTH = 48
+# In an indent or after a key, it looks like a space but makes YAML read something else.
+_NO_BREAK_SPACE = re.compile(rb"^[ -]*(?:[\w.]+:)?\xc2\xa0", re.MULTILINE)
 _MERGE = "tag:yaml.org,2002:merge"
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
 
 
-def read_yaml(text: bytes | str, source: str) -> tuple[Any, dict[str, int]]:
+def read_yaml(text: bytes, source: str) -> tuple[Any, dict[str, int]]:
     """Returns the data, and the line on which each dotted path is written."""
     if len(text) > MAX_BYTES:
         raise InputError(f"{source}: a spec may have at most {MAX_BYTES:,} bytes")
+    if pasted := _NO_BREAK_SPACE.search(text):
+        line = text.count(b"\n", 0, pasted.end()) + 1
+        raise InputError(f"{source}:{line}: a no-break space, as web pages use; retype the spaces")
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH * 2
     try:
