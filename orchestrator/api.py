@@ -68,7 +68,7 @@ def submit(
     with folder.claimed():
         folder.require_empty()
         begin(folder, checked, outline, placement)
-        return _carry_out(folder, progress)
+        return _carry_out(folder, origin, progress)
 
 
 def resume(run: PathLike, *, epochs: int | None = None, progress: TextIO | None = None) -> Run:
@@ -79,15 +79,15 @@ def resume(run: PathLike, *, epochs: int | None = None, progress: TextIO | None 
         if stored and stored.status == "finished" and epochs is None:
             return Run(folder.path, stored)
         spec, origin = load_spec(folder.spec_file)
-        if spec.tune and epochs is not None:
-            raise InputError("a search cannot train longer; submit its best.yaml with more epochs")
+        if spec.trials and epochs is not None:
+            raise InputError("trials cannot train longer; submit best.yaml, or the spec, anew")
         outline = _outline(spec, origin)
         placement = _place(spec, origin, outline)
 
         from orchestrator.execution.lifecycle import reopen
 
         reopen(folder, outline, placement, epochs)
-        return _carry_out(folder, progress)
+        return _carry_out(folder, origin, progress)
 
 
 def load_run(run: PathLike) -> Run:
@@ -122,12 +122,12 @@ def _place(spec: Spec, origin: Origin, outline: Outline) -> Placement:
         return place(spec, outline.data, this_machine(spec.resources.device))
 
 
-def _carry_out(folder: RunFolder, progress: TextIO | None) -> Run:
+def _carry_out(folder: RunFolder, origin: Origin, progress: TextIO | None) -> Run:
     from orchestrator.execution.lifecycle import carry_out
     from orchestrator.reporting.live import watching
 
     with watching(folder, progress) if progress else nullcontext():
-        run = Run(folder.path, carry_out(folder))
+        run = Run(folder.path, carry_out(folder, origin))
     if run.result.status == "interrupted":
         raise RunInterrupted(run)
     if run.result.status == "failed":

@@ -1,4 +1,4 @@
-# Two convolutions and a small dense layer.
+# Two convolutions. Published: 99.10% after 5 epochs.
 data:
   source: mnist
   scaling: unit

@@ -6,13 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data.augment import DRAWS_PER_TRANSFORM, augment
+from orchestrator.data.augment import augment, draw, views_of
 from orchestrator.data.dataset import Dataset, Split, summarise
-from orchestrator.data.feed import Feed
+from orchestrator.data.feed import Feed, Preparation
 from orchestrator.data.images import Labelled
 from orchestrator.data.sampling import batch_sizes, shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
-from orchestrator.spec.data import Erase, Flip, Rotate, Scale, Translate
+from orchestrator.spec.data import Erase, Flip, Mix, Rotate, Scale, Shift, Translate
 
 UNIT = PixelScaler("unit", [0], [1])
 
@@ -23,12 +23,16 @@ def numbered(count, channels=1):
     return Split(Labelled(images, np.arange(count)), np.arange(count))
 
 
-def feed(split, rank=0, workers=1, scaler=UNIT):
-    return Feed(split, scaler, torch.device("cpu"), rank, workers)
+def feed(split, rank=0, workers=1):
+    return Feed(split, torch.device("cpu"), rank, workers)
+
+
+def preparation(batch_size, transforms=(), classes=80):
+    return Preparation(batch_size, transforms, UNIT, torch.float32, torch.eye(classes))
 
 
 def changed(image, transform, count=200):
-    draws = torch.rand(count, DRAWS_PER_TRANSFORM, generator=torch.Generator().manual_seed(0))
+    draws = torch.from_numpy(draw([transform], count, key=[0]))
     return augment(image.expand(count, 1, -1, -1), [transform], draws)[:, 0]
 
 
@@ -67,20 +71,21 @@ def test_no_batch_is_too_large_or_needlessly_small(count, batch_size):
 
 @given(st.integers(1, 80), st.integers(1, 20), st.integers(1, 4))
 def test_workers_share_out_the_very_batches_that_one_worker_gets(count, batch_size, workers):
-    split, options = numbered(count), (batch_size, [Rotate(), Erase()], torch.float32, (0, 1))
+    transforms = [Rotate(), Erase(), Mix(kind="mixup"), Mix(kind="cutmix")]
+    split, options = numbered(count), (preparation(batch_size, transforms), (0, 1))
     alone = list(feed(split).shuffled(*options))
     shared = zip(*(feed(split, r, workers).shuffled(*options) for r in range(workers)), strict=True)
     for whole, parts in zip(alone, shared, strict=True):
-        assert torch.equal(whole.labels, torch.cat([part.labels for part in parts]))
-        torch.testing.assert_close(whole.images, torch.cat([part.images for part in parts]))
+        for field in range(3):
+            torch.testing.assert_close(whole[field], torch.cat([part[field] for part in parts]))
         assert {part.total for part in parts} == {len(whole.labels)}
     evaluated = [b for rank in range(workers) for b in feed(split, rank, workers).in_order(7)]
     for batches in (alone, evaluated):
-        assert sorted(torch.cat([batch.labels for batch in batches]).tolist()) == list(range(count))
+        assert sorted(torch.cat([batch[1] for batch in batches]).tolist()) == list(range(count))
 
 
 def test_each_epoch_has_its_own_order():
-    batches = (next(feed(numbered(50)).shuffled(50, [], torch.float32, (0, e))) for e in (1, 2))
+    batches = (next(feed(numbered(50)).shuffled(preparation(50), (0, e))) for e in (1, 2))
     assert not torch.equal(*(batch.labels for batch in batches))
 
 
@@ -89,13 +94,14 @@ def test_scaling_uses_each_channels_statistics(scaling):
     split = numbered(30, channels=3)
     split.pool.images[..., 1] //= 4
     summary = summarise(Dataset("mnist", "", [], split, numbered(2), numbered(2)))
-    (batch,) = feed(split, scaler=PixelScaler(scaling, summary.mean, summary.std)).in_order(30)
+    ((pixels, _),) = feed(split).in_order(30)
+    scaled = PixelScaler(scaling, summary.mean, summary.std)(pixels)
     expected = split.pool.images / 255
     if scaling != "unit":
         expected -= expected.mean((0, 1, 2))
     if scaling == "standardize":
         expected /= expected.std((0, 1, 2))
-    np.testing.assert_allclose(batch.images.permute(0, 2, 3, 1), expected, atol=1e-5)
+    np.testing.assert_allclose(scaled.permute(0, 2, 3, 1), expected, atol=1e-5)
 
 
 @pytest.fixture
@@ -140,3 +146,24 @@ def test_erase_blanks_one_rectangle_in_its_share_of_the_images():
     assert torch.equal(areas, blank.any(1).sum(1) * blank.any(2).sum(1))
     assert 40 < (areas > 0).sum() < 80
     assert 0.2 < areas.max() / 1600 < 0.28
+
+
+@pytest.mark.parametrize("kind", ["mixup", "cutmix"])
+def test_a_mix_gives_each_label_the_share_that_its_pixels_have(kind):
+    labels = np.arange(400) % 2
+    black_or_white = np.ones((400, 12, 12, 1), np.uint8) * 255 * labels[:, None, None, None]
+    split = Split(Labelled(black_or_white.astype(np.uint8), labels), np.arange(400))
+    how = preparation(400, [Mix(kind=kind, probability=0.6)], classes=2)
+    (batch,) = feed(split).shuffled(how, (0, 1))
+    torch.testing.assert_close(batch.images.mean((1, 2, 3)), batch.targets[:, 1])
+    torch.testing.assert_close(batch.targets.sum(1), torch.ones(400))
+    # Half of the partners are of the image's own class.
+    assert 0.22 < (batch.targets.amax(1) < 1).float().mean() < 0.38
+    assert ((batch.images > 0) & (batch.images < 1)).any() == (kind == "mixup")
+
+
+def test_views_are_every_combination_of_flips_and_shifts(dot):
+    views = torch.cat(list(views_of(dot[None, None], [Flip(), Shift(pixels=2)])))[:, 0]
+    found = set(zip(*(each.tolist() for each in centres(views)), strict=True))
+    steps = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2)]
+    assert found == {(down, side + right) for side in (6, -6) for down, right in steps}

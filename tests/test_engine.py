@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from helpers import NOISY_LAYERS, make_engine, trained
 
-from orchestrator import RunError
 from orchestrator.runs.records import Epoch, History, Span
 from orchestrator.spec.train import TrainSpec
 from orchestrator.training.hardware import fastest_precision
@@ -39,7 +38,7 @@ def test_an_epoch_makes_the_updates_of_a_plain_pytorch_loop(optimizer, extras):
     groups = [{"params": weights}, {"params": biases, "weight_decay": 0}]
     stepper = TORCH_OPTIMIZERS[optimizer["name"]](groups, **options)
     loss_sum = correct = 0
-    for images, labels, _ in engine.train_feed.shuffled(50, [], torch.float32, (0, 1)):
+    for images, labels, *_ in engine.train_feed.shuffled(engine.preparation, (0, 1)):
         stepper.zero_grad()
         logits = reference(images)
         F.cross_entropy(logits, labels, label_smoothing=extras.get("label_smoothing", 0)).backward()
@@ -58,7 +57,8 @@ def test_an_epoch_makes_the_updates_of_a_plain_pytorch_loop(optimizer, extras):
 
 def test_scores_are_those_of_the_plain_definitions():
     engine = trained({"model.layers": NOISY_LAYERS, "data.limit": 100, "data.validation": 0.37})
-    ((images, labels, _),) = engine.validation_feed.in_order(1000)
+    ((pixels, labels),) = engine.validation_feed.in_order(1000)
+    images = engine.preparation.scaler(pixels)
     logits, scores = engine.network.eval()(images), engine.validate()
     hits = (logits.argmax(1) == labels).double()
     assert scores.count == 37
@@ -109,11 +109,6 @@ def test_the_seed_alone_decides_a_run_and_the_callers_generator_is_untouched():
     again, other = trained(noisy), trained({**noisy, "seed": 1})
     assert first.history.validation == again.history.validation != other.history.validation
     assert np.array_equal(first.validation_feed.split.rows, other.validation_feed.split.rows)
-
-
-def test_a_loss_that_is_no_longer_finite_ends_the_run():
-    with pytest.raises(RunError, match=r"diverged.*train\.optimizer\.lr"):
-        trained({"train.optimizer": {"name": "sgd", "lr": 1e30}})
 
 
 @pytest.mark.parametrize("total", [1, 2, 1000])

@@ -29,7 +29,7 @@ def test_asha_stops_weak_trials_and_the_best_one_becomes_the_model():
     assert done.returncode == 0
     result, folder = load_run("run").result, RunFolder(Path("run"))
     assert json.loads(done.stdout) == result.model_dump(mode="json")
-    assert [trial.params for trial in result.trials] == list(draw_samples(folder.spec.tune, 0))
+    assert [trial.params for trial in result.trials] == list(draw_samples(folder.spec))
     assert {trial.status for trial in result.trials} == {"finished", "stopped"}
     assert all((trial.epochs == 4) == (trial.status == "finished") for trial in result.trials)
     assert result.validation.accuracy == max(trial.val_accuracy for trial in result.trials)
@@ -81,7 +81,7 @@ def test_a_killed_search_resumes_without_repeating_or_forgetting_trials():
     assert len(before) < 10
 
     folder, newcomer = RunFolder(Path("run")), SimpleNamespace(trial_id="new")
-    scheduler = make_scheduler(Ledger(folder, folder.spec.tune))
+    scheduler = make_scheduler(Ledger(folder))
     scheduler.on_trial_add(None, newcomer)
     assert (
         scheduler.on_trial_result(None, newcomer, {"training_iteration": 1, "merit": 0}) == "STOP"

@@ -40,18 +40,22 @@ def test_samples_differ_lie_in_bounds_and_follow_the_seed():
         "train.optimizer.lr": {"loguniform": [1e-5, 1e-1]},
         "train.epochs": {"integer": [1, 3]},
     }
-    tune = search(space, trials=200).tune
-    samples = list(draw_samples(tune, seed=0))
+    spec = search(space, trials=200)
+    samples = list(draw_samples(spec))
     rates = sorted(sample["train.optimizer.lr"] for sample in samples)
     assert len(set(rates)) == 200
     assert 1e-5 <= rates[0] < 3e-4 < rates[100] < 3e-3 < rates[-1] <= 1e-1
     assert {sample["train.epochs"] for sample in samples} == {1, 2, 3}
-    assert samples == list(draw_samples(tune, seed=0)) != list(draw_samples(tune, seed=1))
+    assert (
+        samples
+        == list(draw_samples(spec))
+        != list(draw_samples(spec.model_copy(update={"seed": 1})))
+    )
 
 
 def test_choices_are_not_repeated_while_others_are_left():
-    tune = search({"train.batch_size": {"choice": [8, 16, 32, 64]}}).tune
-    assert sorted(s["train.batch_size"] for s in draw_samples(tune, 0)) == [8, 16, 32, 64]
+    spec = search({"train.batch_size": {"choice": [8, 16, 32, 64]}})
+    assert sorted(s["train.batch_size"] for s in draw_samples(spec)) == [8, 16, 32, 64]
 
 
 def test_each_optimizer_gets_its_own_defaults_also_after_saving():

@@ -1,21 +1,44 @@
 """Augmentation of many images at once, on their device.
 
-Randomness comes in as `draws`, one row of uniform numbers an image, so that an image is changed
-in the same way on any device and by any worker.
+Randomness comes in as `draws`, a few numbers for each image and transform, so that an image is
+changed in the same way on any device and by any worker.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import assert_never
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from orchestrator.spec.data import Augmentation, Erase, Flip, Rotate, Scale, Translate, Warp
+from orchestrator.data.images import Indices
+from orchestrator.spec.data import (
+    Augmentation,
+    Erase,
+    Flip,
+    Mix,
+    Rotate,
+    Scale,
+    Translate,
+    View,
+    Warp,
+)
 
-DRAWS_PER_TRANSFORM = 5
+_DRAWS_PER_TRANSFORM = 5
 _MOST_ERASE_ASPECT = 3.0
+
+
+def draw(transforms: Sequence[Augmentation], count: int, key: Sequence[int]) -> NDArray[np.float32]:
+    """Numbers from 0 to 1 (image, transform, draw). All are uniform but a mix's share."""
+    generator = np.random.default_rng([len(key), *key])
+    draws = generator.random((count, len(transforms), _DRAWS_PER_TRANSFORM), np.float32)
+    for index, transform in enumerate(transforms):
+        if isinstance(transform, Mix):
+            draws[:, index, 1] = generator.beta(transform.alpha, transform.alpha, count)
+    return draws
 
 
 def augment(images: Tensor, transforms: Sequence[Augmentation], draws: Tensor) -> Tensor:
@@ -23,7 +46,7 @@ def augment(images: Tensor, transforms: Sequence[Augmentation], draws: Tensor) -
     if not transforms or not len(images):
         return images
     height, width = images.shape[2:]
-    steps = list(zip(transforms, draws.split(DRAWS_PER_TRANSFORM, dim=1), strict=True))
+    steps = list(zip(transforms, draws.unbind(dim=1), strict=True))
     warps = [_matrices(each, own, height, width) for each, own in steps if isinstance(each, Warp)]
     if warps:
         images = _resample(images, warps)
@@ -31,6 +54,40 @@ def augment(images: Tensor, transforms: Sequence[Augmentation], draws: Tensor) -
         if isinstance(transform, Erase):
             images = _erase(images, transform, own)
     return images
+
+
+def partners(draws: NDArray[np.float32], positions: Indices) -> Indices:
+    """The images that a mix takes from. They come from the whole split, not from the batch, which
+    would depend on the number of workers."""
+    return np.asarray(draws[positions, 2].astype(np.float64) * len(draws), np.int64)
+
+
+def mix(images: Tensor, others: Tensor, how: Mix, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mixed images, and the share of each that came from the other image."""
+    chosen, share, _, top, left = draws.unbind(dim=1)
+    # At most half, so that an image's own label stays its main one.
+    taken = torch.minimum(share, 1 - share) * (chosen < how.probability)
+    if how.kind == "mixup":
+        return images.lerp(others, taken.view(-1, 1, 1, 1)), taken
+    patch = _rectangle(images, taken.sqrt(), taken.sqrt(), top, left)
+    return torch.where(patch, others, images), patch.float().mean(dim=(1, 2, 3))
+
+
+def views_of(images: Tensor, views: Sequence[View]) -> Iterator[Tensor]:
+    """The images as they are, and under every combination of the views."""
+    if not views:
+        yield images
+        return
+    view, *rest = views
+    if isinstance(view, Flip):
+        changed = [images.flip(3 if view.direction == "horizontal" else 2)]
+    else:
+        steps = [(view.pixels, 0), (-view.pixels, 0), (0, view.pixels), (0, -view.pixels)]
+        padded, (height, width) = F.pad(images, [view.pixels] * 4), images.shape[2:]
+        corners = [(view.pixels + down, view.pixels + right) for down, right in steps]
+        changed = [padded[..., top : top + height, left : left + width] for top, left in corners]
+    for each in (images, *changed):
+        yield from views_of(each, rest)
 
 
 def _matrices(warp: Warp, draws: Tensor, height: int, width: int) -> Tensor:
@@ -68,15 +125,19 @@ def _resample(images: Tensor, warps: list[Tensor]) -> Tensor:
 
 def _erase(images: Tensor, erase: Erase, draws: Tensor) -> Tensor:
     chosen, area, aspect, top, left = draws.unbind(dim=1)
-    side = (area * erase.area).sqrt()
+    side = (area * erase.area).sqrt() * (chosen < erase.probability)
     stretch = _MOST_ERASE_ASPECT ** (aspect - 0.5)
-    rows = _band(images.shape[2], side * stretch, top) & (chosen < erase.probability)[:, None]
-    columns = _band(images.shape[3], side / stretch, left)
-    return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
+    blank = _rectangle(images, side * stretch, side / stretch, top, left)
+    return images.masked_fill(blank, 0)
+
+
+def _rectangle(images: Tensor, height: Tensor, width: Tensor, top: Tensor, left: Tensor) -> Tensor:
+    """A mask for each image. Sizes are shares of its sides, and offsets of the room left."""
+    rows, columns = _band(images.shape[2], height, top), _band(images.shape[3], width, left)
+    return rows[:, None, :, None] & columns[:, None, None, :]
 
 
 def _band(pixels: int, length: Tensor, offset: Tensor) -> Tensor:
-    """For each image, which pixels along one side lie in a band of the given relative length."""
     centres = (torch.arange(pixels, device=length.device) + 0.5) / pixels
     start = offset * (1 - length)
     return (centres >= start[:, None]) & (centres < (start + length)[:, None])

@@ -20,5 +20,7 @@ class PixelScaler(nn.Module):
         self.register_buffer("offset", torch.tensor(offset).view(-1, 1, 1) * 255)
         self.register_buffer("spread", torch.tensor(spread).view(-1, 1, 1) * 255)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return (pixels - self.offset).div_(self.spread)
+    def forward(self, pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        # Always a copy: one channel's strides are ambiguous, yet they decide the kernels' layout.
+        scaled = (pixels - self.offset).div_(self.spread)
+        return scaled.to(dtype, memory_format=torch.channels_last, copy=True)

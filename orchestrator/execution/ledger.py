@@ -9,23 +9,22 @@ from orchestrator.execution.outline import trainable_blueprint
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Trial
-from orchestrator.runs.results import best_trial
+from orchestrator.runs.results import best_trials
 from orchestrator.spec.space import Sample, draw_samples, trial_spec
-from orchestrator.spec.tune import TuneSpec
 
 
 class Ledger:
-    def __init__(self, folder: RunFolder, tune: TuneSpec) -> None:
-        self.folder, self.tune, self.manifest = folder, tune, folder.manifest()
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.manifest = folder, folder.manifest()
         self.metric = folder.spec.train.metric
         # A trial that was cut off starts again.
         self.ended = {each.id: each for each in folder.trials() if each.status != "running"}
         self.running: dict[int, Trial] = {}
-        self.leader = best_trial(self.ended.values(), self.metric)
+        self.leaders = best_trials(self.ended.values(), self.metric, folder.spec.ensemble)
 
     def start_trials(self) -> Iterator[int]:
         """Yields each trial still to run. A sample that cannot train fails without a worker."""
-        for trial_id, sample in enumerate(draw_samples(self.tune, self.folder.spec.seed), start=1):
+        for trial_id, sample in enumerate(draw_samples(self.folder.spec), start=1):
             if trial_id in self.ended:
                 continue
             self.folder.trial(trial_id).path.mkdir(parents=True, exist_ok=True)
@@ -52,8 +51,7 @@ class Ledger:
         return blueprint.parameters
 
     def _keep_only_leaders_weights(self, newcomer: Trial) -> None:
-        rivals = [newcomer, self.leader] if self.leader else [newcomer]
-        self.leader = best_trial(rivals, self.metric)
-        for trial in rivals:
-            if trial is not self.leader:
-                self.folder.trial(trial.id).weights_file.unlink(missing_ok=True)
+        rivals = [newcomer, *self.leaders]
+        self.leaders = best_trials(rivals, self.metric, self.folder.spec.ensemble)
+        for trial_id in {each.id for each in rivals} - {each.id for each in self.leaders}:
+            self.folder.trial(trial_id).weights_file.unlink(missing_ok=True)

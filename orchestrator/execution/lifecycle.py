@@ -16,8 +16,9 @@ from orchestrator.inference.stored import StoredModel, store_model
 from orchestrator.runs.files import write_record, write_text
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Attempt, Manifest, Outline, Placement, Result, Scores, Span
-from orchestrator.runs.results import best_trial, gather_result
+from orchestrator.runs.results import best_trials, gather_result
 from orchestrator.runs.tensors import read_tensors
+from orchestrator.spec.loading import Origin
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import trial_spec
 from orchestrator.spec.yaml_text import write_yaml
@@ -44,7 +45,8 @@ def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: in
     if manifest.outline.parameters != outline.parameters:
         raise InputError(f"{folder.spec_file} no longer describes the network that was trained")
     done = 0
-    if folder.checkpoint_file.exists() or folder.history().epochs:
+    has_model = folder.card_file.exists() and not folder.spec.trials
+    if folder.checkpoint_file.exists() or has_model:
         done = len(Checkpoint.load(folder.checkpoint_file).history.epochs)
     schedules = manifest.schedules
     if epochs is not None and epochs <= done:
@@ -60,7 +62,7 @@ def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: in
     folder.clear_transients()
 
 
-def carry_out(folder: RunFolder) -> Result:
+def carry_out(folder: RunFolder, origin: Origin) -> Result:
     """Trains, keeps the best model, scores it once, and records how that ended."""
     started, placement = time.monotonic(), folder.manifest().attempts[-1].placement
     device = torch.device(placement.device)
@@ -70,12 +72,19 @@ def carry_out(folder: RunFolder) -> Result:
         else:
             run_on_private_ray(folder)
         _keep_best_model(folder)
-        result = gather_result(folder, "finished", test=_test(folder, device))
+        result = gather_result(folder, "finished").model_copy(update=_final_scores(folder, device))
     except KeyboardInterrupt:
         result = gather_result(folder, "interrupted")
     except Exception as error:
-        result = gather_result(folder, "failed", error=_report(error, folder))
-    result = result.model_copy(update={"seconds": time.monotonic() - started})
+        result = gather_result(folder, "failed").model_copy(
+            update={"error": _report(error, folder)}
+        )
+    findings = [
+        each.model_copy(update={"place": origin.place(each.path)}) for each in result.diagnosis
+    ]
+    result = result.model_copy(
+        update={"seconds": time.monotonic() - started, "diagnosis": findings}
+    )
     folder.clear_transients()
     try:
         write_record(folder.result_file, result)
@@ -94,23 +103,28 @@ def _attempt(placement: Placement) -> Attempt:
 
 def _keep_best_model(folder: RunFolder) -> None:
     spec = folder.spec
-    if spec.tune is None:
-        store_model(folder, spec, Checkpoint.load(folder.checkpoint_file).best_weights)
+    if not spec.trials:
+        store_model(folder, [(spec, Checkpoint.load(folder.checkpoint_file).best_weights)])
         return
     trials = folder.trials()
-    winner = best_trial(trials, spec.train.metric)
-    if winner is None:
+    members = [
+        (trial_spec(spec, trial.params), read_tensors(folder.trial(trial.id).weights_file)[0])
+        for trial in best_trials(trials, spec.train.metric, spec.ensemble)
+    ]
+    if not members:
         raise RunError(f"every trial failed. Trial {trials[0].id}: {trials[0].error}")
-    spec = trial_spec(spec, winner.params)
-    store_model(folder, spec, read_tensors(folder.trial(winner.id).weights_file)[0])
-    write_text(folder.best_spec_file, write_yaml(spec.to_document()))
+    store_model(folder, members)
+    write_text(folder.best_spec_file, write_yaml(members[0][0].to_document()))
 
 
-def _test(folder: RunFolder, device: torch.device) -> Scores | None:
+def _final_scores(folder: RunFolder, device: torch.device) -> dict[str, Scores]:
     """The only look at the test set. It is taken with the model as it was stored."""
-    if not folder.spec.data.test:
-        return None
-    return StoredModel(folder, device).evaluate(load_dataset(folder.spec.data).test)
+    spec = folder.spec
+    splits = ["validation"] * (spec.ensemble > 1) + ["test"] * spec.data.test
+    if not splits:
+        return {}
+    model, dataset = StoredModel(folder, device), load_dataset(spec.data)
+    return {split: model.evaluate(getattr(dataset, split)) for split in splits}
 
 
 def _report(error: Exception, folder: RunFolder) -> str:

@@ -64,11 +64,11 @@ def place(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
     require_fit(blueprint, images, machine.memory // team if on_cpu else machine.memory)
 
     workers = team
-    if spec.tune:
+    if spec.trials:
         room = int(machine.memory // (_PROCESS_BYTES + 2 * least_bytes(blueprint, images)))
-        workers = min(spec.tune.trials, machine.gpus or min(machine.cores, max(room, 1)))
+        workers = min(spec.trials, machine.gpus or min(machine.cores, max(room, 1)))
     return Placement(
-        runner="ray_tune" if spec.tune else "ray_train" if team > 1 else "process",
+        runner="ray_tune" if spec.trials else "ray_train" if team > 1 else "process",
         device=machine.device,
         hardware=machine.hardware,
         precision=_precision(spec, machine),
@@ -82,9 +82,9 @@ def _team_size(spec: Spec, machine: Machine, multiply_adds: int) -> int:
     asked = spec.resources.workers
     if asked == "auto":
         work = multiply_adds * spec.train.batch_size / spec.train.accumulate
-        return 1 if spec.tune else max(1, min(machine.gpus, int(work // _WORK_PER_GPU)))
-    if spec.tune and asked > 1:
-        problem = "a search gives each trial one worker; use auto"
+        return 1 if spec.trials else max(1, min(machine.gpus, int(work // _WORK_PER_GPU)))
+    if spec.trials and asked > 1:
+        problem = "searches and ensembles give each trial one worker; use auto"
     elif machine.gpus and asked > machine.gpus:
         problem = (
             f"asks for {asked} GPUs, but this machine has {machine.gpus}; "

@@ -23,8 +23,7 @@ _MOST_EPOCHS = 10**9  # A trial ends itself, as its length may be part of the se
 
 
 def run_search(folder: RunFolder, scratch: Path) -> None:
-    assert folder.spec.tune
-    ledger = Ledger(folder, folder.spec.tune)
+    ledger = Ledger(folder)
     scheduler = make_scheduler(ledger)
     pending = ledger.start_trials()
     if (first := next(pending, None)) is None:
@@ -53,13 +52,13 @@ def run_search(folder: RunFolder, scratch: Path) -> None:
             verbose=0,
         ),
     ).fit()
-    if ledger.running or len(ledger.ended) < folder.spec.tune.trials:
+    if ledger.running or len(ledger.ended) < folder.spec.trials:
         raise RuntimeError(f"Ray Tune ended with trials left to run; see {folder.logs}")
 
 
 def make_scheduler(ledger: Ledger) -> TrialScheduler:
     """A scheduler that knows the trials that have ended; `Tuner.restore` would forget them."""
-    options = ledger.tune.scheduler
+    options = ledger.folder.spec.tune and ledger.folder.spec.tune.scheduler
     if not isinstance(options, Asha):
         return FIFOScheduler()
     scheduler: Any = ASHAScheduler(
@@ -108,13 +107,14 @@ class _Recorder(_NeverSaved, tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
     ) -> None:
-        if "error" in result:
-            self.ledger.update(trial.config["trial"], status="failed", error=result["error"])
-            return
         # Tune also sets `done` when the scheduler stops a trial.
-        status = "finished" if result["finished"] else "stopped" if result["done"] else "running"
-        history = History.model_validate_json(result["history"])
-        self.ledger.update(trial.config["trial"], status=status, history=history)
+        was_stopped = result["done"] and result["status"] == "running"
+        self.ledger.update(
+            trial.config["trial"],
+            status="stopped" if was_stopped else result["status"],
+            history=History.model_validate_json(result["history"]),
+            error=result.get("error"),
+        )
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
         if trial.config["trial"] in self.ledger.running:

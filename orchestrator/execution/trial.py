@@ -10,6 +10,7 @@ from orchestrator.data.dataset import load_dataset
 from orchestrator.errors import explain
 from orchestrator.execution.session import restore_user_home
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import History
 from orchestrator.runs.tensors import write_tensors
 from orchestrator.spec.space import trial_spec
 from orchestrator.training.progress import ProgressWriter
@@ -41,10 +42,11 @@ class TrialActor(tune.Trainable):
         except Exception as error:
             # Reported and not raised: Tune would discard this warm actor.
             traceback.print_exc()
-            return {"done": True, "error": explain(error)}
+            history = (self.engine.history if self.engine else History()).model_dump_json()
+            return {"done": True, "status": "failed", "history": history, "error": explain(error)}
         return {
             "done": engine.is_done,
-            "finished": engine.is_done,
+            "status": "finished" if engine.is_done else "running",
             "merit": engine.history.epochs[-1].merit(engine.spec.train.metric),
             "history": engine.history.model_dump_json(),
         }

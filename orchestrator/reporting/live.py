@@ -19,11 +19,11 @@ _QUIET_SECONDS = 30
 
 @contextmanager
 def watching(folder: RunFolder, stream: TextIO) -> Iterator[None]:
-    console, manifest, tune = TextConsole(stream), folder.manifest(), folder.spec.tune
+    console, manifest = TextConsole(stream), folder.manifest()
     show_outline(console, manifest.outline)
     console.say(describe_placement(manifest.attempts[-1].placement))
     console.say("Run folder: ", str(folder.path))
-    view = SearchView(folder, tune.trials) if tune else TrainingView(folder)
+    view = SearchView(folder) if folder.spec.trials else TrainingView(folder)
     last_line = time.monotonic()
 
     def refresh() -> None:

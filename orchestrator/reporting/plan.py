@@ -46,7 +46,7 @@ def describe_placement(placement: Placement) -> str:
     how = {
         "process": f"Training in this process, on {each}",
         "ray_train": f"Training on Ray Train, with {placement.workers} workers of {each} each",
-        "ray_tune": f"Searching on Ray Tune, {counted(placement.workers, 'trial')} at a time "
+        "ray_tune": f"Training on Ray Tune, {counted(placement.workers, 'trial')} at a time "
         f"with {each} each",
     }
     return f"{how[placement.runner]} ({placement.hardware}, {placement.precision})"

@@ -2,11 +2,13 @@
 
 from collections import Counter
 
+from rich.text import Text
+
 from orchestrator.reporting.console import TextConsole, command, counted, duration, percent, status
 from orchestrator.reporting.plan import describe_placement, show_outline
 from orchestrator.reporting.tables import history_table, leaderboard
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Result, Scores
+from orchestrator.runs.records import Finding, Result, Scores
 from orchestrator.runs.results import rank_trials
 
 
@@ -43,14 +45,28 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
         trial = f"trial {result.best_trial}, " if result.best_trial else ""
         chosen = f"{trial}epoch {result.best_epoch} of {len(result.history)}"
         metric = result.metric.replace("_", " ")
-        console.say(f"  Best model  {chosen}, by validation {metric}")
+        if result.members and result.status == "finished":
+            console.say("  Ensemble    trials ", ", ".join(map(str, result.members)))
+        else:
+            console.say(f"  Best model  {chosen}, by validation {metric}")
         console.say("  Validation  ", *_scores(result.validation, result))
     if result.test:
         console.say("  Test        ", *_scores(result.test, result))
     elif result.status == "finished":
         console.say("  Test        not scored, as data.test is false")
+    for finding in result.diagnosis:
+        _show_finding(console, finding)
     for note in result.notes:
         console.say(("Note: ", "yellow"), note)
+
+
+def _show_finding(console: TextConsole, finding: Finding) -> None:
+    place = f" ({finding.place})" if finding.place else ""
+    console.line()
+    console.print(
+        Text.assemble(("Diagnosis: ", "red" if finding.is_fatal else "yellow"), finding.seen)
+    )
+    console.print(Text.assemble("Change ", (finding.path, "bold"), f"{place}: {finding.advice}"))
 
 
 def _scores(scores: Scores, result: Result) -> tuple[tuple[str, str], str]:
@@ -62,7 +78,8 @@ def _scores(scores: Scores, result: Result) -> tuple[tuple[str, str], str]:
 
 
 def _next_commands(folder: RunFolder, result: Result) -> list[str]:
-    if result.status == "interrupted":
+    is_hopeless = result.trials or any(finding.is_fatal for finding in result.diagnosis)
+    if result.status == "interrupted" or (result.status == "failed" and not is_hopeless):
         return [command("resume", folder.path)]
     if result.status != "finished":
         return []

@@ -48,9 +48,9 @@ class TrainingView:
 
 
 class SearchView:
-    def __init__(self, folder: RunFolder, planned: int) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         manifest = folder.manifest()
-        self.folder, self.planned = folder, planned
+        self.folder, self.planned = folder, folder.spec.trials
         self.images = manifest.outline.data.count("train")
         self.at_once = manifest.attempts[-1].placement.workers
         self.ended = {trial.id: trial for trial in folder.trials() if trial.status != "running"}

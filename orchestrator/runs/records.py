@@ -5,13 +5,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from orchestrator.spec.data import Scaling
+from orchestrator.spec.data import Scaling, WrittenView
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.train import Metric, Precision
 
 FORMAT = 1
 
 Shape = tuple[int, ...]
+FindingKind = Literal["vanishing", "stuck", "diverged", "overfitting"]
 Status = Literal["running", "finished", "failed", "interrupted"]
 
 
@@ -121,12 +122,40 @@ class Epoch(Record):
         return self.merit(metric), -self.val_loss
 
 
+class Finding(Record):
+    """Something wrong with the training, and what to do about it."""
+
+    kind: FindingKind
+    is_fatal: bool
+    seen: str
+    epoch: int
+    step: int
+    """Updates since the run began."""
+    layer: str | None = None
+    path: str
+    """The value of the spec to change."""
+    advice: str
+    place: str | None = None
+    """The file and line of that value, or of the section that should hold it."""
+
+    @property
+    def headline(self) -> str:
+        what = {
+            "vanishing": "the signal vanished through the layers",
+            "stuck": "the network got stuck on one answer",
+            "diverged": "training diverged",
+            "overfitting": "the network overfits",
+        }
+        return f"{what[self.kind]} by step {self.step:,}; change {self.path}: {self.advice}"
+
+
 class History(Record):
     """The epochs so far, and the one whose weights are kept."""
 
     epochs: list[Epoch] = []
     best_epoch: int | None = None
     validation: Scores | None = None
+    findings: list[Finding] = []
 
     @property
     def best(self) -> Epoch | None:
@@ -135,7 +164,7 @@ class History(Record):
     def extended(self, epoch: Epoch, validation: Scores, metric: Metric) -> "History":
         epochs = [*self.epochs, epoch]
         if self.best and self.best.rank(metric) >= epoch.rank(metric):
-            return self.model_copy(update={"epochs": epochs})
+            return History(epochs=epochs, best_epoch=self.best_epoch, validation=self.validation)
         return History(epochs=epochs, best_epoch=epoch.epoch, validation=validation)
 
 
@@ -166,16 +195,22 @@ class Trial(Record):
     error: str | None = None
 
 
+class Member(Record):
+    model: ModelSpec
+    scaling: Scaling
+
+
 class ModelCard(Record):
     """With the weights, all that is needed to rebuild and use the model."""
 
     format: int = FORMAT
-    model: ModelSpec
     shape: Shape
     classes: list[str]
-    scaling: Scaling
     mean: list[float]
     std: list[float]
+    test_augment: list[WrittenView]
+    members: list[Member]
+    """The networks whose answers are averaged. Weights are named after their place here."""
 
 
 class Result(Record):
@@ -184,6 +219,7 @@ class Result(Record):
     status: Status
     error: str | None = None
     notes: list[str] = []
+    diagnosis: list[Finding] = []
     started: datetime
     seconds: float | None = None
     """The wall time of the last attempt."""
@@ -195,4 +231,6 @@ class Result(Record):
     test: Scores | None = None
     history: list[Epoch]
     best_trial: int | None = None
+    members: list[int] | None = None
+    """The trials that make up an ensemble."""
     trials: list[TrialSummary] | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import History, Result, Scores, Span, Status, Trial, TrialSummary
+from orchestrator.runs.records import History, Result, Span, Status, Trial, TrialSummary
 from orchestrator.spec.train import Constant, Metric, TrainSpec
 
 
@@ -13,28 +13,34 @@ def read_result(folder: RunFolder) -> Result:
     return stored or gather_result(folder, "running" if folder.is_running() else "interrupted")
 
 
-def gather_result(
-    folder: RunFolder, status: Status, *, test: Scores | None = None, error: str | None = None
-) -> Result:
-    spec, manifest = folder.spec, folder.manifest()
-    trials = folder.trials()
-    winner = best_trial(trials, spec.train.metric)
-    history = winner.history if winner else folder.history()
+def gather_result(folder: RunFolder, status: Status) -> Result:
+    """All but what only the end of a run knows: the error, or the stored model's scores."""
+    spec, manifest, trials = folder.spec, folder.manifest(), folder.trials()
+    winners = best_trials(trials, spec.train.metric, spec.ensemble)
+    # If every trial failed, the first one's findings say why.
+    history = (winners or trials)[0].history if trials else folder.history()
+    if trials and not winners:
+        history = History(findings=history.findings)
+    notes = [] if spec.trials else _notes(spec.train, manifest.schedules, history, status)
+    if status == "finished" and spec.trials and len(winners) < spec.ensemble:
+        notes.append(
+            f"The ensemble has {len(winners)} of {spec.ensemble} members; the rest failed."
+        )
     return Result(
         name=spec.name,
         status=status,
-        error=error,
-        notes=[] if spec.tune else _notes(spec.train, manifest.schedules, history, status),
+        notes=notes,
+        diagnosis=history.findings,
         started=manifest.attempts[0].started,
         metric=spec.train.metric,
-        parameters=(winner and winner.parameters) or manifest.outline.parameters,
+        parameters=sum(each.parameters or 0 for each in winners) or manifest.outline.parameters,
         classes=manifest.outline.data.classes,
         best_epoch=history.best_epoch,
         validation=history.validation,
-        test=test,
         history=history.epochs,
-        best_trial=winner.id if winner else None,
-        trials=[_summarise(trial, status) for trial in trials] if spec.tune else None,
+        best_trial=winners[0].id if winners else None,
+        members=[each.id for each in winners] if spec.ensemble > 1 else None,
+        trials=[_summarise(trial, status) for trial in trials] if spec.trials else None,
     )
 
 
@@ -48,9 +54,9 @@ def rank_trials(trials: Iterable[Trial], metric: Metric) -> list[Trial]:
     return sorted(trials, key=rank, reverse=True)
 
 
-def best_trial(trials: Iterable[Trial], metric: Metric) -> Trial | None:
+def best_trials(trials: Iterable[Trial], metric: Metric, count: int) -> list[Trial]:
     ended = (trial for trial in trials if trial.status in ("finished", "stopped"))
-    return next(iter(rank_trials(ended, metric)), None)
+    return rank_trials(ended, metric)[:count]
 
 
 def _summarise(trial: Trial, run_status: Status) -> TrialSummary:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from orchestrator.spec.base import Count, Keyed, Section, Share, Text, Whole, read_keyed
+from orchestrator.spec.base import Count, Keyed, Positive, Section, Share, Text, Whole, read_keyed
 
 SourceName = Literal[
     "mnist",
@@ -54,12 +54,33 @@ class Erase(Keyed):
     area: Share = Field(default=0.25, description="The largest share of the image that is blanked.")
 
 
+class Mix(Keyed):
+    """Blends in another image (mixup) or pastes in a patch of it (cutmix), and its label too."""
+
+    kind: Literal["mixup", "cutmix"]
+    shorthand = "probability"
+    probability: float = Field(default=0.5, ge=0, le=1)
+    alpha: Positive = Field(default=1.0, description="The share is drawn from Beta(alpha, alpha).")
+
+
+class Shift(Keyed):
+    kind: Literal["shift"] = "shift"
+    shorthand = "pixels"
+    pixels: Count = Field(default=1, le=32)
+
+
 Warp = Translate | Rotate | Scale | Flip
-Augmentation = Warp | Erase
+Augmentation = Warp | Erase | Mix
 WrittenAugmentation = Annotated[
     Augmentation,
     Field(discriminator="kind"),
     BeforeValidator(lambda value: read_keyed(value, Augmentation, "transform")),
+]
+View = Flip | Shift
+WrittenView = Annotated[
+    View,
+    Field(discriminator="kind"),
+    BeforeValidator(lambda value: read_keyed(value, View, "view")),
 ]
 
 
@@ -80,3 +101,6 @@ class DataSpec(Section):
     )
     scaling: Scaling = "standardize"
     augment: list[WrittenAugmentation] = Field(default_factory=list)
+    test_augment: list[WrittenView] = Field(
+        default_factory=list, max_length=4, description="Views whose answers are averaged."
+    )

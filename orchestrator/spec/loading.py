@@ -35,12 +35,12 @@ class Origin:
             yield
         except (SpecError, InvalidSpecError) as error:
             problems = [error] if isinstance(error, SpecError) else error.problems
-            messages = [f"{self._place(problem.path)}: {problem}" for problem in problems]
+            messages = [f"{self.place(problem.path)}: {problem}" for problem in problems]
             if (hidden := len(messages) - _MOST_PROBLEMS) > 0:
                 messages[_MOST_PROBLEMS:] = [f"and {hidden} more"]
             raise InputError("\n".join(messages)) from None
 
-    def _place(self, path: str) -> str:
+    def place(self, path: str) -> str:
         for override in self.overridden:
             made_by_override = f"{override}.".startswith(f"{path}.") and path not in self.lines
             if made_by_override or f"{path}.".startswith(f"{override}."):

@@ -5,11 +5,14 @@ from typing import Any
 
 from orchestrator.errors import SpecError
 from orchestrator.spec.base import by_tag, suggest
-from orchestrator.spec.data import Augmentation
+from orchestrator.spec.data import Augmentation, View
 from orchestrator.spec.model import Layer
 
 _SHORTHANDS = {
-    **{kind: member.shorthand for kind, member in by_tag(Layer | Augmentation, "kind").items()},
+    **{
+        kind: member.shorthand
+        for kind, member in by_tag(Layer | Augmentation | View, "kind").items()
+    },
     **dict.fromkeys(("optimizer", "schedule", "scheduler"), "name"),
 }
 _SPACE = "tune.space."

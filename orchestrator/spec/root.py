@@ -1,10 +1,10 @@
 """The whole spec."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
-from orchestrator.spec.base import Section, Text, Whole
+from orchestrator.spec.base import Count, Section, Text, Whole, problem
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.problems import InvalidSpecError, describe
@@ -24,6 +24,20 @@ class Spec(Section):
     tune: TuneSpec | None = Field(
         default=None, description="With this section, the spec is a search."
     )
+    ensemble: Count = Field(
+        default=1, le=100, description="Average this many seeds, or a search's best trials."
+    )
+
+    @model_validator(mode="after")
+    def _has_enough_trials(self) -> Self:
+        if self.tune and self.ensemble > self.tune.trials:
+            raise problem(f"is more than the search's {self.tune.trials} trials", "ensemble")
+        return self
+
+    @property
+    def trials(self) -> int:
+        """How many models are trained side by side, or 0 for a plain run."""
+        return self.tune.trials if self.tune else self.ensemble if self.ensemble > 1 else 0
 
     @classmethod
     def from_document(cls, document: Any) -> "Spec":

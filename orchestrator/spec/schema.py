@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from orchestrator.spec.base import by_tag
-from orchestrator.spec.data import Augmentation
+from orchestrator.spec.data import Augmentation, View
 from orchestrator.spec.model import Activation, ActivationName, Layer
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import Optimizer, Schedule
@@ -13,7 +13,7 @@ from orchestrator.spec.tune import Distribution, Scheduler
 def json_schema() -> dict[str, Any]:
     schema: dict[str, Any] = _without_discriminators(Spec.model_json_schema())
     definitions = schema["$defs"]
-    for member in set(by_tag(Layer | Augmentation | Distribution, "kind").values()):
+    for member in set(by_tag(Layer | Augmentation | View | Distribution, "kind").values()):
         definitions[member.__name__] = _keyed(definitions[member.__name__], member.shorthand)
     for member in set(by_tag(Optimizer | Schedule | Scheduler, "name").values()):
         options = definitions[member.__name__]

@@ -24,7 +24,7 @@ _REDRAWS = 50
 def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     """The plain spec that one sample of the search stands for."""
     document = spec.to_document()
-    del document["tune"]
+    del document["tune"], document["ensemble"]
     paths = sorted(sample, key=lambda path: (path not in _VARIANTS, path.count(".")))
     for path in paths:
         # Variants go first and are filled in again, as they decide which options exist.
@@ -37,9 +37,12 @@ def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     return Spec.from_document(document)
 
 
-def draw_samples(tune: TuneSpec, seed: int) -> Iterator[Sample]:
-    """The search's samples, fixed by the seed. One repeats only if others are hard to find."""
-    random, seen = Random(seed), set()
+def draw_samples(spec: Spec) -> Iterator[Sample]:
+    """Each trial's values, fixed by the seed. A sample repeats only if others are hard to find."""
+    if (tune := spec.tune) is None:
+        yield from ({"seed": spec.seed + member} for member in range(spec.ensemble))
+        return
+    random, seen = Random(spec.seed), set()
     for _ in range(tune.trials):
         for _ in range(_REDRAWS):
             sample = {path: tune.space[path].draw(random) for path in sorted(tune.space)}

@@ -40,6 +40,15 @@ class AdamW(AdamOptions):
     weight_decay: float = Field(default=0.01, ge=0)
 
 
+class Muon(AdamOptions):
+    """Orthogonalised momentum for the hidden layers' weights, and AdamW for the rest."""
+
+    name: Literal["muon"] = "muon"
+    lr: Positive = 1e-2
+    momentum: Share = 0.9
+    weight_decay: float = Field(default=0.05, ge=0)
+
+
 Warmup = Annotated[Share, Field(description="The share of all steps over which the rate rises.")]
 
 
@@ -68,7 +77,7 @@ class Steps(Named):
     factor: float = Field(default=0.1, gt=0, le=1)
 
 
-Optimizer = Sgd | Adam | AdamW
+Optimizer = Sgd | Adam | AdamW | Muon
 Schedule = Constant | Decay | OneCycle | Steps
 
 
@@ -97,6 +106,13 @@ class TrainSpec(Section):
     clip_norm: Positive | None = Field(
         default=None, description="The largest norm of the gradient."
     )
+    class_weights: Literal["balanced"] | dict[str, Positive] | None = Field(
+        default=None, description="Weights in the loss, by class name; unnamed classes get 1."
+    )
+    weight_averaging: float | None = Field(
+        default=None, gt=0, lt=1, description="The decay, each step, of a running average."
+    )
+    diagnose: bool = Field(default=True, description="Stop and explain a run that cannot learn.")
     early_stopping: EarlyStopping | None = None
     metric: Metric = Field(
         default="accuracy", description="Picks the best epoch and trial, on validation."

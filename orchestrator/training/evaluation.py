@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from orchestrator.data.feed import Feed
 from orchestrator.models.blueprint import Blueprint
+from orchestrator.models.classifier import Classifier
 from orchestrator.runs.records import Scores
 from orchestrator.training.hardware import exact_kernels
 from orchestrator.training.team import Team
@@ -16,17 +16,17 @@ _MOST_IMAGES = 8192
 
 
 @torch.no_grad()
-def score(network: nn.Module, blueprint: Blueprint, feed: Feed, team: Team) -> Scores:
+def score(classifier: Classifier, blueprint: Blueprint, feed: Feed, team: Team) -> Scores:
     (classes,) = blueprint.nodes[-1].output
     batch_size = min(max(_BATCH_VALUES[team.device.type] // blueprint.widest, 1), _MOST_IMAGES)
     loss = torch.zeros((), dtype=torch.float64, device=team.device)
     cells = torch.zeros(classes * classes, dtype=torch.int64, device=team.device)
-    network.eval()
+    classifier.eval()
     with exact_kernels(tuned=False):
-        for images, labels, _ in feed.in_order(batch_size):
-            logits = network(images)
-            loss += F.cross_entropy(logits, labels, reduction="none").sum(dtype=torch.float64)
-            cells.index_add_(0, labels * classes + logits.argmax(dim=1), torch.ones_like(labels))
+        for pixels, labels in feed.in_order(batch_size):
+            log_probs = classifier(pixels)
+            loss += F.nll_loss(log_probs, labels, reduction="none").sum(dtype=torch.float64)
+            cells.index_add_(0, labels * classes + log_probs.argmax(dim=1), torch.ones_like(labels))
     confusion = team.sum(cells).view(classes, classes).cpu()
     counts, hits = confusion.sum(dim=1).double(), confusion.diagonal().double()
     count = int(counts.sum())

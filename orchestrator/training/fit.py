@@ -1,8 +1,10 @@
 """Trains a run folder's model to the end, from its checkpoint if it has one."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from orchestrator.data.dataset import load_dataset
+from orchestrator.errors import RunError
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.checkpoints import Checkpoint
@@ -20,8 +22,11 @@ def fit(folder: RunFolder, team: Team) -> None:
         engine.restore(Checkpoint.load(folder.checkpoint_file))
     if team.leads:
         _lead(engine, folder)
-    while not engine.is_done:
-        engine.run_epoch()
+        return
+    # Every worker reaches the same verdict. The leader reports it, once it has recorded it.
+    with suppress(RunError):
+        while not engine.is_done:
+            engine.run_epoch()
 
 
 def _lead(engine: Engine, folder: RunFolder) -> None:
@@ -31,7 +36,13 @@ def _lead(engine: Engine, folder: RunFolder) -> None:
         # A kill may have come between the checkpoint and the history.
         saving: Future[None] = saver.submit(write_record, folder.history_file, engine.history)
         while not engine.is_done:
-            engine.run_epoch(progress)
+            try:
+                engine.run_epoch(progress)
+            except RunError:
+                saver.submit(
+                    write_record, folder.history_file, engine.history
+                )  # With its findings.
+                raise
             saving.result()
             saving = saver.submit(_save, engine.checkpoint(), folder)
         saving.result()

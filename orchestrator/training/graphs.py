@@ -34,8 +34,8 @@ class GraphedStep:
             self._capture(batch)
         if size in self.graphs:
             graph, inputs = self.graphs[size]
-            inputs.images.copy_(batch.images)
-            inputs.labels.copy_(batch.labels)
+            for captured, fresh in zip(inputs[:3], batch[:3], strict=True):
+                captured.copy_(fresh)
             graph.replay()
             return
         # On the capturing stream, which then has its cuBLAS workspace before the capture.
@@ -45,7 +45,9 @@ class GraphedStep:
         torch.cuda.current_stream().wait_stream(self.stream)
 
     def _capture(self, batch: Batch) -> None:
-        inputs = Batch(batch.images.clone(), batch.labels.clone(), batch.total)
+        inputs = Batch(
+            batch.images.clone(), batch.labels.clone(), batch.targets.clone(), batch.total
+        )
         graph = torch.cuda.CUDAGraph()
         try:
             # A step that waits for the device is found out here, before it can spoil the stream.

@@ -5,6 +5,7 @@ adds over a second to every start, and make their state lazily, which a CUDA gra
 fp16 step both trip over.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import torch
@@ -12,55 +13,123 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from orchestrator.spec.train import Adam, AdamW, Optimizer, Sgd
+from orchestrator.spec.train import Adam, AdamOptions, Muon, Optimizer, Sgd
+
+# The quintic iteration of Jordan et al.'s Muon, which drives singular values towards 1.
+_NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# Scaled to the typical size of an AdamW update, Muon can share AdamW's rate and decay.
+_ADAM_UPDATE_SIZE = 0.2
+
+
+class _Rule(ABC):
+    """One way of updating, for the parameters that share it."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
+        self.names, self.weights, self.decay = list(parameters), list(parameters.values()), decay
+        self.state: dict[str, Tensor] = {}
+
+    def new_state(self, kind: str, *, is_scalar: bool = False) -> list[Tensor]:
+        tensors = [w.new_zeros(()) if is_scalar else torch.zeros_like(w) for w in self.weights]
+        self.state |= {f"{name}.{kind}": t for name, t in zip(self.names, tensors, strict=True)}
+        return tensors
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.weights if weight.grad is not None]
+
+    @abstractmethod
+    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None: ...
+
+
+class _SgdRule(_Rule):
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float, spec: Sgd) -> None:
+        super().__init__(parameters, decay)
+        self.spec = spec
+        self.velocities = self.new_state("velocity") if spec.momentum else [None] * len(parameters)
+
+    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+        sgd(
+            self.weights, self.gradients, list(self.velocities),
+            fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
+            lr=lr, weight_decay=self.decay,
+            momentum=self.spec.momentum, nesterov=self.spec.nesterov, dampening=0,
+        )  # fmt: skip
+
+
+class _AdamRule(_Rule):
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float, spec: AdamOptions) -> None:
+        super().__init__(parameters, decay)
+        self.spec = spec
+        self.means, self.squares = self.new_state("mean"), self.new_state("square")
+        self.steps = self.new_state("steps", is_scalar=True)
+
+    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+        adam(
+            self.weights, self.gradients, self.means, self.squares, [], self.steps,
+            fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
+            lr=lr, weight_decay=self.decay, decoupled_weight_decay=not isinstance(self.spec, Adam),
+            beta1=self.spec.betas[0], beta2=self.spec.betas[1], eps=self.spec.eps, amsgrad=False,
+        )  # fmt: skip
+
+
+class _MuonRule(_Rule):
+    """`torch.optim.Muon` takes no convolutions, and cannot be captured."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], spec: Muon, dtype: torch.dtype) -> None:
+        super().__init__(parameters, spec.weight_decay)
+        self.momentum, self.velocities = spec.momentum, self.new_state("velocity")
+        self.dtype = dtype if dtype == torch.bfloat16 else torch.float32
+
+    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+        if skip is not None:
+            lr = lr * (1 - skip)
+        each = zip(self.weights, self.gradients, self.velocities, strict=True)
+        for weight, gradient, velocity in each:
+            if divisor is not None:
+                gradient = gradient / divisor
+            if skip is not None:
+                gradient = torch.where(skip.bool(), velocity, gradient)
+            velocity.lerp_(gradient, 1 - self.momentum)
+            matrix = gradient.lerp(velocity, self.momentum).flatten(1)
+            update = _orthogonalised(matrix, self.dtype).reshape(weight.shape)
+            size = _ADAM_UPDATE_SIZE * max(matrix.shape) ** 0.5
+            weight.mul_(1 - lr * self.decay).addcmul_(update, lr, value=-size)
+
+
+def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalised(matrix.T, dtype).T
+    matrix = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
+    for linear, cubic, quintic in _NEWTON_SCHULZ:
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
+    return matrix
 
 
 class FusedOptimizer:
-    def __init__(self, spec: Optimizer, parameters: Mapping[str, Tensor]) -> None:
-        self.spec, self.parameters = spec, parameters
+    def __init__(self, spec: Optimizer, parameters: dict[str, Tensor], dtype: torch.dtype) -> None:
         # A tensor, so that a captured step reads the current rate.
         self.lr = torch.zeros((), device=next(iter(parameters.values())).device)
-        self.state: dict[str, Tensor] = {}
+        self.rules: list[_Rule] = []
+        matrices = {name: each for name, each in parameters.items() if each.ndim > 1}
         # Decay pulls weights towards zero; biases and norms' scales are left alone.
-        decayed = [name for name, each in parameters.items() if spec.weight_decay and each.ndim > 1]
-        spared = [name for name in parameters if name not in decayed]
-        self.groups = [
-            (decay, [parameters[name] for name in names], self._new_slots(names))
-            for decay, names in ((spec.weight_decay, decayed), (0.0, spared))
-            if names
-        ]
+        spared = {name: each for name, each in parameters.items() if name not in matrices}
+        if isinstance(spec, Muon):
+            hidden = {name: matrices.pop(name) for name in list(matrices)[:-1]}
+            self.rules.append(_MuonRule(hidden, spec, dtype))
+        decay = spec.weight_decay
+        for group, rate in (
+            [(matrices, decay), (spared, 0.0)] if decay else [(matrices | spared, 0)]
+        ):
+            if group and isinstance(spec, Sgd):
+                self.rules.append(_SgdRule(group, rate, spec))
+            elif group and isinstance(spec, AdamOptions):
+                self.rules.append(_AdamRule(group, rate, spec))
+        self.state = {name: each for rule in self.rules for name, each in rule.state.items()}
 
     @torch.no_grad()
     def step(self, divisor: Tensor | None, skip: Tensor | None) -> None:
         """Updates with the gradients over `divisor`, unless `skip` is 1."""
-        spec = self.spec
-        for decay, weights, slots in self.groups:
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
-            match spec:
-                case Sgd():
-                    sgd(
-                        weights, gradients, list(slots["velocity"]) or [None] * len(weights),
-                        fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
-                        lr=self.lr, weight_decay=decay,
-                        momentum=spec.momentum, nesterov=spec.nesterov, dampening=0,
-                    )  # fmt: skip
-                case Adam() | AdamW():
-                    adam(
-                        weights, gradients, slots["mean"], slots["square"], [], slots["steps"],
-                        fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
-                        lr=self.lr, weight_decay=decay, amsgrad=False, eps=spec.eps,
-                        beta1=spec.betas[0], beta2=spec.betas[1],
-                        decoupled_weight_decay=isinstance(spec, AdamW),
-                    )  # fmt: skip
-
-    def _new_slots(self, names: list[str]) -> dict[str, list[Tensor]]:
-        kinds = ["velocity"] if isinstance(self.spec, Sgd) else ["mean", "square", "steps"]
-        slots: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
-        if isinstance(self.spec, Sgd) and not self.spec.momentum:
-            return slots
-        for kind in kinds:
-            for name in names:
-                like = self.lr if kind == "steps" else self.parameters[name]
-                self.state[f"{name}.{kind}"] = slot = torch.zeros_like(like, requires_grad=False)
-                slots[kind].append(slot)
-        return slots
+        for rule in self.rules:
+            rule.step(self.lr, divisor, skip)

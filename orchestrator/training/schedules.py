@@ -1,17 +1,34 @@
-"""The learning rate of every step, as a share of the highest."""
+"""The learning rate of every step."""
 
 from typing import assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.spec.train import Constant, Decay, OneCycle, Schedule, Steps
+from orchestrator.data.sampling import batch_sizes
+from orchestrator.runs.records import Span
+from orchestrator.spec.train import Constant, Decay, OneCycle, Schedule, Steps, TrainSpec
 
 _ONE_CYCLE_START = 1 / 25
 
 
+class Timetable:
+    """The rates of one schedule, which starts at the first epoch of `span`."""
+
+    def __init__(self, train: TrainSpec, span: Span, images: int) -> None:
+        self.train, self.per_epoch = train, len(batch_sizes(images, train.batch_size))
+        self.first_step = self.per_epoch * (span.first_epoch - 1)
+        self.total = self.per_epoch * (span.last_epoch - span.first_epoch + 1)
+        self.warmed_up = self.first_step + round(train.schedule.warmup * self.total)
+
+    def rates(self, epoch: int) -> list[float]:
+        steps = np.arange(self.per_epoch) + self.per_epoch * (epoch - 1) - self.first_step
+        shares = rate_shares(self.train.schedule, steps, self.total)
+        return list(map(float, self.train.optimizer.lr * shares))
+
+
 def rate_shares(schedule: Schedule, steps: NDArray[np.int64], total: int) -> NDArray[np.float64]:
-    """For the given steps, counted from 0, out of `total`. No step gets a rate of zero."""
+    """Shares of the highest rate, for steps counted from 0 out of `total`. None is zero."""
     warmup = min(round(schedule.warmup * total), total - 1)
     risen = np.minimum((steps + 1) / (warmup + 1), 1)
     spent = np.maximum(steps - warmup, 0) / (total - warmup)
@@ -32,4 +49,4 @@ def rate_shares(schedule: Schedule, steps: NDArray[np.int64], total: int) -> NDA
 
 def _half_cosine(position: NDArray[np.float64]) -> NDArray[np.float64]:
     """Falls from 1 to 0."""
-    return (1 + np.cos(np.pi * position)) / 2
+    return np.asarray((1 + np.cos(np.pi * position)) / 2)

@@ -1,6 +1,8 @@
 """One training step. It never waits for the device, so a CUDA graph can capture it whole."""
 
 from contextlib import nullcontext
+from dataclasses import astuple, dataclass
+from operator import add
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,26 @@ _FIRST_LOSS_SCALE = 2.0**12
 _LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
 
 
+@dataclass(frozen=True)
+class Tally:
+    """Sums over some training images, on all workers."""
+
+    images: int = 0
+    loss_sum: float = 0.0
+    correct: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(add, astuple(self), astuple(other)))
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.images
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.images
+
+
 class TrainStep:
     def __init__(
         self, network: nn.Module, train: TrainSpec, dtype: torch.dtype, team: Team
@@ -22,7 +44,7 @@ class TrainStep:
         self.train, self.dtype, self.team = train, dtype, team
         self.parameters = list(network.parameters())
         self.network = team.exchanging_gradients(network)
-        self.optimizer = FusedOptimizer(train.optimizer, dict(network.named_parameters()))
+        self.optimizer = FusedOptimizer(train.optimizer, dict(network.named_parameters()), dtype)
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=team.device)
         self.correct = torch.zeros((), dtype=torch.int64, device=team.device)
         # fp16 rounds small gradients to zero unless the loss is scaled up first.
@@ -40,22 +62,25 @@ class TrainStep:
         self._backward(*last)
         self._update()
 
-    def _backward(self, images: Tensor, labels: Tensor, total: int) -> None:
+    def take_tally(self, images: int) -> Tally:
+        """What the steps since the last tally came to. This does wait for the device."""
+        loss_sum, correct = self.team.sum(torch.stack([self.loss_sum, self.correct])).tolist()
+        self.loss_sum.zero_()
+        self.correct.zero_()
+        return Tally(images, loss_sum, round(correct))
+
+    def _backward(self, images: Tensor, labels: Tensor, targets: Tensor, total: int) -> None:
         is_mixed = self.dtype != torch.float32
         with torch.autocast(images.device.type, self.dtype, is_mixed, cache_enabled=False):
             logits = self.network(images)
         log_probs = F.log_softmax(logits, dim=1, dtype=torch.float32)
-        # The plain loss is the one recorded, so that it compares with the validation loss.
-        loss = plain_loss = F.nll_loss(log_probs, labels, reduction="sum")
-        if smoothing := self.train.label_smoothing:
-            loss = torch.add(
-                plain_loss * (1 - smoothing), log_probs.sum(), alpha=-smoothing / logits.shape[1]
-            )
+        likelihood = (log_probs * targets).sum()
         # Gradients are averaged over workers, so this weights every image alike, however
         # unevenly the batch was shared out.
-        weight = self.team.size / total
-        (loss * (self.loss_scale * weight if self.scales_loss else weight)).backward()
-        self.loss_sum += plain_loss.detach()
+        weight = -self.team.size / total
+        (likelihood * (self.loss_scale * weight if self.scales_loss else weight)).backward()
+        # The plain loss is the one recorded, so that it compares with the validation loss.
+        self.loss_sum += F.nll_loss(log_probs.detach(), labels, reduction="sum")
         self.correct += (logits.argmax(dim=1) == labels).sum()
 
     def _update(self) -> None:

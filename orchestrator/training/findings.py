@@ -1,0 +1,162 @@
+"""Puts what was seen into words, and names the value of the spec to change."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.models.blueprint import Blueprint
+from orchestrator.runs.records import DataSummary, Finding, FindingKind, History, Scores
+from orchestrator.spec.model import Activation, Weighted
+from orchestrator.spec.root import Spec
+from orchestrator.training.signal import Reading
+
+_RATE = "train.optimizer.lr"
+_FADED = 0.01
+_IMBALANCED = 3
+_OVERFIT_RISE = 1.1
+_OVERFIT_GAP = 0.1
+
+
+@dataclass(frozen=True)
+class Explainer:
+    spec: Spec
+    blueprint: Blueprint
+    data: DataSummary
+
+    def not_finite(self, loss: float, now: Reading, epoch: int, step: int) -> Finding:
+        layer = next((name for name, each in now.spreads.items() if not math.isfinite(each)), None)
+        where = f", and values overflow from {layer} on" if layer else ""
+        seen = f"training diverged {_when(epoch, step)}: the loss became {loss}{where}."
+        return _finding("diverged", True, seen, epoch, step, self._lower_rate(), layer)
+
+    def blown_up(self, loss: float, start: Reading, epoch: int, step: int) -> Finding:
+        seen = (
+            f"training diverged {_when(epoch, step)}: the loss rose from {start.loss:.3g} to "
+            f"{loss:.3g} and stays there, with answers no better than guesses."
+        )
+        return _finding("diverged", True, seen, epoch, step, self._lower_rate())
+
+    def vanishing(
+        self, start: Reading, now: Reading, epoch: int, step: int, *, is_fatal: bool
+    ) -> Finding:
+        faded = (name for name, each in start.spreads.items() if each < _FADED * start.entering)
+        layer = self._layer_before(next(faded, now.cut_at or list(now.spreads)[-1]))
+        seen = (
+            f"the signal vanishes through the layers. With the first weights, the difference "
+            f"between images is under {_FADED:.0%} of the input's from {layer} on, and "
+            f"{start.leaving / start.entering:.0e} of it at the output. "
+            f"{self._state(now, epoch, step)}"
+        )
+        return _finding("vanishing", is_fatal, seen, epoch, step, self._restore_signal(), layer)
+
+    def collapsed(self, now: Reading, epoch: int, step: int) -> Finding:
+        seen = (
+            f"the network is stuck on one answer. The image reached the output with the first "
+            f"weights, but the updates were too large. {self._state(now, epoch, step)}"
+        )
+        layer = now.cut_at and self._layer_before(now.cut_at)
+        return _finding("stuck", True, seen, epoch, step, self._lower_rate(), layer)
+
+    def unlearned(self, scores: Scores, has_spiked: bool, epoch: int, step: int) -> Finding:
+        (answers,) = np.sum(scores.confusion, axis=0).nonzero()
+        what = "is no better than guessing"
+        if len(answers) == 1:
+            what = f"answers '{self.data.classes[answers[0]]}' for every validation image"
+        seen = f"the network {what} {_when(epoch, step)}, though the image reaches its output."
+        counts = [count for count in self.data.class_counts["train"] if count]
+        if has_spiked:
+            change = self._lower_rate()
+        elif max(counts) > _IMBALANCED * min(counts) and not self.spec.train.class_weights:
+            change = "train.class_weights", "set it to balanced, as some classes are rare."
+        else:
+            change = _RATE, f"raise it from {self.spec.train.optimizer.lr:g}, or train for longer."
+        return _finding("stuck", False, seen, epoch, step, change)
+
+    def _state(self, now: Reading, epoch: int, step: int) -> str:
+        cause = f"the class scores differ between images by only {now.leaving:.0e}"
+        if now.cut_at:
+            cause = f"no unit after {self._layer_before(now.cut_at)} responds to any image"
+        when = _when(epoch, step)
+        return (
+            f"{when[0].upper()}{when[1:]}, {cause}; it answers '{self.data.classes[now.answer]}'."
+        )
+
+    def _layer_before(self, name: str) -> str:
+        """The nearest layer with weights, which is the one that a user would look for."""
+        nodes = self.blueprint.nodes
+        index = [node.name for node in nodes].index(name)
+        weighted = (n.name for n in nodes[index::-1] if isinstance(n.layer, Weighted) or n.branch)
+        return next(weighted, name)
+
+    def _lower_rate(self) -> tuple[str, str]:
+        train = self.spec.train
+        warmup = "" if train.schedule.warmup else ", or give train.schedule a warmup"
+        return (
+            _RATE,
+            f"lower it from {train.optimizer.lr:g} to {train.optimizer.lr / 10:g}{warmup}.",
+        )
+
+    def _restore_signal(self) -> tuple[str, str]:
+        nodes = self.blueprint.nodes
+        for node in nodes:
+            if isinstance(node.layer, Activation) and node.layer.name == "sigmoid":
+                return node.path, "each sigmoid shrinks the signal; use relu, or add batch norm."
+        chosen: list[tuple[str, str | None]] = [("model.init", self.spec.model.init)]
+        chosen += [(f"{n.path}.init", n.layer.init) for n in nodes if isinstance(n.layer, Weighted)]
+        for path, init in chosen:
+            if init not in (None, "auto", "he", "he_uniform"):
+                return path, f"{init} starts the weights too small for this depth; use auto."
+        return "model.layers", "add batch norm or residual blocks, or use fewer layers."
+
+
+def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
+    epochs = history.epochs
+    last, lowest = epochs[-1], min(epochs, key=lambda epoch: epoch.val_loss)
+    has_turned = (
+        last.epoch >= lowest.epoch + 2
+        and min(each.val_loss for each in epochs[-2:]) > _OVERFIT_RISE * lowest.val_loss
+        and last.train_loss * _OVERFIT_RISE < min(lowest.train_loss, lowest.val_loss)
+    )
+    if has_turned:
+        seen = (
+            f"the network overfits after epoch {lowest.epoch}: by epoch {last.epoch} the "
+            f"validation loss rose from {lowest.val_loss:.3g} to {last.val_loss:.3g}, while the "
+            f"training loss fell from {lowest.train_loss:.3g} to {last.train_loss:.3g}."
+        )
+    elif last.train_accuracy - max(each.val_accuracy for each in epochs) > _OVERFIT_GAP:
+        seen = (
+            f"the network overfits: in epoch {last.epoch} it gets {last.train_accuracy:.1%} of "
+            f"the training images right, but {last.val_accuracy:.1%} of the validation images."
+        )
+    else:
+        return None
+    more = "strengthen it" if spec.data.augment else "add a transform such as translate"
+    change = "data.augment", f"{more}; dropout, weight decay and more data also help."
+    return _finding("overfitting", False, seen, last.epoch, step, change)
+
+
+def _when(epoch: int, step: int) -> str:
+    return f"by step {step:,} (epoch {epoch})"
+
+
+def _finding(
+    kind: FindingKind,
+    is_fatal: bool,
+    seen: str,
+    epoch: int,
+    step: int,
+    change: tuple[str, str],
+    layer: str | None = None,
+) -> Finding:
+    path, advice = change
+    return Finding(
+        kind=kind,
+        is_fatal=is_fatal,
+        seen=seen,
+        epoch=epoch,
+        step=step,
+        layer=layer,
+        path=path,
+        advice=advice,
+    )

@@ -1,0 +1,19 @@
+# cnn_small on Fashion-MNIST. Published: 86.7% after 50 epochs.
+data:
+  source: fashion_mnist
+model:
+  layers:
+    - conv: {filters: 10, kernel: 5, activation: relu}
+    - max_pool: 2
+    - conv: {filters: 20, kernel: 5, activation: relu}
+    - channel_dropout: 0.5
+    - max_pool: 2
+    - flatten
+    - dense: {units: 50, activation: relu}
+    - dropout: 0.5
+    - dense: classes
+train:
+  epochs: 15
+  optimizer: {name: muon, lr: 5e-3}
+  schedule: linear
+  label_smoothing: 0.1
