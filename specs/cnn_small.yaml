@@ -13,7 +13,7 @@ model:
     - dropout: 0.5
     - dense: classes
 train:
-  epochs: 8
+  epochs: 15
   optimizer: {name: muon, lr: 5e-3}
   schedule: linear
   label_smoothing: 0.1

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 SMOOTH = {
     "model.layers.0.conv.activation": "tanh",
     "model.layers.1": "avg_pool",
-    "data.augment": ["translate", "rotate", "erase"],
+    "data.augment": ["translate", "rotate", "erase", "mixup", "cutmix"],
     "train.epochs": 4,
 }
 GPU = {"resources.device": "gpu"}
@@ -31,6 +31,7 @@ def assert_same_training(ours, theirs, tolerance=1e-4):
     [
         {"train.optimizer": {"name": "sgd", "lr": 0.05, "weight_decay": 0.01}},
         {"train.optimizer.eps": 1e-4, "train.accumulate": 2, "train.clip_norm": 1},
+        {"train.optimizer": {"name": "muon", "eps": 1e-4}, "train.weight_averaging": 0.9},
     ],
 )
 def test_graphed_steps_make_the_updates_of_the_cpu(changes):

@@ -76,10 +76,26 @@ def test_any_valid_network_has_the_shapes_and_size_that_were_promised(body, endi
     assert sum(each.numel() for each in network.parameters()) == blueprint.parameters
 
 
-@pytest.mark.parametrize(("name", "count"), [("cnn", 140_682), ("vgg16", 33_637_066)])
-def test_reference_networks_have_their_published_size(name, count):
+@pytest.mark.parametrize(
+    ("name", "parameters", "most_epochs"),
+    [
+        ("mlp", 623_290, 10),
+        ("mlp_sigmoid", 465_706, 10),
+        ("cnn", 140_682, 5),
+        ("cnn_basic", 542_230, 15),
+        ("cnn_batchnorm", 542_294, 15),
+        ("cnn_deep", 65_994, 15),
+        ("cnn_padded", 356_298, 15),
+        ("cnn_small", 21_840, 50),
+        ("cnn_small_fashion", 21_840, 50),
+        ("vgg16", 33_637_066, 5),
+        ("vgg16_glorot", 33_637_066, 5),
+    ],
+)
+def test_reference_experiments_keep_their_published_size(name, parameters, most_epochs):
     spec, _ = load_spec(ROOT / "specs" / f"{name}.yaml")
-    assert draw_up(spec.model, (1, 28, 28), 10).parameters == count
+    assert draw_up(spec.model, (1, 28, 28), 10).parameters == parameters
+    assert spec.train.epochs <= most_epochs
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "elu", "tanh", "sigmoid", "gelu"])

@@ -6,6 +6,7 @@ import traceback
 from contextlib import suppress
 from datetime import datetime
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -80,7 +81,8 @@ def carry_out(folder: RunFolder, origin: Origin) -> Result:
             update={"error": _report(error, folder)}
         )
     findings = [
-        each.model_copy(update={"place": origin.place(each.path)}) for each in result.diagnosis
+        each.model_copy(update={"place": Path(origin.place(each.path)).name})
+        for each in result.diagnosis
     ]
     result = result.model_copy(
         update={"seconds": time.monotonic() - started, "diagnosis": findings}

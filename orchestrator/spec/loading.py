@@ -41,6 +41,7 @@ class Origin:
             raise InputError("\n".join(messages)) from None
 
     def place(self, path: str) -> str:
+        """Where a value, or else the section that should hold it, was written."""
         for override in self.overridden:
             made_by_override = f"{override}.".startswith(f"{path}.") and path not in self.lines
             if made_by_override or f"{path}.".startswith(f"{override}."):

@@ -33,7 +33,7 @@ class Explainer:
     def blown_up(self, loss: float, start: Reading, epoch: int, step: int) -> Finding:
         seen = (
             f"training diverged {_when(epoch, step)}: the loss rose from {start.loss:.3g} to "
-            f"{loss:.3g} and stays there, with answers no better than guesses."
+            f"{loss:.3g} and is not coming down."
         )
         return _finding("diverged", True, seen, epoch, step, self._lower_rate())
 

@@ -83,7 +83,7 @@ class Monitor:
     def _has_diverged(self, window: Tally) -> bool:
         is_blown_up = (
             window.loss > _BLOWN_UP * self.uniform_loss
-            and window.accuracy < self.guessing_accuracy + _ABOVE_GUESSING
+            and window.accuracy < (self.guessing_accuracy + 1) / 2
             and window.loss > _BLOWN_UP * self.probe.at_start.loss
         )
         self.blown_up = [*self.blown_up, window.loss] if is_blown_up else []
