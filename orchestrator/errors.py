@@ -13,6 +13,14 @@ class RunError(OrchestratorError):
     """The input was accepted, but the work failed."""
 
 
+class CannotLearnError(RunError):
+    """The diagnosis stopped a dead or diverged run."""
+
+
+class WriteError(RunError):
+    """A file could not be written; the work can be resumed once it can."""
+
+
 class SpecError(InputError):
     """One value of a spec is at fault; `path` is its dotted path."""
 

@@ -2,6 +2,7 @@
 data:
   source: mnist
   scaling: unit
+  augment: [translate: 0.07, rotate: 10, scale: 0.1]
 model:
   layers:
     - repeat: {times: 2, layers: [conv: {filters: 64, padding: same, activation: relu}]}
@@ -20,6 +21,6 @@ model:
 train:
   epochs: 5
   batch_size: 64
-  optimizer: {name: adam, lr: 3e-4}
+  optimizer: {name: adam, lr: 2e-4}
   schedule: linear
   label_smoothing: 0.1

@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -102,7 +104,11 @@ def cli(*arguments, **options):
 @contextmanager
 def started(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*CLI, *map(str, arguments)], **pipes) as process:
+    # A shell's background job ignores Ctrl-C, and would pass that on.
+    hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [*CLI, *map(str, arguments)], preexec_fn=hear_interrupts, **pipes
+    ) as process:
         try:
             yield process
         finally:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import NOISY_LAYERS, ROOT, cli, make_engine, tiny, trained, write_idx
 
-from orchestrator import RunError, load_run, submit
+from orchestrator import RunError, load_run, resume, submit
 from orchestrator.data.cache import load_decoded
 from orchestrator.spec.data import DataSpec
 from orchestrator.training.signal import Probe
@@ -53,6 +53,11 @@ def imbalanced(tmp_path):
         (stack(9, "sigmoid", "sgd", 0.1), "vanishing", "model.layers.0.repeat.layers.0.dense"),
         (stack(3, "relu", "adam", 1), "stuck", "train.optimizer.lr"),
         (stack(2, "sigmoid", "sgd", 10), "stuck", "train.optimizer.lr"),
+        (
+            stack(3, "relu", "adam", 3e-3) | {"train.optimizer.weight_decay": 1},
+            "stuck",
+            "train.optimizer.weight_decay",
+        ),
         (stack(1, "sigmoid", "adam", 1000), "diverged", "train.optimizer.lr"),
         (stack(2, "relu", "sgd", 1e30), "diverged", "train.optimizer.lr"),
     ],
@@ -105,6 +110,30 @@ def test_heavily_imbalanced_data_is_left_alone(imbalanced, activation, class_wei
         (finding,) = history.findings
         assert (finding.is_fatal, finding.path) == (False, "train.class_weights")
         assert "answers '0' for every" in finding.seen
+
+
+def test_a_good_model_of_imbalanced_data_draws_no_finding(imbalanced):
+    recipe = {"train.epochs": 3, "train.class_weights": "balanced", "train.label_smoothing": 0.2}
+    changes = stack(1, "relu", "adam", 1e-3) | imbalanced | recipe | {"data.validation": 0.4}
+    assert trained(changes).history.findings == []
+
+
+def test_a_short_run_that_blew_up_is_told_to_lower_its_rate():
+    finding = verdict(stack(1, "leaky_relu", "sgd", 3) | {"train.epochs": 3})
+    assert finding.kind == "diverged"
+    assert finding.advice.startswith("lower it from 3 ")
+
+
+def test_the_good_epochs_before_a_divergence_can_be_kept():
+    good = submit(tiny(stack(2, "relu", "sgd", 0.03) | {"train.epochs": 5}), out="run").result
+    spec = Path("run/spec.yaml")
+    spec.write_text(spec.read_text().replace("lr: 0.03", "lr: 1e30"))
+    failed = cli("resume", "run", "--epochs", 9)
+    assert failed.returncode == 1
+    assert "resume run --epochs 5" in failed.stdout
+    kept = resume("run", epochs=5).result
+    assert (kept.status, kept.validation) == ("finished", good.validation)
+    assert "ended after epoch 5" in kept.notes[0]
 
 
 def test_class_weights_lift_the_rare_classes(imbalanced):

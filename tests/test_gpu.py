@@ -5,7 +5,7 @@ import torch
 from helpers import NOISY_LAYERS, make_engine, tiny, trained
 from torch import nn
 
-from orchestrator import resume, submit
+from orchestrator import RunError, resume, submit
 from orchestrator.data import feed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -46,7 +46,25 @@ def test_mixed_precision_is_captured_and_learns(precision):
     changes = {"model.layers": NOISY_LAYERS, "data.limit": 5000}
     engine = trained(changes, device="cuda", precision=precision)
     assert engine.run_step.graphs
+    assert engine.run_step.refusal is None
     assert engine.history.validation.accuracy > 0.88
+
+
+def test_each_replay_draws_a_new_dropout_mask():
+    engine = trained({"model.layers": NOISY_LAYERS}, device="cuda")
+    batch = next(engine.train_feed.shuffled(engine.preparation, (0, 1)))
+    engine.step.optimizer.lr.zero_()
+    losses = set()
+    for _ in range(3):
+        engine.run_step(batch)
+        losses.add(engine.step.take_tally(batch.total).loss)
+    assert batch.total in engine.run_step.graphs
+    assert len(losses) == 3
+
+
+def test_a_dead_run_is_diagnosed():
+    with pytest.raises(RunError, match="stuck on one answer"):
+        trained({"train.optimizer": {"name": "adam", "lr": 10}, "train.epochs": 50}, device="cuda")
 
 
 def test_fp16_skips_steps_that_overflow_and_recovers():

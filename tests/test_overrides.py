@@ -15,6 +15,10 @@ def test_values_are_read_as_yaml():
     assert [each.kind for each in spec.data.augment] == ["flip", "rotate"]
 
 
+def test_a_class_may_be_named_by_a_number():
+    assert with_settings("train.class_weights.3=2").train.class_weights == {"3": 2}
+
+
 def test_names_stay_as_typed():
     assert with_settings("name=007 #1").name == "007 #1"
 

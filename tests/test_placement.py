@@ -43,6 +43,11 @@ def test_auto_takes_as_many_gpus_as_the_batch_keeps_busy(batch_size, gpus):
     ("machine", "overrides", "message"),
     [
         (SERVER, {"resources.workers": 8}, "asks for 8 GPUs, but this machine has 4"),
+        (
+            SERVER,
+            {"resources.workers": 4, "model.layers": NOISY_LAYERS, "train.batch_size": 3},
+            "too small for batch norm on 4 GPUs",
+        ),
         (LAPTOP, {"resources.workers": 500}, "too many for 8 cores"),
         (LAPTOP, {"resources.workers": 2, **SEARCH}, "each trial one worker"),
         (LAPTOP, {"train.precision": "bf16"}, "no fast bf16"),

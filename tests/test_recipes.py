@@ -108,7 +108,8 @@ def test_an_ensemble_averages_the_members_that_were_best_on_validation(tune):
     result, folder = run.result, RunFolder(run.path)
     trials = {trial.id: trial for trial in folder.trials()}
     accuracies = sorted((trial.val_accuracy for trial in result.trials), reverse=True)
-    assert [trials[i].history.validation.accuracy for i in result.members] == accuracies[:3]
+    kept = [trials[member].history.validation.accuracy for member in result.members]
+    assert kept == accuracies[: len(kept) if tune else 3]
     assert tune or [trial.params for trial in result.trials] == [{"seed": n} for n in range(3)]
 
     model, dataset = StoredModel(folder, CPU), load_dataset(folder.spec.data)
@@ -122,3 +123,11 @@ def test_an_ensemble_averages_the_members_that_were_best_on_validation(tune):
         assert own_loss == pytest.approx(trials[member].history.validation.loss, rel=1e-4)
     mean = torch.stack(answers).exp().mean(0)
     assert result.validation.loss == pytest.approx(F.nll_loss(mean.log(), labels).item(), rel=1e-4)
+
+
+def test_a_searchs_ensemble_drops_members_that_make_it_worse():
+    tune = {"trials": 3, "space": {"train.optimizer.lr": {"choice": [1e-2, 1e-8, 1e-9]}}}
+    result = submit(tiny({"tune": tune, "ensemble": 3, "train.metric": "loss"})).result
+    assert result.members == [result.best_trial]
+    assert result.validation.loss == min(epoch.val_loss for epoch in result.history)
+    assert "1 of 3 members" in result.notes[0]

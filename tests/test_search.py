@@ -90,3 +90,19 @@ def test_a_killed_search_resumes_without_repeating_or_forgetting_trials():
     assert [trial.id for trial in resume("run").result.trials] == list(range(1, 11))
     assert len(after := ended_trials("run")) == 10
     assert all(trial in after for trial in before)
+
+
+def test_weights_that_cannot_be_written_end_the_search_and_fail_no_trial():
+    spec = tiny_file({"tune": {"trials": 3, "space": RATES}})
+    with started("submit", spec, "--out", "run") as process:
+        wait_until(Path("run/run.json").exists)
+        blocked = [RunFolder(Path("run")).trial(number).weights_file for number in (1, 2, 3)]
+        for file in blocked:
+            file.mkdir(parents=True)
+        out, err = process.communicate(timeout=120)
+    assert process.returncode == 1
+    assert err.startswith("error: cannot write")
+    assert "orchestrator resume run" in out
+    for file in blocked:
+        file.rmdir()
+    assert "failed" not in {trial.status for trial in resume("run").result.trials}

@@ -23,8 +23,8 @@ def class_weights(train: TrainSpec, data: DataSummary) -> NDArray[np.float64]:
         weights = 1 / np.maximum(counts, 1)
     else:
         named = train.class_weights or {}
-        for name in named.keys() - data.classes:
-            hint = suggest(name, data.classes)
-            raise SpecError(f"train.class_weights.{name}", f"the data has no such class; {hint}")
+        if unknown := min(named.keys() - data.classes, default=None):
+            hint = suggest(unknown, data.classes)
+            raise SpecError(f"train.class_weights.{unknown}", f"the data has no such class; {hint}")
         weights = np.array([named.get(name, 1.0) for name in data.classes])
     return np.asarray(weights * counts.sum() / (weights @ counts))

@@ -20,11 +20,14 @@ class Ledger:
         # A trial that was cut off starts again.
         self.ended = {each.id: each for each in folder.trials() if each.status != "running"}
         self.running: dict[int, Trial] = {}
+        self.write_error: str | None = None
         self.leaders = best_trials(self.ended.values(), self.metric, folder.spec.ensemble)
 
     def start_trials(self) -> Iterator[int]:
         """Yields each trial still to run. A sample that cannot train fails without a worker."""
         for trial_id, sample in enumerate(draw_samples(self.folder.spec), start=1):
+            if self.write_error:
+                return
             if trial_id in self.ended:
                 continue
             self.folder.trial(trial_id).path.mkdir(parents=True, exist_ok=True)

@@ -10,18 +10,15 @@ from pathlib import Path
 
 import torch
 
-from orchestrator.data.dataset import load_dataset
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain
+from orchestrator.execution.conclusion import conclude
 from orchestrator.execution.private_ray import run_on_private_ray
-from orchestrator.inference.stored import StoredModel, store_model
 from orchestrator.runs.files import write_record, write_text
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Attempt, Manifest, Outline, Placement, Result, Scores, Span
-from orchestrator.runs.results import best_trials, gather_result
-from orchestrator.runs.tensors import read_tensors
+from orchestrator.runs.records import Attempt, Manifest, Outline, Placement, Result, Span
+from orchestrator.runs.results import gather_result
 from orchestrator.spec.loading import Origin
 from orchestrator.spec.root import Spec
-from orchestrator.spec.space import trial_spec
 from orchestrator.spec.yaml_text import write_yaml
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.fit import fit
@@ -50,9 +47,9 @@ def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: in
     if folder.checkpoint_file.exists() or has_model:
         done = len(Checkpoint.load(folder.checkpoint_file).history.epochs)
     schedules = manifest.schedules
-    if epochs is not None and epochs <= done:
-        raise InputError(f"--epochs is the total, and {folder.path} has trained {done} already")
     has_finished = (stored := folder.stored_result()) and stored.status == "finished"
+    if epochs is not None and (epochs < done or (epochs == done and has_finished)):
+        raise InputError(f"--epochs is the total, and {folder.path} has trained {done} already")
     if epochs is not None and (has_finished or epochs != schedules[-1].last_epoch):
         begun = [span for span in schedules if span.first_epoch <= done]
         schedules = [*begun, Span(first_epoch=done + 1, last_epoch=epochs)]
@@ -72,8 +69,7 @@ def carry_out(folder: RunFolder, origin: Origin) -> Result:
             fit(folder, Team(device))
         else:
             run_on_private_ray(folder)
-        _keep_best_model(folder)
-        result = gather_result(folder, "finished").model_copy(update=_final_scores(folder, device))
+        result = conclude(folder, device)
     except KeyboardInterrupt:
         result = gather_result(folder, "interrupted")
     except Exception as error:
@@ -101,32 +97,6 @@ def _attempt(placement: Placement) -> Attempt:
         with suppress(ModuleNotFoundError):  # A checkout runs without being installed.
             versions[package] = version(package)
     return Attempt(started=datetime.now().astimezone(), placement=placement, versions=versions)
-
-
-def _keep_best_model(folder: RunFolder) -> None:
-    spec = folder.spec
-    if not spec.trials:
-        store_model(folder, [(spec, Checkpoint.load(folder.checkpoint_file).best_weights)])
-        return
-    trials = folder.trials()
-    members = [
-        (trial_spec(spec, trial.params), read_tensors(folder.trial(trial.id).weights_file)[0])
-        for trial in best_trials(trials, spec.train.metric, spec.ensemble)
-    ]
-    if not members:
-        raise RunError(f"every trial failed. Trial {trials[0].id}: {trials[0].error}")
-    store_model(folder, members)
-    write_text(folder.best_spec_file, write_yaml(members[0][0].to_document()))
-
-
-def _final_scores(folder: RunFolder, device: torch.device) -> dict[str, Scores]:
-    """The only look at the test set. It is taken with the model as it was stored."""
-    spec = folder.spec
-    splits = ["validation"] * (spec.ensemble > 1) + ["test"] * spec.data.test
-    if not splits:
-        return {}
-    model, dataset = StoredModel(folder, device), load_dataset(spec.data)
-    return {split: model.evaluate(getattr(dataset, split)) for split in splits}
 
 
 def _report(error: Exception, folder: RunFolder) -> str:

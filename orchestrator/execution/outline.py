@@ -25,7 +25,7 @@ def outline(spec: Spec) -> Outline:
 def trainable_blueprint(spec: Spec, data: DataSummary, norm_groups: int = 1) -> Blueprint:
     """`norm_groups` is how many workers each compute batch norm on their own share."""
     blueprint = draw_up(spec.model, data.shape, len(data.classes))
-    class_weights(spec.train, data)
+    class_weights(spec.train, data)  # Refuses a name that is no class.
     smallest_batch = min(batch_sizes(data.count("train"), spec.train.batch_size))
     if smallest_batch // (norm_groups * spec.train.accumulate) < 2:
         for node in blueprint.walk():

@@ -6,10 +6,13 @@ from typing import Literal
 import psutil
 import torch
 
+from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
 from orchestrator.execution.memory import images_per_pass, least_bytes, require_fit
 from orchestrator.execution.outline import trainable_blueprint
+from orchestrator.models.blueprint import Blueprint
 from orchestrator.runs.records import DataSummary, Placement
+from orchestrator.spec.model import BatchNorm
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import Precision
 from orchestrator.training.hardware import fastest_precision, hardware_name
@@ -60,6 +63,8 @@ def place(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
     on_cpu = machine.device == "cpu"
     if on_cpu and team > 1:
         trainable_blueprint(spec, data, norm_groups=team)
+    if not on_cpu and team > 1:
+        _require_image_in_every_pass(spec, data, blueprint, team)
     images = images_per_pass(spec.train, data.count("train"), team)
     require_fit(blueprint, images, machine.memory // team if on_cpu else machine.memory)
 
@@ -95,6 +100,16 @@ def _team_size(spec: Spec, machine: Machine, multiply_adds: int) -> int:
     else:
         return asked
     raise SpecError("resources.workers", problem)
+
+
+def _require_image_in_every_pass(
+    spec: Spec, data: DataSummary, blueprint: Blueprint, gpus: int
+) -> None:
+    """In mixed precision, synchronised batch norm mismatches its exchange on an empty pass."""
+    smallest = min(batch_sizes(data.count("train"), spec.train.batch_size))
+    has_norm = any(isinstance(node.layer, BatchNorm) for node in blueprint.walk())
+    if has_norm and smallest < gpus * spec.train.accumulate:
+        raise SpecError("train.batch_size", f"is too small for batch norm on {gpus} GPUs")
 
 
 def _precision(spec: Spec, machine: Machine) -> Precision:

@@ -13,6 +13,7 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
+from orchestrator.errors import WriteError
 from orchestrator.execution.ledger import Ledger
 from orchestrator.execution.trial import TrialActor
 from orchestrator.runs.folder import RunFolder
@@ -52,6 +53,8 @@ def run_search(folder: RunFolder, scratch: Path) -> None:
             verbose=0,
         ),
     ).fit()
+    if ledger.write_error:
+        raise WriteError(ledger.write_error)
     if ledger.running or len(ledger.ended) < folder.spec.trials:
         raise RuntimeError(f"Ray Tune ended with trials left to run; see {folder.logs}")
 
@@ -107,6 +110,10 @@ class _Recorder(_NeverSaved, tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
     ) -> None:
+        if "write_error" in result:
+            # No fault of the trial, which stays on record as cut off, for `resume`.
+            self.ledger.write_error = result["write_error"]
+            return
         # Tune also sets `done` when the scheduler stops a trial.
         was_stopped = result["done"] and result["status"] == "running"
         self.ledger.update(

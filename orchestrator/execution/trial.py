@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ray import tune
 
 from orchestrator.data.dataset import load_dataset
-from orchestrator.errors import explain
+from orchestrator.errors import WriteError, explain
 from orchestrator.execution.session import restore_user_home
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import History
@@ -39,6 +39,8 @@ class TrialActor(tune.Trainable):
             engine.run_epoch(self.progress)
             if engine.improved:
                 write_tensors(self.trial_folder.weights_file, engine.best_weights, {})
+        except WriteError as error:
+            return {"done": True, "write_error": str(error)}
         except Exception as error:
             # Reported and not raised: Tune would discard this warm actor.
             traceback.print_exc()

@@ -1,5 +1,6 @@
 """How a run ended, and what to do next."""
 
+import math
 from collections import Counter
 
 from rich.text import Text
@@ -78,15 +79,26 @@ def _scores(scores: Scores, result: Result) -> tuple[tuple[str, str], str]:
 
 
 def _next_commands(folder: RunFolder, result: Result) -> list[str]:
-    is_hopeless = result.trials or any(finding.is_fatal for finding in result.diagnosis)
-    if result.status == "interrupted" or (result.status == "failed" and not is_hopeless):
-        return [command("resume", folder.path)]
-    if result.status != "finished":
+    if result.status == "finished":
+        longer = 2 * len(result.history)
+        if result.diagnosis or result.members:
+            return []
+        if result.trials:
+            return [command("submit", folder.best_spec_file, "--set", f"train.epochs={longer}")]
+        return [command("resume", folder.path, "--epochs", str(longer))]
+    if (
+        result.trials
+        and len(result.trials) == folder.spec.trials
+        and all(trial.status == "failed" for trial in result.trials)
+    ):
         return []
-    longer = 2 * len(result.history)
-    if result.trials:
-        return [command("submit", folder.best_spec_file, "--set", f"train.epochs={longer}")]
-    return [command("resume", folder.path, "--epochs", str(longer))]
+    if result.trials or not any(finding.is_fatal for finding in result.diagnosis):
+        return [] if result.status == "running" else [command("resume", folder.path)]
+    # Going on would fail again, but the epochs before the failure may hold a good model.
+    saved = result.diagnosis[0].epoch - 1
+    if saved and result.validation and result.validation.loss < math.log(len(result.classes)) / 2:
+        return [command("resume", folder.path, "--epochs", str(saved))]
+    return []
 
 
 def _suggest(console: TextConsole, commands: list[str]) -> None:

@@ -79,7 +79,7 @@ class Attempt(Record):
 
 
 class Span(Record):
-    """The epochs that one learning-rate schedule covers."""
+    """The epochs that one learning-rate schedule covers. An empty span ends a run where it is."""
 
     first_epoch: int
     last_epoch: int
@@ -156,6 +156,8 @@ class History(Record):
     best_epoch: int | None = None
     validation: Scores | None = None
     findings: list[Finding] = []
+    uncaptured: str | None = None
+    """Why a GPU's step could not be replayed as a graph."""
 
     @property
     def best(self) -> Epoch | None:

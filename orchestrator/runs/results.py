@@ -13,19 +13,18 @@ def read_result(folder: RunFolder) -> Result:
     return stored or gather_result(folder, "running" if folder.is_running() else "interrupted")
 
 
-def gather_result(folder: RunFolder, status: Status) -> Result:
+def gather_result(folder: RunFolder, status: Status, members: int | None = None) -> Result:
     """All but what only the end of a run knows: the error, or the stored model's scores."""
     spec, manifest, trials = folder.spec, folder.manifest(), folder.trials()
-    winners = best_trials(trials, spec.train.metric, spec.ensemble)
+    winners = best_trials(trials, spec.train.metric, members or spec.ensemble)
     # If every trial failed, the first one's findings say why.
     history = (winners or trials)[0].history if trials else folder.history()
     if trials and not winners:
         history = History(findings=history.findings)
     notes = [] if spec.trials else _notes(spec.train, manifest.schedules, history, status)
     if status == "finished" and spec.trials and len(winners) < spec.ensemble:
-        notes.append(
-            f"The ensemble has {len(winners)} of {spec.ensemble} members; the rest failed."
-        )
+        size = f"{len(winners)} of {spec.ensemble} members"
+        notes.append(f"The ensemble has {size}; the rest failed or made it worse.")
     return Result(
         name=spec.name,
         status=status,
@@ -76,8 +75,12 @@ def _notes(train: TrainSpec, schedules: list[Span], history: History, status: St
     notes = [
         f"From epoch {span.first_epoch}, a new {train.schedule.name} schedule was planned to "
         f"epoch {span.last_epoch}, with a highest rate of {train.optimizer.lr:g}."
+        if span.first_epoch <= span.last_epoch
+        else f"The run was ended after epoch {span.last_epoch}, before its schedule was through."
         for span in schedules[1:]
     ]
+    if history.uncaptured:
+        notes.append(f"The step ran without a CUDA graph, which is slower: {history.uncaptured}")
     done, planned = len(history.epochs), schedules[-1].last_epoch
     if status == "finished" and done < planned:
         note = f"Early stopping ended the run after epoch {done} of {planned}."

@@ -55,7 +55,7 @@ def load_spec(source: SpecSource, overrides: Mapping[str, Any] = {}) -> tuple[Sp
     if isinstance(source, Mapping):
         document, origin = _plain(dict(source)), Origin("spec", overridden=tuple(overrides))
     else:
-        document, lines = _read_file(Path(source).expanduser())
+        document, lines = _read_file(_expanded(source))
         origin = Origin(os.fspath(source), lines, tuple(overrides))
     with origin.locating():
         for path, value in overrides.items():
@@ -97,4 +97,8 @@ def _plain(value: Any) -> Any:
 def _anchor_data_path(document: dict[str, Any], folder: Path) -> None:
     data = document.get("data")
     if isinstance(data, dict) and type(data.get("path")) in (str, int) and data["path"] != "":
-        data["path"] = str((folder / os.path.expanduser(str(data["path"]))).resolve())  # noqa: PTH111
+        data["path"] = str((folder / _expanded(str(data["path"]))).resolve())
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises for an unknown user)

@@ -50,7 +50,7 @@ def assign(document: dict[str, Any], path: str, value: Any, *, must_exist: bool 
 def _spelt_out(value: Any, key: str, next_key: str) -> Any:
     """The long form of a value, so that a path can step into it."""
     if value is None:
-        return [] if next_key.isdecimal() else {}
+        return [] if next_key.isdecimal() and key != "class_weights" else {}
     if key.isdecimal() and isinstance(value, str):
         return {value: None} if value in _SHORTHANDS else {"activation": value}
     if _SHORTHANDS.get(key) and not isinstance(value, dict) and not next_key.isdecimal():

@@ -44,6 +44,9 @@ class Checkpoint:
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Copies in the plain layout, on the tensors' own device, that training will not touch."""
-    plain = torch.contiguous_format
-    return {name: each.detach().clone(memory_format=plain) for name, each in tensors.items()}
+    """Copies that training will not touch. They are on the CPU, as the thread that saves them
+    must not use the GPU while a graph is captured."""
+    return {
+        name: each.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, each in tensors.items()
+    }

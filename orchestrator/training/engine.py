@@ -10,7 +10,7 @@ from orchestrator.data.feed import Batch, Feed, Preparation
 from orchestrator.data.sampling import random_bits
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.data.targets import target_table
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import CannotLearnError, InputError
 from orchestrator.models.blueprint import draw_up
 from orchestrator.models.classifier import Classifier
 from orchestrator.models.initialise import initialise
@@ -103,6 +103,8 @@ class Engine:
             val_balanced_accuracy=validation.balanced_accuracy,
         )
         self.history = self.history.extended(epoch, validation, self.spec.train.metric)
+        if isinstance(self.run_step, GraphedStep):
+            self.history = self.history.model_copy(update={"uncaptured": self.run_step.refusal})
         if self.improved:
             self.best_weights = snapshot(self.kept_network.state_dict())
         self._note(self.monitor.review(self.history, is_last=self.is_done))
@@ -125,7 +127,7 @@ class Engine:
         except (RuntimeError, KeyError):
             raise InputError("the checkpoint does not fit spec.yaml; was that edited?") from None
         self.history, self.best_weights = checkpoint.history, snapshot(checkpoint.best_weights)
-        self.monitor.window_start = len(self.history.epochs) * self.timetable.per_epoch
+        self.monitor.take_up(self.history)
 
     def _state(self) -> Tensors:
         averaged = self.average.state if self.average else {}
@@ -156,4 +158,4 @@ class Engine:
             return
         self.history = self.history.model_copy(update={"findings": [finding]})
         if finding.is_fatal:
-            raise RunError(finding.headline)
+            raise CannotLearnError(finding.headline)

@@ -9,10 +9,10 @@ from orchestrator.models.blueprint import Blueprint
 from orchestrator.runs.records import DataSummary, Finding, FindingKind, History, Scores
 from orchestrator.spec.model import Activation, Weighted
 from orchestrator.spec.root import Spec
-from orchestrator.training.signal import Reading
+from orchestrator.training.signal import FADED, Reading
 
 _RATE = "train.optimizer.lr"
-_FADED = 0.01
+_HEAVY_DECAY = 0.01
 _IMBALANCED = 3
 _OVERFIT_RISE = 1.1
 _OVERFIT_GAP = 0.1
@@ -30,33 +30,42 @@ class Explainer:
         seen = f"training diverged {_when(epoch, step)}: the loss became {loss}{where}."
         return _finding("diverged", True, seen, epoch, step, self._lower_rate(), layer)
 
-    def blown_up(self, loss: float, start: Reading, epoch: int, step: int) -> Finding:
+    def blown_up(
+        self, loss: float, start: Reading, epoch: int, step: int, *, is_fatal: bool
+    ) -> Finding:
         seen = (
             f"training diverged {_when(epoch, step)}: the loss rose from {start.loss:.3g} to "
             f"{loss:.3g} and is not coming down."
         )
-        return _finding("diverged", True, seen, epoch, step, self._lower_rate())
+        return _finding("diverged", is_fatal, seen, epoch, step, self._lower_rate())
 
     def vanishing(
         self, start: Reading, now: Reading, epoch: int, step: int, *, is_fatal: bool
     ) -> Finding:
-        faded = (name for name, each in start.spreads.items() if each < _FADED * start.entering)
-        layer = self._layer_before(next(faded, now.cut_at or list(now.spreads)[-1]))
+        layer = self._layer_before(start.faded_at)
         seen = (
             f"the signal vanishes through the layers. With the first weights, the difference "
-            f"between images is under {_FADED:.0%} of the input's from {layer} on, and "
+            f"between images is under {FADED:.0%} of the input's from {layer} on, and "
             f"{start.leaving / start.entering:.0e} of it at the output. "
             f"{self._state(now, epoch, step)}"
         )
         return _finding("vanishing", is_fatal, seen, epoch, step, self._restore_signal(), layer)
 
-    def collapsed(self, now: Reading, epoch: int, step: int) -> Finding:
+    def collapsed(self, now: Reading, has_spiked: bool, epoch: int, step: int) -> Finding:
+        layer, optimizer = self._layer_before(now.cut_at or now.faded_at), self.spec.train.optimizer
+        cause, change = "updates that were too large have", self._lower_rate()
+        if (
+            optimizer.name in ("sgd", "adam")
+            and optimizer.weight_decay > _HEAVY_DECAY
+            and not has_spiked
+        ):
+            advice = f"lower it from {optimizer.weight_decay:g} to about 0.0005, or use adamw."
+            cause, change = "weight decay has", ("train.optimizer.weight_decay", advice)
         seen = (
-            f"the network is stuck on one answer. The image reached the output with the first "
-            f"weights, but the updates were too large. {self._state(now, epoch, step)}"
+            f"the network is stuck on one answer: {cause} silenced {layer}. "
+            f"{self._state(now, epoch, step)}"
         )
-        layer = now.cut_at and self._layer_before(now.cut_at)
-        return _finding("stuck", True, seen, epoch, step, self._lower_rate(), layer)
+        return _finding("stuck", True, seen, epoch, step, change, layer)
 
     def unlearned(self, scores: Scores, has_spiked: bool, epoch: int, step: int) -> Finding:
         (answers,) = np.sum(scores.confusion, axis=0).nonzero()
@@ -113,6 +122,8 @@ class Explainer:
 def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
     epochs = history.epochs
     last, lowest = epochs[-1], min(epochs, key=lambda epoch: epoch.val_loss)
+    # Two standard errors of an accuracy, at their largest.
+    noise = 1 / math.sqrt(history.validation.count) if history.validation else 0
     has_turned = (
         last.epoch >= lowest.epoch + 2
         and min(each.val_loss for each in epochs[-2:]) > _OVERFIT_RISE * lowest.val_loss
@@ -124,7 +135,7 @@ def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
             f"validation loss rose from {lowest.val_loss:.3g} to {last.val_loss:.3g}, while the "
             f"training loss fell from {lowest.train_loss:.3g} to {last.train_loss:.3g}."
         )
-    elif last.train_accuracy - max(each.val_accuracy for each in epochs) > _OVERFIT_GAP:
+    elif last.train_accuracy - max(each.val_accuracy for each in epochs) > _OVERFIT_GAP + noise:
         seen = (
             f"the network overfits: in epoch {last.epoch} it gets {last.train_accuracy:.1%} of "
             f"the training images right, but {last.val_accuracy:.1%} of the validation images."

@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from orchestrator.data.dataset import load_dataset
-from orchestrator.errors import RunError
+from orchestrator.errors import CannotLearnError
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.checkpoints import Checkpoint
@@ -24,7 +24,7 @@ def fit(folder: RunFolder, team: Team) -> None:
         _lead(engine, folder)
         return
     # Every worker reaches the same verdict. The leader reports it, once it has recorded it.
-    with suppress(RunError):
+    with suppress(CannotLearnError):
         while not engine.is_done:
             engine.run_epoch()
 
@@ -38,10 +38,9 @@ def _lead(engine: Engine, folder: RunFolder) -> None:
         while not engine.is_done:
             try:
                 engine.run_epoch(progress)
-            except RunError:
-                saver.submit(
-                    write_record, folder.history_file, engine.history
-                )  # With its findings.
+            except CannotLearnError:
+                saving.result()
+                write_record(folder.history_file, engine.history)
                 raise
             saving.result()
             saving = saver.submit(_save, engine.checkpoint(), folder)

@@ -19,7 +19,7 @@ _WINDOW_STEPS = 100
 _WINDOWS_OF_EVIDENCE = 3
 _LONGEST_PAUSE_STEPS = 800
 # A loss above this share of a guesser's has not begun to fall.
-_FLAT = 0.97
+_FLAT, _FALLEN = 0.97, 0.9
 _BLOWN_UP = 5
 _ABOVE_GUESSING = 0.05
 
@@ -39,12 +39,19 @@ class Monitor:
         self.blown_up: list[float] = []
         self.readings: list[Reading] = []
         self.pause, self.paused_until = _WINDOW_STEPS, 0
-        self.has_spiked = False
+        self.has_spiked = self.has_fallen = False
+
+    def take_up(self, history: History) -> None:
+        """Goes on from the epochs of a checkpoint."""
+        self.window_start = len(history.epochs) * self.timetable.per_epoch
+        for epoch in history.epochs:
+            self._remember(epoch.train_loss)
 
     def watch(self, recent: Tally, epoch: int, step: int) -> Finding | None:
         """Windows run across epochs, so a small dataset gets as many steps as a large one."""
         if not math.isfinite(recent.loss):
             return self.explain.not_finite(recent.loss, self.probe.now(), epoch, step)
+        self._remember(recent.loss)
         self.window += recent
         if not self.is_on or step - self.window_start < _WINDOW_STEPS:
             return None
@@ -52,9 +59,10 @@ class Monitor:
         if window.loss < _FLAT * self.guessing_loss:
             self.blown_up, self.readings, self.pause = [], [], _WINDOW_STEPS
             return None
-        self.has_spiked |= window.loss > 2 * self.uniform_loss
         if self._has_diverged(window):
-            return self.explain.blown_up(window.loss, self.probe.at_start, epoch, step)
+            return self.explain.blown_up(
+                window.loss, self.probe.at_start, epoch, step, is_fatal=True
+            )
         if step >= self.paused_until and self._is_dead(step):
             return self._dead(self.readings[-1], epoch, step)
         return None
@@ -71,22 +79,33 @@ class Monitor:
             return None
         epoch, best = len(history.epochs), history.validation
         step = epoch * self.timetable.per_epoch
+        if is_last and self._is_blown_up(loss := history.epochs[-1].train_loss):
+            is_lost = self._is_blown_up(best.loss) and self._is_poor(best.accuracy)
+            return self.explain.blown_up(loss, self.probe.at_start, epoch, step, is_fatal=is_lost)
         if not is_last or self._has_learned(best):
             return overfitting(history, self.explain.spec, step)
-        reading = self.probe.now()
-        if reading.is_faint:
+        reading, start = self.probe.now(), self.probe.at_start
+        is_waking = step < self.timetable.warmed_up or reading.has_doubled_since(start)
+        if reading.cut_at or (reading.is_faint and not is_waking):
             return self._dead(reading, epoch, step)
-        if reading.is_weak and not self.has_spiked:
-            return self.explain.vanishing(self.probe.at_start, reading, epoch, step, is_fatal=False)
+        if reading.is_weak and start.is_weak and not self.has_spiked:
+            return self.explain.vanishing(start, reading, epoch, step, is_fatal=False)
         return self.explain.unlearned(best, self.has_spiked, epoch, step)
 
+    def _remember(self, loss: float) -> None:
+        self.has_spiked |= loss > 2 * self.uniform_loss
+        self.has_fallen |= loss < _FALLEN * self.guessing_loss
+
+    def _is_blown_up(self, loss: float) -> bool:
+        # Apart, so that the first loss is looked up only for a run in trouble.
+        return loss > _BLOWN_UP * self.uniform_loss and loss > _BLOWN_UP * self.probe.at_start.loss
+
+    def _is_poor(self, accuracy: float) -> bool:
+        return accuracy < (self.guessing_accuracy + 1) / 2
+
     def _has_diverged(self, window: Tally) -> bool:
-        is_blown_up = (
-            window.loss > _BLOWN_UP * self.uniform_loss
-            and window.accuracy < (self.guessing_accuracy + 1) / 2
-            and window.loss > _BLOWN_UP * self.probe.at_start.loss
-        )
-        self.blown_up = [*self.blown_up, window.loss] if is_blown_up else []
+        counts = self._is_poor(window.accuracy) and self._is_blown_up(window.loss)
+        self.blown_up = [*self.blown_up, window.loss] if counts else []
         # A spike that is dying down may yet be survived.
         return len(self.blown_up) >= _WINDOWS_OF_EVIDENCE and window.loss > self.blown_up[-2] / 2
 
@@ -104,15 +123,16 @@ class Monitor:
         return is_cut or not reading.has_grown_since(self.readings[0])
 
     def _dead(self, reading: Reading, epoch: int, step: int) -> Finding:
-        if self.probe.at_start.is_weak and not self.has_spiked:
+        if self.probe.at_start.is_weak and not (self.has_spiked or self.has_fallen):
             return self.explain.vanishing(self.probe.at_start, reading, epoch, step, is_fatal=True)
-        return self.explain.collapsed(reading, epoch, step)
+        return self.explain.collapsed(reading, self.has_spiked, epoch, step)
 
     def _has_learned(self, scores: Scores) -> bool:
         confusion = np.array(scores.confusion)
         truths, answers = confusion.sum(axis=1), confusion.sum(axis=0)
         if np.count_nonzero(truths) < 2:
             return True  # These images cannot tell.
-        beats_guessing = scores.accuracy > truths.max() / scores.count + _ABOVE_GUESSING
+        # Balanced, since on imbalanced data a good model's accuracy is close to a guesser's.
+        beats_guessing = scores.balanced_accuracy > 1 / np.count_nonzero(truths) + _ABOVE_GUESSING
         is_falling = scores.loss < _FLAT * self.guessing_loss
         return bool(np.count_nonzero(answers) > 1 and (beats_guessing or is_falling))

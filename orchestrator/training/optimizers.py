@@ -7,6 +7,7 @@ fp16 step both trip over.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class _Rule(ABC):
 
     @property
     def gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self.weights if weight.grad is not None]
+        return cast("list[Tensor]", [weight.grad for weight in self.weights])
 
     @abstractmethod
     def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None: ...
@@ -118,14 +119,14 @@ class FusedOptimizer:
         if isinstance(spec, Muon):
             hidden = {name: matrices.pop(name) for name in list(matrices)[:-1]}
             self.rules.append(_MuonRule(hidden, spec, dtype))
-        decay = spec.weight_decay
-        for group, rate in (
-            [(matrices, decay), (spared, 0.0)] if decay else [(matrices | spared, 0)]
-        ):
+        groups = [(matrices, spec.weight_decay), (spared, 0.0)]
+        if not spec.weight_decay:
+            groups = [(matrices | spared, 0.0)]  # One kernel launch, not two.
+        for group, decay in groups:
             if group and isinstance(spec, Sgd):
-                self.rules.append(_SgdRule(group, rate, spec))
+                self.rules.append(_SgdRule(group, decay, spec))
             elif group and isinstance(spec, AdamOptions):
-                self.rules.append(_AdamRule(group, rate, spec))
+                self.rules.append(_AdamRule(group, decay, spec))
         self.state = {name: each for rule in self.rules for name, each in rule.state.items()}
 
     @torch.no_grad()

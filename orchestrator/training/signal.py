@@ -19,6 +19,7 @@ from orchestrator.models.network import build_network
 from orchestrator.training.hardware import exact_kernels
 from orchestrator.training.team import Team
 
+FADED = 0.01
 _IMAGES = 64
 _MOST_VALUES = 1 << 24
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
@@ -54,12 +55,21 @@ class Reading:
         return self.entering > 0 and self.leaving < _FAINT
 
     @property
+    def faded_at(self) -> str:
+        """The first layer that keeps next to nothing of the input's spread, or else the last."""
+        faded = (name for name, each in self.spreads.items() if each < FADED * self.entering)
+        return next(faded, next(reversed(self.spreads)))
+
+    @property
     def cut_at(self) -> str | None:
         """The layer whose units are all dead or saturated, unlike a signal lost in rounding."""
         for (_, before), (name, after) in pairwise(self.spreads.items()):
             if before > after == 0 and (before > _FAINT or name.startswith("relu")):
                 return name
         return None
+
+    def has_doubled_since(self, earlier: "Reading") -> bool:
+        return self.leaving > max(2 * earlier.leaving, _ROUNDING)
 
     def has_grown_since(self, earlier: "Reading") -> bool:
         """Judged at the deepest layer where the signal stands clear of rounding."""

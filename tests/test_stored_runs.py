@@ -1,0 +1,58 @@
+"""Runs that earlier releases stored. They must open and resume; never regenerate them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, cli
+
+from orchestrator import load_run, resume
+from orchestrator.data.dataset import load_dataset
+from orchestrator.inference.stored import StoredModel
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import FORMAT
+
+STORED = ROOT / "tests" / "stored_runs"
+pytestmark = pytest.mark.parametrize("version", range(1, FORMAT + 1))
+
+
+def copy_of(version, name):
+    return shutil.copytree(STORED / f"format-{version}" / name, Path(name))
+
+
+@pytest.mark.parametrize("name", ["finished", "interrupted", "search"])
+def test_a_stored_run_opens_whole(version, name):
+    run = copy_of(version, name)
+    stored, shown = json.loads((run / "result.json").read_text()), cli("show", run, "--json")
+    assert stored.items() <= json.loads(shown.stdout).items()
+    assert f"{stored['validation']['accuracy']:.2%}" in cli("show", run).stdout
+
+
+@pytest.mark.parametrize("name", ["finished", "search"])
+def test_a_stored_model_gives_its_recorded_scores(version, name):
+    folder = RunFolder.open(copy_of(version, name))
+    result, dataset = load_run(folder.path).result, load_dataset(folder.spec.data)
+    for split in ("validation", "test"):
+        scores = StoredModel(folder, torch.device("cpu")).evaluate(getattr(dataset, split))
+        assert scores.loss == pytest.approx(getattr(result, split).loss, rel=1e-4)
+        assert scores.accuracy == pytest.approx(getattr(result, split).accuracy, abs=3e-4)
+
+
+@pytest.mark.parametrize(("name", "epochs"), [("interrupted", None), ("finished", 4)])
+def test_a_stored_run_goes_on_from_its_weights(version, name, epochs):
+    before = load_run(copy_of(version, name)).result.history
+    after = resume(name, epochs=epochs).result.history
+    assert (after[:2], len(after)) == (before, 4)
+    assert after[2].train_loss < before[1].train_loss * 1.1 < before[0].train_loss
+
+
+def test_a_stored_search_runs_only_its_missing_trial(version):
+    folder = RunFolder.open(copy_of(version, "search"))
+    before = folder.trials()
+    (loser,) = {1, 2, 3} - set(folder.stored_result().members)
+    shutil.rmtree(folder.trial(loser).path)
+    folder.result_file.unlink()
+    assert [trial.params for trial in resume("search").result.trials] == [t.params for t in before]
+    assert all(trial in folder.trials() for trial in before if trial.id != loser)
