@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test benchmark
+.PHONY: run test benchmark published
 
 run: .venv/installed
 	$(BIN)/python -m orchestrator submit specs/quickstart.yaml
@@ -15,6 +15,9 @@ test: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/epoch_speed.py
+
+published: .venv/installed
+	$(BIN)/python benchmarks/published.py $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; name one with make PYTHON=python3.12")'

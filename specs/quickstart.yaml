@@ -3,24 +3,16 @@ data:
   source: mnist
 model:
   layers:
-    - conv: {filters: 16, padding: same, bias: false}
+    - conv: {filters: 16, kernel: 5, stride: 2, batch_norm: true, activation: relu}
+    - conv: {filters: 32, padding: same, batch_norm: true, activation: relu}
     - max_pool: 2
-    - batch_norm
-    - relu
-    - conv: {filters: 32, padding: same, bias: false}
-    - max_pool: 2
-    - batch_norm
-    - relu
-    - conv: {filters: 64, padding: same, bias: false}
-    - max_pool: 2
-    - batch_norm
-    - relu
+    - conv: {filters: 64, batch_norm: true, activation: relu}
     - dropout: 0.1
-    - dense: {units: classes}
+    - dense: classes
 train:
   epochs: 3
   batch_size: 128
-  optimizer: adamw
+  optimizer: muon
   schedule: linear
   label_smoothing: 0.1
 tune:
@@ -29,4 +21,4 @@ tune:
   space:
     train.optimizer.lr: {loguniform: [3e-4, 3e-2]}
     train.batch_size: {choice: [128, 256]}
-    model.layers.12.dropout: {uniform: [0, 0.4]}
+    model.layers.4.dropout: {uniform: [0, 0.4]}
