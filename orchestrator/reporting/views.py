@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from orchestrator.reporting.console import duration
+from orchestrator.reporting.console import counted, duration
 from orchestrator.reporting.tables import epoch_line, leaderboard, trial_line
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Progress, Trial
@@ -68,7 +68,8 @@ class SearchView:
     def status(self) -> str:
         if not self.ended and not self.running:
             return "Starting Ray"
-        text = f"{len(self.ended)}/{self.planned} trials"
+        epochs = sum(len(trial.history.epochs) for trial in (*self.ended.values(), *self.running))
+        text = f"{len(self.ended)}/{self.planned} trials  {counted(epochs, 'epoch')} trained"
         if self.ended and (left := self.planned - len(self.ended)):
             each = fmean(sum(e.seconds for e in t.history.epochs) for t in self.ended.values())
             text += f"  about {duration(each * left / min(left, self.at_once))} left"
