@@ -7,11 +7,10 @@ from orchestrator.errors import RunError
 from orchestrator.inference.stored import StoredModel, store_model
 from orchestrator.runs.files import write_text
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Result, Scores
+from orchestrator.runs.records import Result
 from orchestrator.runs.results import best_trials, gather_result
 from orchestrator.runs.tensors import read_tensors
 from orchestrator.spec.space import trial_spec
-from orchestrator.spec.train import Metric
 from orchestrator.spec.yaml_text import write_yaml
 from orchestrator.training.checkpoints import Checkpoint
 
@@ -45,13 +44,9 @@ def _keep_best_trials(folder: RunFolder, validation: Split, device: torch.device
         store_model(folder, members[:count])
         scores = StoredModel(folder, device).evaluate(validation)
         # Seeds are equals, but a search's weaker trials can drag its winner down.
-        if not spec.tune or _merit(scores, spec.train.metric) >= _merit(alone, spec.train.metric):
+        if not spec.tune or scores.merit(spec.train.metric) >= alone.merit(spec.train.metric):
             return gather_result(folder, "finished", count).model_copy(
                 update={"validation": scores}
             )
     store_model(folder, members[:1])
     return gather_result(folder, "finished", 1)
-
-
-def _merit(scores: Scores, metric: Metric) -> float:
-    return -scores.loss if metric == "loss" else float(getattr(scores, metric))

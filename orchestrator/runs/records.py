@@ -20,6 +20,10 @@ def format_shape(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
+def _signed(value: float, metric: Metric) -> float:
+    return -value if metric == "loss" else value
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -100,6 +104,9 @@ class Scores(Record):
     confusion: list[list[int]]
     """Rows are the true classes, columns the predicted ones."""
 
+    def merit(self, metric: Metric) -> float:
+        return _signed(getattr(self, metric), metric)
+
 
 class Epoch(Record):
     epoch: int
@@ -114,8 +121,7 @@ class Epoch(Record):
 
     def merit(self, metric: Metric) -> float:
         """The validation metric, signed so that more is better."""
-        value: float = getattr(self, f"val_{metric}")
-        return -value if metric == "loss" else value
+        return _signed(getattr(self, f"val_{metric}"), metric)
 
     def rank(self, metric: Metric) -> tuple[float, float]:
         """Ties, which are common on a small validation set, go to the lower loss."""

@@ -111,7 +111,8 @@ class Engine:
 
     def validate(self) -> Scores:
         self.team.adopt_leaders_buffers(self.network)
-        self.team.adopt_leaders_buffers(self.kept_network)
+        if self.average:
+            self.team.adopt_leaders_buffers(self.average.network)
         return score(self.classifier, self.blueprint, self.validation_feed, self.team)
 
     def checkpoint(self) -> Checkpoint:
