@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	tests/loopback-only --if-possible $(BIN)/python -m pytest
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/epoch_speed.py

@@ -71,22 +71,31 @@ def submit(
         return _carry_out(folder, origin, progress)
 
 
-def resume(run: PathLike, *, epochs: int | None = None, progress: TextIO | None = None) -> Run:
-    """Carries on a run that did not finish or, with `epochs`, trains it up to that total."""
+def resume(
+    run: PathLike,
+    *,
+    epochs: int | None = None,
+    trials: int | None = None,
+    progress: TextIO | None = None,
+) -> Run:
+    """Carries on a run that did not finish, or takes it up to a total of `epochs` or `trials`."""
     folder = RunFolder.open(Path(run))
     with folder.claimed():
         stored = folder.stored_result()
-        if stored and stored.status == "finished" and epochs is None:
+        if stored and stored.status == "finished" and epochs is None and trials is None:
             return Run(folder.path, stored)
         spec, origin = load_spec(folder.spec_file)
-        if spec.trials and epochs is not None:
-            raise InputError("trials cannot train longer; submit best.yaml, or the spec, anew")
+        if spec.has_trials and epochs is not None:
+            raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
+
+        from orchestrator.execution.lifecycle import reopen, widen, with_more_trials
+
+        if trials is not None:
+            spec = with_more_trials(folder, trials)
         outline = _outline(spec, origin)
-        placement = _place(spec, origin, outline)
-
-        from orchestrator.execution.lifecycle import reopen
-
-        reopen(folder, outline, placement, epochs)
+        reopen(folder, outline, _place(spec, origin, outline), epochs)
+        if trials is not None:
+            widen(folder, spec)
         return _carry_out(folder, origin, progress)
 
 

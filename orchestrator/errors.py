@@ -21,6 +21,13 @@ class WriteError(RunError):
     """A file could not be written; the work can be resumed once it can."""
 
 
+WORKER_DIED = "a worker died, perhaps for lack of memory; see the run's logs"
+
+
+class WorkerLostError(RunError):
+    """A worker's process or machine is gone; the same work may well succeed on another."""
+
+
 class SpecError(InputError):
     """One value of a spec is at fault; `path` is its dotted path."""
 
@@ -39,3 +46,9 @@ def explain(error: BaseException) -> str:
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # PyTorch has no class for it on the CPU, and CUDA's own errors have none either.
+    signs = ("out of memory", "can't allocate memory", "bad_alloc", "_ALLOC_FAILED")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

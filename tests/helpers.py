@@ -6,16 +6,18 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from safetensors.torch import load_file
 
 from orchestrator.data.dataset import load_dataset, summarise
+from orchestrator.inference.stored import StoredModel
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.paths import assign
 from orchestrator.spec.yaml_text import write_yaml
@@ -71,6 +73,11 @@ def trained(changes=None, **options):
     return engine
 
 
+def stored_validation(folder):
+    validation = load_dataset(folder.spec.data).validation
+    return StoredModel(folder, torch.device("cpu")).evaluate(validation)
+
+
 def checkpoint_tensors(run):
     return load_file(Path(run) / "checkpoint.safetensors")
 
@@ -113,6 +120,15 @@ def started(*arguments):
             yield process
         finally:
             process.kill()
+
+
+def ray_processes(command, title):
+    """Those that a running command has started, and whose titles begin so."""
+    found = []
+    for child in psutil.Process(command.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if " ".join(child.cmdline()).startswith(f"ray::{title}") else []
+    return found
 
 
 def wait_until(condition, seconds=120):

@@ -24,6 +24,7 @@ def placed(machine, overrides, source=None):
         (LAPTOP, {"resources.workers": 2}, ("ray_train", 2, 4)),
         (LAPTOP, SEARCH, ("ray_tune", 4, 2)),
         (replace(LAPTOP, memory=2.5 * 10**9), SEARCH, ("ray_tune", 2, 4)),
+        (LAPTOP, {"resources.workers": 4, **SEARCH}, ("ray_tune", 2, 1)),
         (SERVER, {}, ("process", 1, 32)),
     ],
 )
@@ -46,10 +47,9 @@ def test_auto_takes_as_many_gpus_as_the_batch_keeps_busy(batch_size, gpus):
         (
             SERVER,
             {"resources.workers": 4, "model.layers": NOISY_LAYERS, "train.batch_size": 3},
-            "too small for batch norm on 4 GPUs",
+            "and one for each GPU",
         ),
         (LAPTOP, {"resources.workers": 500}, "too many for 8 cores"),
-        (LAPTOP, {"resources.workers": 2, **SEARCH}, "each trial one worker"),
         (LAPTOP, {"train.precision": "bf16"}, "no fast bf16"),
         (LAPTOP, {"model.layers": NOISY_LAYERS, "train.batch_size": 1}, "at least two images"),
         (LAPTOP, {"model.layers": [{"dense": 2e6}, {"dense": 10}]}, "this network needs at least"),

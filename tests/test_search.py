@@ -1,20 +1,27 @@
 """Searches on real Ray Tune."""
 
 import json
+import os
+import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import cli, started, tiny, tiny_file, wait_until
+from helpers import (
+    cli,
+    ray_processes,
+    started,
+    stored_validation,
+    tiny,
+    tiny_file,
+    trained,
+    wait_until,
+)
 
 from orchestrator import InputError, RunError, load_run, resume, submit
 from orchestrator.data.dataset import load_dataset
-from orchestrator.execution.ledger import Ledger
-from orchestrator.execution.search import make_scheduler
 from orchestrator.inference.stored import StoredModel
 from orchestrator.runs.folder import RunFolder
-from orchestrator.spec.space import draw_samples
 
 RATES = {"train.optimizer.lr": {"loguniform": [1e-5, 3e-2]}}
 
@@ -23,13 +30,19 @@ def ended_trials(run):
     return [trial for trial in RunFolder(Path(run)).trials() if trial.status != "running"]
 
 
+def slots(run):
+    return RunFolder(Path(run)).manifest().attempts[-1].placement.workers
+
+
 def test_asha_stops_weak_trials_and_the_best_one_becomes_the_model():
-    changes = {"tune": {"trials": 10, "space": RATES}, "train.epochs": 4, "data.test": True}
+    changes = {"tune": {"trials": 14, "space": RATES}, "train.epochs": 4, "data.test": True}
     done = cli("submit", tiny_file(changes), "--out", "run", "--json")
     assert done.returncode == 0
     result, folder = load_run("run").result, RunFolder(Path("run"))
     assert json.loads(done.stdout) == result.model_dump(mode="json")
-    assert [trial.params for trial in result.trials] == list(draw_samples(folder.spec))
+    assert result.trials[0].params == {"train.optimizer.lr": 0.01}
+    assert len({trial.params["train.optimizer.lr"] for trial in result.trials}) == 14
+    assert f"stopping early saved {result.epochs_saved}" in done.stderr
     assert {trial.status for trial in result.trials} == {"finished", "stopped"}
     assert all((trial.epochs == 4) == (trial.status == "finished") for trial in result.trials)
     assert result.validation.accuracy == max(trial.val_accuracy for trial in result.trials)
@@ -56,7 +69,8 @@ def test_samples_that_cannot_be_built_or_diverge_fail_alone():
         "model.layers.1.max_pool": {"choice": [2, 99]},
         "train.optimizer.lr": {"choice": [0.02, 1e30]},
     }
-    run = submit(tiny({"train.optimizer": "sgd", "tune": {"trials": 4, "space": space}}))
+    sgd = {"name": "sgd", "lr": 0.02}
+    run = submit(tiny({"train.optimizer": sgd, "tune": {"searcher": "grid", "space": space}}))
     trials = {tuple(trial.params.values()): trial for trial in run.result.trials}
     assert run.result.best_trial == trials[2, 0.02].id
     assert "diverged" in trials[2, 1e30].error
@@ -66,13 +80,14 @@ def test_samples_that_cannot_be_built_or_diverge_fail_alone():
 
 
 def test_a_search_fails_with_the_reason_if_every_trial_does():
-    space = {"model.layers.1.max_pool": {"choice": [98, 99]}}
-    with pytest.raises(RunError, match=r"every trial failed.*too small"):
-        submit(tiny({"tune": {"trials": 2, "space": space}}))
+    tune = {"space": {"model.layers.1.max_pool": {"choice": [98, 99]}}}
+    with pytest.raises(RunError, match=r"every trial failed.*diverged"):
+        submit(tiny({"train.optimizer": {"name": "sgd", "lr": 1e30}, "tune": tune}))
 
 
-def test_a_killed_search_resumes_without_repeating_or_forgetting_trials():
-    changes = {"tune": {"trials": 10, "space": RATES}, "data.limit": 12_000, "train.epochs": 3}
+def test_a_killed_search_resumes_without_repeating_or_forgetting_trials_and_takes_more():
+    tune = {"trials": 10, "searcher": "random", "space": RATES}
+    changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 3}
     with started("submit", tiny_file(changes), "--out", "run") as process:
         wait_until(lambda: len(ended_trials("run")) >= 3)
         process.kill()
@@ -80,16 +95,47 @@ def test_a_killed_search_resumes_without_repeating_or_forgetting_trials():
     before = ended_trials("run")
     assert len(before) < 10
 
-    folder, newcomer = RunFolder(Path("run")), SimpleNamespace(trial_id="new")
-    scheduler = make_scheduler(Ledger(folder))
-    scheduler.on_trial_add(None, newcomer)
-    assert (
-        scheduler.on_trial_result(None, newcomer, {"training_iteration": 1, "merit": 0}) == "STOP"
-    )
-
     assert [trial.id for trial in resume("run").result.trials] == list(range(1, 11))
     assert len(after := ended_trials("run")) == 10
     assert all(trial in after for trial in before)
+
+    with pytest.raises(InputError, match="has 10 already"):
+        resume("run", trials=10)
+    assert len(resume("run", trials=12).result.trials) == 12
+    assert ended_trials("run")[:10] == after
+
+
+def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
+    tune = {"trials": 4, "scheduler": "pbt", "space": RATES}
+    changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 5}
+    with started("submit", tiny_file(changes), "--out", "run") as process:
+        wait_until(lambda: any(trial.lineage for trial in RunFolder(Path("run")).trials()))
+        assert len(actors := ray_processes(process, "TrialActor")) <= slots("run")
+        wait_until(
+            lambda: (busy := ray_processes(process, "TrialActor.train")) and not busy[0].kill()
+        )
+        out, _ = process.communicate(timeout=120)
+    assert actors
+    assert (process.returncode, "4 finished" in out) == (0, True)
+    folder = RunFolder(Path("run"))
+    assert stored_validation(folder).confusion == load_run("run").result.validation.confusion
+
+
+def test_trials_of_several_workers_stop_early_in_turn_and_leave_no_placement_group():
+    # The spec's own rate is the best, so ASHA stops all the others.
+    tune = {"space": {"train.optimizer.lr": {"grid": [1e-4, 1e-5, 1e-6]}}}
+    changes = {"tune": tune, "resources.workers": 2, "train.epochs": 3, "train.precision": "fp32"}
+    environment = {**os.environ, "OMP_NUM_THREADS": "2"}
+    assert cli("submit", tiny_file(changes), "--out", "run", env=environment).returncode == 0
+    result, folder = load_run("run").result, RunFolder(Path("run"))
+    assert slots("run") == 1
+    assert [trial.status for trial in result.trials] == ["finished", *["stopped"] * 3]
+    alone = trained({"train.epochs": 3}).history.epochs[-1]
+    assert result.history[-1].val_loss == pytest.approx(alone.val_loss, rel=1e-3)
+    log = (folder.logs / "ray" / "gcs_server.out").read_text()
+    made = set(re.findall(r"Successfully created placement group .*, id: (\w+)", log))
+    assert made
+    assert made <= set(re.findall(r"Placement group of an id, (\w+) is removed", log))
 
 
 def test_weights_that_cannot_be_written_end_the_search_and_fail_no_trial():

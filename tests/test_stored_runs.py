@@ -18,6 +18,15 @@ STORED = ROOT / "tests" / "stored_runs"
 pytestmark = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 
 
+def holds(new, old):
+    """Whether a record has all that an older one had; it may have gained fields."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return all(holds(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
 def copy_of(version, name):
     return shutil.copytree(STORED / f"format-{version}" / name, Path(name))
 
@@ -26,7 +35,7 @@ def copy_of(version, name):
 def test_a_stored_run_opens_whole(version, name):
     run = copy_of(version, name)
     stored, shown = json.loads((run / "result.json").read_text()), cli("show", run, "--json")
-    assert stored.items() <= json.loads(shown.stdout).items()
+    assert holds(json.loads(shown.stdout), stored)
     assert f"{stored['validation']['accuracy']:.2%}" in cli("show", run).stdout
 
 
@@ -48,11 +57,11 @@ def test_a_stored_run_goes_on_from_its_weights(version, name, epochs):
     assert after[2].train_loss < before[1].train_loss * 1.1 < before[0].train_loss
 
 
-def test_a_stored_search_runs_only_its_missing_trial(version):
+def test_a_stored_search_runs_only_its_missing_trial_and_takes_more(version):
     folder = RunFolder.open(copy_of(version, "search"))
     before = folder.trials()
     (loser,) = {1, 2, 3} - set(folder.stored_result().members)
     shutil.rmtree(folder.trial(loser).path)
     folder.result_file.unlink()
-    assert [trial.params for trial in resume("search").result.trials] == [t.params for t in before]
+    assert [trial.id for trial in resume("search", trials=4).result.trials] == [1, 2, 3, 4]
     assert all(trial in folder.trials() for trial in before if trial.id != loser)

@@ -71,10 +71,13 @@ def resume(
     epochs: Annotated[
         int | None, typer.Option(min=1, help="Train until the run has this many epochs in all.")
     ] = None,
+    trials: Annotated[
+        int | None, typer.Option(min=1, help="Search until the run has this many trials in all.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Carry on an interrupted run, or train a finished one longer."""
-    _follow(partial(api.resume, run, epochs=epochs), as_json)
+    """Carry on an interrupted run, or give a finished one more epochs or trials."""
+    _follow(partial(api.resume, run, epochs=epochs, trials=trials), as_json)
 
 
 @app.command()

@@ -6,6 +6,7 @@ changed in the same way on any device and by any worker.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import assert_never
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 from orchestrator.data.images import Indices
 from orchestrator.spec.data import (
     Augmentation,
+    Elastic,
     Erase,
     Flip,
     Mix,
@@ -28,13 +30,16 @@ from orchestrator.spec.data import (
 )
 
 _DRAWS_PER_TRANSFORM = 5
+_ELASTIC_KNOTS = 4
 _MOST_ERASE_ASPECT = 3.0
 
 
 def draw(transforms: Sequence[Augmentation], count: int, key: Sequence[int]) -> NDArray[np.float32]:
     """Numbers from 0 to 1 (image, transform, draw). All are uniform but a mix's share."""
     generator = np.random.default_rng([len(key), *key])
-    draws = generator.random((count, len(transforms), _DRAWS_PER_TRANSFORM), np.float32)
+    bends = any(isinstance(transform, Elastic) for transform in transforms)
+    each = 2 * _ELASTIC_KNOTS**2 if bends else _DRAWS_PER_TRANSFORM
+    draws = generator.random((count, len(transforms), each), np.float32)
     for index, transform in enumerate(transforms):
         if isinstance(transform, Mix):
             draws[:, index, 1] = generator.beta(transform.alpha, transform.alpha, count)
@@ -48,8 +53,9 @@ def augment(images: Tensor, transforms: Sequence[Augmentation], draws: Tensor) -
     height, width = images.shape[2:]
     steps = list(zip(transforms, draws.unbind(dim=1), strict=True))
     warps = [_matrices(each, own, height, width) for each, own in steps if isinstance(each, Warp)]
-    if warps:
-        images = _resample(images, warps)
+    bends = [_bend(each, own, height, width) for each, own in steps if isinstance(each, Elastic)]
+    if warps or bends:
+        images = _resample(images, warps, bends)
     for transform, own in steps:
         if isinstance(transform, Erase):
             images = _erase(images, transform, own)
@@ -64,7 +70,7 @@ def partners(draws: NDArray[np.float32], positions: Indices) -> Indices:
 
 def mix(images: Tensor, others: Tensor, how: Mix, draws: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the mixed images, and the share of each that came from the other image."""
-    chosen, share, _, top, left = draws.unbind(dim=1)
+    chosen, share, _, top, left = draws[:, :_DRAWS_PER_TRANSFORM].unbind(dim=1)
     # At most half, so that an image's own label stays its main one.
     taken = torch.minimum(share, 1 - share) * (chosen < how.probability)
     if how.kind == "mixup":
@@ -114,17 +120,23 @@ def _matrices(warp: Warp, draws: Tensor, height: int, width: int) -> Tensor:
     return matrices
 
 
-def _resample(images: Tensor, warps: list[Tensor]) -> Tensor:
+def _bend(elastic: Elastic, draws: Tensor, height: int, width: int) -> Tensor:
+    """Moves (image, height, width, axis) that run smoothly between those of a few knots."""
+    knots = (draws * 2 - 1).view(-1, 2, _ELASTIC_KNOTS, _ELASTIC_KNOTS) * 2 * elastic.share
+    moves = F.interpolate(knots, (height, width), mode="bilinear", align_corners=True)
+    return moves.permute(0, 2, 3, 1)
+
+
+def _resample(images: Tensor, warps: list[Tensor], bends: list[Tensor]) -> Tensor:
     """Applies all warps in one interpolation, which is faster and loses less detail."""
-    combined = warps[0]
-    for matrices in warps[1:]:
-        combined = combined @ matrices
+    unchanged = torch.eye(3, device=images.device).expand(len(images), 3, 3)
+    combined = reduce(torch.matmul, warps or [unchanged])
     grid = F.affine_grid(combined[:, :2], list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, align_corners=False)
+    return F.grid_sample(images, sum(bends, grid), align_corners=False)
 
 
 def _erase(images: Tensor, erase: Erase, draws: Tensor) -> Tensor:
-    chosen, area, aspect, top, left = draws.unbind(dim=1)
+    chosen, area, aspect, top, left = draws[:, :_DRAWS_PER_TRANSFORM].unbind(dim=1)
     side = (area * erase.area).sqrt() * (chosen < erase.probability)
     stretch = _MOST_ERASE_ASPECT ** (aspect - 0.5)
     blank = _rectangle(images, side * stretch, side / stretch, top, left)

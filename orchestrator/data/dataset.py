@@ -1,6 +1,7 @@
 """A spec's data, split for training, validation and test."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +34,13 @@ class Dataset:
     train: Split
     validation: Split
     test: Split
+
+    def shortened(self, images: int) -> "Dataset":
+        """For a measurement: so many training images, and validation images in proportion."""
+        held_out = math.ceil(images * len(self.validation) / len(self.train))
+        train = replace(self.train, rows=self.train.rows[:images])
+        validation = replace(self.validation, rows=self.validation.rows[:held_out])
+        return replace(self, train=train, validation=validation)
 
 
 def load_dataset(data: DataSpec) -> Dataset:

@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 from orchestrator.errors import explain
+from orchestrator.execution.ray_internals import start_without_dashboard
 from orchestrator.execution.session import FAILURE_FILE, end_session
 from orchestrator.runs.folder import RunFolder
 
@@ -20,22 +21,24 @@ def drive(folder: RunFolder, scratch: Path) -> None:
 
     placement = folder.manifest().attempts[-1].placement
     os.environ["OMP_NUM_THREADS"] = str(placement.threads)
+    processes = placement.workers * placement.trial_workers
+    start_without_dashboard()
     ray.init(
         address="local",
-        num_cpus=placement.workers,
-        num_gpus=placement.workers if placement.device == "cuda" else 0,
+        num_cpus=processes * placement.threads,
+        num_gpus=processes if placement.device == "cuda" else 0,
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
         _temp_dir=str(scratch),
     )
     if placement.runner == "ray_tune":
-        from orchestrator.execution.search import run_search
+        from orchestrator.execution.search.driver import run_search
 
         run_search(folder, scratch)
     else:
         from orchestrator.execution.data_parallel import run_data_parallel
 
-        run_data_parallel(folder, scratch)
+        run_data_parallel(folder)
 
 
 def _leave_with_parent(scratch: Path) -> None:

@@ -13,13 +13,14 @@ import torch
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain
 from orchestrator.execution.conclusion import conclude
 from orchestrator.execution.private_ray import run_on_private_ray
-from orchestrator.runs.files import write_record, write_text
+from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Attempt, Manifest, Outline, Placement, Result, Span
 from orchestrator.runs.results import gather_result
-from orchestrator.spec.loading import Origin
+from orchestrator.spec.loading import Origin, load_spec
 from orchestrator.spec.root import Spec
-from orchestrator.spec.yaml_text import write_yaml
+from orchestrator.spec.space import planned_trials
+from orchestrator.spec.tune import Pbt
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.fit import fit
 from orchestrator.training.team import Team
@@ -28,7 +29,7 @@ _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 
 
 def begin(folder: RunFolder, spec: Spec, outline: Outline, placement: Placement) -> None:
-    write_text(folder.spec_file, write_yaml(spec.to_document()))
+    folder.write_spec(spec)
     schedule = Span(first_epoch=1, last_epoch=spec.train.epochs)
     manifest = Manifest(outline=outline, attempts=[_attempt(placement)], schedules=[schedule])
     write_record(folder.manifest_file, manifest)
@@ -43,7 +44,7 @@ def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: in
     if manifest.outline.parameters != outline.parameters:
         raise InputError(f"{folder.spec_file} no longer describes the network that was trained")
     done = 0
-    has_model = folder.card_file.exists() and not folder.spec.trials
+    has_model = folder.card_file.exists() and not folder.spec.has_trials
     if folder.checkpoint_file.exists() or has_model:
         done = len(Checkpoint.load(folder.checkpoint_file).history.epochs)
     schedules = manifest.schedules
@@ -58,6 +59,27 @@ def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: in
     write_record(folder.manifest_file, manifest.model_copy(update=changes))
     folder.result_file.unlink(missing_ok=True)
     folder.clear_transients()
+
+
+def with_more_trials(folder: RunFolder, trials: int) -> Spec:
+    """The run's spec, with this many trials in all as its only budget."""
+    spec, started = folder.spec, len(folder.trial_ids())
+    if not spec.has_trials:
+        raise InputError(f"{folder.path} is not a search; --epochs trains it longer")
+    if spec.tune and isinstance(spec.tune.scheduler, Pbt):
+        raise InputError("a population trains together, so trials cannot join it later")
+    if trials <= started:
+        raise InputError(f"--trials is the total, and {folder.path} has {started} already")
+    budget = {"tune.trials": trials, "tune.time": None, "tune.target": None}
+    more, _ = load_spec(folder.spec_file, budget if spec.tune else {"ensemble": trials})
+    if planned_trials(more) <= started:
+        raise InputError(f"every point of the grid has been tried in {folder.path}")
+    return more
+
+
+def widen(folder: RunFolder, spec: Spec) -> None:
+    write_record(folder.search_file, folder.search_state().model_copy(update={"ended_by": None}))
+    folder.write_spec(spec)
 
 
 def carry_out(folder: RunFolder, origin: Origin) -> Result:

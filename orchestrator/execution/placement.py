@@ -6,14 +6,12 @@ from typing import Literal
 import psutil
 import torch
 
-from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
 from orchestrator.execution.memory import images_per_pass, least_bytes, require_fit
 from orchestrator.execution.outline import trainable_blueprint
-from orchestrator.models.blueprint import Blueprint
 from orchestrator.runs.records import DataSummary, Placement
-from orchestrator.spec.model import BatchNorm
 from orchestrator.spec.root import Spec
+from orchestrator.spec.space import planned_trials
 from orchestrator.spec.train import Precision
 from orchestrator.training.hardware import fastest_precision, hardware_name
 
@@ -58,27 +56,25 @@ def this_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
 
 
 def place(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
-    blueprint = trainable_blueprint(spec, data)
-    team = _team_size(spec, machine, blueprint.multiply_adds)
-    on_cpu = machine.device == "cpu"
-    if on_cpu and team > 1:
-        trainable_blueprint(spec, data, norm_groups=team)
-    if not on_cpu and team > 1:
-        _require_image_in_every_pass(spec, data, blueprint, team)
+    team = _team_size(spec, machine, trainable_blueprint(spec, data).multiply_adds)
+    blueprint = trainable_blueprint(spec, data, team, machine.device)
     images = images_per_pass(spec.train, data.count("train"), team)
-    require_fit(blueprint, images, machine.memory // team if on_cpu else machine.memory)
+    require_fit(blueprint, images, machine.memory if machine.gpus else machine.memory // team)
 
-    workers = team
-    if spec.trials:
+    teams = 1
+    if spec.has_trials:
         room = int(machine.memory // (_PROCESS_BYTES + 2 * least_bytes(blueprint, images)))
-        workers = min(spec.trials, machine.gpus or min(machine.cores, max(room, 1)))
+        teams = min(
+            planned_trials(spec), max((machine.gpus or min(machine.cores, room)) // team, 1)
+        )
     return Placement(
-        runner="ray_tune" if spec.trials else "ray_train" if team > 1 else "process",
+        runner="ray_tune" if spec.has_trials else "ray_train" if team > 1 else "process",
         device=machine.device,
         hardware=machine.hardware,
         precision=_precision(spec, machine),
-        workers=workers,
-        threads=max(1, machine.cores // workers),
+        workers=teams if spec.has_trials else team,
+        trial_workers=team if spec.has_trials else 1,
+        threads=max(1, machine.cores // (teams * team)),
         memory=machine.memory,
     )
 
@@ -87,10 +83,8 @@ def _team_size(spec: Spec, machine: Machine, multiply_adds: int) -> int:
     asked = spec.resources.workers
     if asked == "auto":
         work = multiply_adds * spec.train.batch_size / spec.train.accumulate
-        return 1 if spec.trials else max(1, min(machine.gpus, int(work // _WORK_PER_GPU)))
-    if spec.trials and asked > 1:
-        problem = "searches and ensembles give each trial one worker; use auto"
-    elif machine.gpus and asked > machine.gpus:
+        return 1 if spec.has_trials else max(1, min(machine.gpus, int(work // _WORK_PER_GPU)))
+    if machine.gpus and asked > machine.gpus:
         problem = (
             f"asks for {asked} GPUs, but this machine has {machine.gpus}; "
             f"resources.device: cpu puts the workers on its cores"
@@ -100,16 +94,6 @@ def _team_size(spec: Spec, machine: Machine, multiply_adds: int) -> int:
     else:
         return asked
     raise SpecError("resources.workers", problem)
-
-
-def _require_image_in_every_pass(
-    spec: Spec, data: DataSummary, blueprint: Blueprint, gpus: int
-) -> None:
-    """In mixed precision, synchronised batch norm mismatches its exchange on an empty pass."""
-    smallest = min(batch_sizes(data.count("train"), spec.train.batch_size))
-    has_norm = any(isinstance(node.layer, BatchNorm) for node in blueprint.walk())
-    if has_norm and smallest < gpus * spec.train.accumulate:
-        raise SpecError("train.batch_size", f"is too small for batch norm on {gpus} GPUs")
 
 
 def _precision(spec: Spec, machine: Machine) -> Precision:

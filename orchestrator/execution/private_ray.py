@@ -16,7 +16,12 @@ from pathlib import Path
 
 from orchestrator.data.cache import CACHE_VARIABLE, cache_root
 from orchestrator.errors import RunError
-from orchestrator.execution.session import FAILURE_FILE, USER_HOME_VARIABLE, end_session
+from orchestrator.execution.session import (
+    FAILURE_FILE,
+    SCRATCH_VARIABLE,
+    USER_HOME_VARIABLE,
+    end_session,
+)
 from orchestrator.runs.folder import RunFolder
 
 _JOB = "orchestrator.execution.job"
@@ -84,6 +89,7 @@ def _environment(scratch: Path) -> dict[str, str]:
         "RAY_COLOR_PREFIX": "0",
         "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
         "HOME": str(scratch),
+        SCRATCH_VARIABLE: str(scratch),
         USER_HOME_VARIABLE: str(Path.home()),
         CACHE_VARIABLE: str(cache_root()),
         "PYTHONUSERBASE": site.getuserbase(),

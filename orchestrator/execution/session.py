@@ -3,17 +3,24 @@
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 FAILURE_FILE = "failure.txt"
 USER_HOME_VARIABLE = "ORCHESTRATOR_USER_HOME"
+SCRATCH_VARIABLE = "ORCHESTRATOR_SCRATCH"
 _PATIENCE_SECONDS = 10
 
 
 def restore_user_home() -> None:
     """Ray's daemons get a private home, but training code must find the user's caches."""
     os.environ["HOME"] = os.environ[USER_HOME_VARIABLE]
+
+
+def scratch_folder() -> Path:
+    """For Ray's own files. It goes when the session does."""
+    return Path(os.environ[SCRATCH_VARIABLE])
 
 
 def end_session(leader: int) -> None:

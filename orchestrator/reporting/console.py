@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import zlib
 from typing import Any, TextIO
 
 from rich import box
@@ -10,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 _LOG_WIDTH = 200
+_MOST_SETTING_LETTERS = 40
 _STATUS_STYLES = {
     "finished": "green",
     "running": "cyan",
@@ -71,7 +73,13 @@ def counted(count: int, noun: str) -> str:
 def setting(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.3g}"
-    return value if isinstance(value, str) else json.dumps(value)
+    if not isinstance(value, dict | list):
+        return value if isinstance(value, str) else json.dumps(value)
+    # A whole network is long, so its checksum tells it from others that begin alike.
+    text = json.dumps(value).replace('"', "")
+    if len(text) <= _MOST_SETTING_LETTERS:
+        return text
+    return f"{text[: _MOST_SETTING_LETTERS - 9]}... #{zlib.crc32(text.encode()) % 0x10000:04x}"
 
 
 def command(verb: str, path: object, *options: str) -> str:

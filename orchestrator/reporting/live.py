@@ -23,7 +23,7 @@ def watching(folder: RunFolder, stream: TextIO) -> Iterator[None]:
     show_outline(console, manifest.outline)
     console.say(describe_placement(manifest.attempts[-1].placement))
     console.say("Run folder: ", str(folder.path))
-    view = SearchView(folder) if folder.spec.trials else TrainingView(folder)
+    view = SearchView(folder) if folder.spec.has_trials else TrainingView(folder)
     last_line = time.monotonic()
 
     def refresh() -> None:

@@ -43,10 +43,16 @@ def data_warnings(data: DataSummary) -> list[str]:
 
 def describe_placement(placement: Placement) -> str:
     each = "one GPU" if placement.device == "cuda" else counted(placement.threads, "thread")
+    if placement.trial_workers > 1:
+        each_trial = f"each on Ray Train with {placement.trial_workers} workers of {each}"
+    else:
+        each_trial = f"with {each} each"
+    at_once = f"{counted(placement.workers, 'trial')} at a time, {each_trial}"
+    if placement.device == "cuda" and placement.trial_workers == 1:
+        at_once = f"on {counted(placement.workers, 'GPU')}, with as many trials to each as pays"
     how = {
         "process": f"Training in this process, on {each}",
         "ray_train": f"Training on Ray Train, with {placement.workers} workers of {each} each",
-        "ray_tune": f"Training on Ray Tune, {counted(placement.workers, 'trial')} at a time "
-        f"with {each} each",
+        "ray_tune": f"Training on Ray Tune, {at_once}",
     }
     return f"{how[placement.runner]} ({placement.hardware}, {placement.precision})"

@@ -7,10 +7,14 @@ from rich.text import Text
 
 from orchestrator.reporting.console import TextConsole, command, counted, duration, percent, status
 from orchestrator.reporting.plan import describe_placement, show_outline
-from orchestrator.reporting.tables import history_table, leaderboard
+from orchestrator.reporting.tables import describe_params, history_table, leaderboard, short_names
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Finding, Result, Scores
+from orchestrator.runs.records import Finding, Result, Scores, TrialSummary
 from orchestrator.runs.results import rank_trials
+from orchestrator.spec.space import planned_trials
+from orchestrator.spec.tune import Pbt
+
+_MOST_FAILURES_LISTED = 3
 
 
 def show_run(console: TextConsole, folder: RunFolder, result: Result) -> None:
@@ -40,8 +44,7 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
     took = f" after {duration(result.seconds)}" if result.seconds else ""
     console.say((result.name, "bold"), " ", status(result.status), took)
     if result.trials:
-        tally = Counter(trial.status for trial in result.trials)
-        console.say("  Trials      ", ", ".join(f"{n} {state}" for state, n in tally.items()))
+        _show_search(console, folder, result, result.trials)
     if result.validation:
         trial = f"trial {result.best_trial}, " if result.best_trial else ""
         chosen = f"{trial}epoch {result.best_epoch} of {len(result.history)}"
@@ -59,6 +62,30 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
         _show_finding(console, finding)
     for note in result.notes:
         console.say(("Note: ", "yellow"), note)
+
+
+def _show_search(
+    console: TextConsole, folder: RunFolder, result: Result, trials: list[TrialSummary]
+) -> None:
+    tally = Counter(trial.status for trial in trials)
+    console.say("  Trials      ", ", ".join(f"{n} {state}" for state, n in tally.items()))
+    failures = [trial for trial in trials if trial.error]
+    for trial in failures[:_MOST_FAILURES_LISTED]:
+        console.say((f"  Failed      trial {trial.id}: ", "red"), str(trial.error))
+    if (more := len(failures) - _MOST_FAILURES_LISTED) > 0:
+        console.say(f"              and {more:,} more, whose reasons show --json gives")
+    if saved := result.epochs_saved:
+        trained = sum(trial.epochs for trial in trials)
+        share = f"{saved / (saved + trained):.0%}"
+        console.say(f"  Epochs      {trained:,} trained; stopping early saved {saved:,} ({share})")
+    if shares := result.importances:
+        named = zip(short_names(list(shares)), shares.values(), strict=True)
+        console.say("  Mattered    ", ", ".join(f"{name} {share:.0%}" for name, share in named))
+    for winner in folder.trials([result.best_trial] if result.best_trial else []):
+        for stage in winner.lineage:
+            label = "  Lineage     " if stage.epoch == 1 else " " * 14
+            values = describe_params(stage.params)
+            console.say(label, f"from epoch {stage.epoch}, trial {stage.trial}: {values}")
 
 
 def _show_finding(console: TextConsole, finding: Finding) -> None:
@@ -84,11 +111,17 @@ def _next_commands(folder: RunFolder, result: Result) -> list[str]:
         if result.diagnosis or result.members:
             return []
         if result.trials:
-            return [command("submit", folder.best_spec_file, "--set", f"train.epochs={longer}")]
+            tune, more = folder.spec.tune, str(2 * len(result.trials))
+            if not tune or isinstance(tune.scheduler, Pbt):
+                return [command("submit", folder.best_spec_file)]
+            return [
+                command("submit", folder.best_spec_file, "--set", f"train.epochs={longer}"),
+                *([] if tune.grid else [command("resume", folder.path, "--trials", more)]),
+            ]
         return [command("resume", folder.path, "--epochs", str(longer))]
     if (
         result.trials
-        and len(result.trials) == folder.spec.trials
+        and len(result.trials) == planned_trials(folder.spec)
         and all(trial.status == "failed" for trial in result.trials)
     ):
         return []

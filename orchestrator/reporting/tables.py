@@ -1,7 +1,9 @@
 """Epochs, trials and runs as tables and lines."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
@@ -9,7 +11,8 @@ from orchestrator.reporting.console import duration, new_table, percent, setting
 from orchestrator.runs.records import Epoch, Result, Trial
 from orchestrator.spec.train import Metric
 
-_MOST_TRIALS_LISTED = 12
+MOST_TRIALS_LISTED = 12
+_MOST_REMARK_LETTERS = 48
 
 
 def epoch_line(epoch: Epoch, last_epoch: int, images: int) -> str:
@@ -43,17 +46,20 @@ def trial_line(trial: Trial) -> str:
     best = trial.history.best
     outcome = trial.error or f"val {percent(best.val_accuracy if best else None)}"
     after = f" after epoch {len(trial.history.epochs)}" if trial.history.epochs else ""
-    named = zip(short_names(list(trial.params)), trial.params.values(), strict=True)
-    params = ", ".join(f"{name} {setting(value)}" for name, value in named)
-    return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({params})"
+    return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({describe_params(trial.params)})"
+
+
+def describe_params(params: dict[str, Any]) -> str:
+    named = zip(short_names(list(params)), params.values(), strict=True)
+    return ", ".join(f"{name} {setting(value)}" for name, value in named)
 
 
 def leaderboard(ranked: Sequence[Trial], metric: Metric, *, is_live: bool) -> Table:
-    paths = list(ranked[0].params) if ranked else []
+    paths = list(dict.fromkeys(path for trial in ranked[:2] for path in trial.params))
     extra = [] if metric == "accuracy" else [f">Val {metric.replace('_', ' ')}"]
     headers = (f">{name}" for name in short_names(paths))
-    table = new_table(">Trial", "Status", ">Epochs", ">Val accuracy", *extra, *headers)
-    for trial in ranked[:_MOST_TRIALS_LISTED]:
+    table = new_table(">Trial", "Status", ">Epochs", ">Val accuracy", *extra, *headers, "Note")
+    for trial in ranked[:MOST_TRIALS_LISTED]:
         best = trial.history.best
         table.add_row(
             str(trial.id),
@@ -61,11 +67,19 @@ def leaderboard(ranked: Sequence[Trial], metric: Metric, *, is_live: bool) -> Ta
             str(len(trial.history.epochs)),
             percent(best.val_accuracy if best else None),
             *(f"{abs(best.merit(metric)):.4f}" if best else "-" for _ in extra),
-            *(setting(trial.params[path]) for path in paths),
+            *(setting(trial.params.get(path, "-")) for path in paths),
+            _remark(trial),
         )
-    if len(ranked) > _MOST_TRIALS_LISTED:
-        table.add_row("", f"and {len(ranked) - _MOST_TRIALS_LISTED} more", style="dim")
+    if len(ranked) > MOST_TRIALS_LISTED:
+        table.add_row("", f"and {len(ranked) - MOST_TRIALS_LISTED} more", style="dim")
     return table
+
+
+def _remark(trial: Trial) -> str:
+    own = "the spec's own values" if trial.is_own else None
+    retried = f"tried {trial.retries + 1} times" if trial.retries else None
+    why = textwrap.shorten(trial.error or trial.reason or "", _MOST_REMARK_LETTERS)
+    return "; ".join(filter(None, (own, retried, why)))
 
 
 def short_names(paths: list[str]) -> list[str]:

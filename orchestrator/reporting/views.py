@@ -1,17 +1,19 @@
 """A run under way, as lines that stay and a picture that is redrawn."""
 
-from collections.abc import Iterator
-from statistics import fmean
+import math
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from orchestrator.reporting.console import counted, duration
-from orchestrator.reporting.tables import epoch_line, leaderboard, trial_line
+from orchestrator.reporting.tables import MOST_TRIALS_LISTED, epoch_line, leaderboard, trial_line
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Progress, Trial
 from orchestrator.runs.results import rank_trials
+from orchestrator.spec.space import planned_trials
+from orchestrator.spec.tune import MAX_TRIALS
 
 
 class TrainingView:
@@ -48,50 +50,64 @@ class TrainingView:
 
 
 class SearchView:
+    """Its work for each refresh does not grow with the trials that have ended."""
+
     def __init__(self, folder: RunFolder) -> None:
-        manifest = folder.manifest()
-        self.folder, self.planned = folder, folder.spec.trials
-        self.images = manifest.outline.data.count("train")
-        self.at_once = manifest.attempts[-1].placement.workers
-        self.ended = {trial.id: trial for trial in folder.trials() if trial.status != "running"}
+        self.folder, self.planned = folder, planned_trials(folder.spec)
+        self.images = folder.manifest().outline.data.count("train")
+        self.metric, self.state = folder.spec.train.metric, folder.search_state()
         self.running: list[Trial] = []
+        self.leaders: list[Trial] = []
+        self.started = self.ended = self.ended_epochs = 0
+        self.ended_seconds = 0.0
+        list(self.update())
 
     def update(self) -> Iterator[str]:
         """Reads the folder, and yields a line for each trial that has ended since."""
-        trials = self.folder.trials([i for i in self.folder.trial_ids() if i not in self.ended])
+        self.state = self.folder.search_state()
+        trials = self.folder.trials([trial.id for trial in self.running])
+        while new := self.folder.trials([self.started + 1]):
+            trials, self.started = trials + new, self.started + 1
         self.running = [trial for trial in trials if trial.status == "running"]
-        for trial in trials:
-            if trial.status != "running":
-                self.ended[trial.id] = trial
-                yield trial_line(trial)
+        for trial in (trial for trial in trials if trial.status != "running"):
+            self.ended += 1
+            self.ended_epochs += len(trial.history.epochs)
+            self.ended_seconds += sum(epoch.seconds for epoch in trial.history.epochs)
+            self.leaders = rank_trials([*self.leaders, trial], self.metric)[:MOST_TRIALS_LISTED]
+            yield trial_line(trial)
 
     def status(self) -> str:
-        if not self.ended and not self.running:
+        if not self.started:
             return "Starting Ray"
-        epochs = sum(len(trial.history.epochs) for trial in (*self.ended.values(), *self.running))
-        text = f"{len(self.ended)}/{self.planned} trials  {counted(epochs, 'epoch')} trained"
-        if self.ended and (left := self.planned - len(self.ended)):
-            each = fmean(sum(e.seconds for e in t.history.epochs) for t in self.ended.values())
-            text += f"  about {duration(each * left / min(left, self.at_once))} left"
-        return text
+        epochs = self.ended_epochs + sum(len(trial.history.epochs) for trial in self.running)
+        of_all = "" if self.planned == MAX_TRIALS else f"/{self.planned}"
+        text = f"{self.ended}{of_all} trials  {counted(epochs, 'epoch')} trained"
+        left = self._seconds_left()
+        return text + (f"  about {duration(left)} left" if 0 < left < math.inf else "")
 
     def picture(self) -> RenderableType:
-        trials = [*self.ended.values(), *self.running]
-        bars = [(len(self.ended) / self.planned if trials else None, self.status())]
-        for trial in self.running:
-            if progress := self.folder.trial(trial.id).progress():
+        if not self.started:
+            return _bars([(None, self.status())])
+        bars = [(1 - 1 / (1 + self.state.seconds / max(self._seconds_left(), 1e-9)), self.status())]
+        for trial in self.running[:MOST_TRIALS_LISTED]:
+            progress = self.folder.trial(trial.id).progress()
+            if progress and progress.epoch > len(trial.history.epochs):
                 speed = f"{progress.images_per_second:,.0f} images/s"
                 text = f"Trial {trial.id}  epoch {progress.epoch}  {speed}"
                 bars.append((progress.images / self.images, text))
-        if not trials:
-            return _bars(bars)
-        metric = self.folder.spec.train.metric
-        return Group(
-            "", leaderboard(rank_trials(trials, metric), metric, is_live=True), "", _bars(bars)
-        )
+        ranked = rank_trials([*self.leaders, *self.running], self.metric)[:MOST_TRIALS_LISTED]
+        return Group("", leaderboard(ranked, self.metric, is_live=True), "", _bars(bars))
+
+    def _seconds_left(self) -> float:
+        tune, trials_left = self.folder.spec.tune, self.planned - self.ended
+        by_time = tune.time - self.state.seconds if tune and tune.time else math.inf
+        if not self.ended:
+            return by_time
+        each = self.ended_seconds / self.ended
+        return min(by_time, each * trials_left / max(1, min(trials_left, self.state.at_once)))
 
 
-def _bars(rows: list[tuple[float | None, str]]) -> Table:
+def _bars(rows: Sequence[tuple[float | None, str]]) -> Table:
     """A share of None makes the bar pulse."""
     grid = Table.grid(padding=(0, 1))
     for share, text in rows:

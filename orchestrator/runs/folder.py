@@ -11,10 +11,21 @@ from itertools import count
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.runs.files import locked, read_record
-from orchestrator.runs.records import FORMAT, History, Manifest, Progress, Record, Result, Trial
+from orchestrator.runs.files import locked, read_record, write_text
+from orchestrator.runs.records import (
+    FORMAT,
+    History,
+    Manifest,
+    Progress,
+    Record,
+    Result,
+    Saved,
+    SearchState,
+    Trial,
+)
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.root import Spec
+from orchestrator.spec.yaml_text import write_yaml
 
 DEFAULT_PARENT = Path("runs")
 _CLAIM_SECONDS = 1.0
@@ -41,6 +52,7 @@ class RunFolder:
         self.manifest_file = path / "run.json"
         self.spec_file = path / "spec.yaml"
         self.best_spec_file = path / "best.yaml"
+        self.search_file = path / "search.json"
         self.history_file = path / "history.json"
         self.progress_file = path / "progress.json"
         self.checkpoint_file = path / "checkpoint.safetensors"
@@ -103,6 +115,10 @@ class RunFolder:
     def spec(self) -> Spec:
         return load_spec(self.spec_file)[0]
 
+    def write_spec(self, spec: Spec) -> None:
+        write_text(self.spec_file, write_yaml(spec.to_document()))
+        self.spec = spec
+
     def manifest(self) -> Manifest:
         manifest = read_record(self.manifest_file, Manifest)
         if manifest is None:
@@ -115,6 +131,9 @@ class RunFolder:
     def progress(self) -> Progress | None:
         return read_record(self.progress_file, Progress)
 
+    def search_state(self) -> SearchState:
+        return read_record(self.search_file, SearchState) or SearchState()
+
     def stored_result(self) -> Result | None:
         return read_record(self.result_file, Result)
 
@@ -126,6 +145,9 @@ class RunFolder:
 
     def trial(self, trial_id: int) -> TrialFolder:
         return TrialFolder(self.path / "trials" / f"{trial_id:04}")
+
+    def trial_checkpoint(self, saved: Saved) -> Path:
+        return self.trial(saved.trial).path / f"epoch-{saved.epoch}.safetensors"
 
     def trial_ids(self) -> list[int]:
         return sorted(int(file.parent.name) for file in self.path.glob("trials/[0-9]*/trial.json"))

@@ -68,7 +68,8 @@ class Placement(Record):
     hardware: str
     precision: Precision
     workers: int
-    """Processes that train at once: the workers of one run, or the trials of a search."""
+    """What trains at once: the workers of one run, or the trials of a search."""
+    trial_workers: int = 1
     threads: int
     memory: int
     """Bytes, of the machine or of one GPU."""
@@ -191,6 +192,22 @@ class TrialSummary(Record):
     epochs: int = 0
     val_accuracy: float | None = None
     error: str | None = None
+    reason: str | None = None
+
+
+class Saved(Record):
+    """Names a trial's checkpoint."""
+
+    trial: int
+    epoch: int
+
+
+class Stage(Record):
+    """In population-based training, the values that a line of weights took on at an epoch."""
+
+    epoch: int
+    trial: int
+    params: dict[str, Any]
 
 
 class Trial(Record):
@@ -201,6 +218,26 @@ class Trial(Record):
     """Trainable ones, in this trial's network."""
     history: History = History()
     error: str | None = None
+    reason: str | None = None
+    """Why it was stopped."""
+    is_own: bool = False
+    """Whether it tries the spec's own values, and so is never stopped."""
+    epochs_saved: int = 0
+    standings: list[tuple[float, float]] = []
+    """What ASHA was told: the place in the schedule, in the spec's epochs, and the merit."""
+    saved: Saved | None = None
+    """The checkpoint that it would go on from."""
+    lineage: list[Stage] = []
+    retries: int = 0
+    slots: int = 1
+    """The room that it needs, in trials that could run in its place."""
+
+
+class SearchState(Record):
+    seconds: float = 0
+    """Spent on the search, over all attempts."""
+    at_once: int = 1
+    ended_by: Literal["time", "target"] | None = None
 
 
 class Member(Record):
@@ -242,3 +279,7 @@ class Result(Record):
     members: list[int] | None = None
     """The trials that make up an ensemble."""
     trials: list[TrialSummary] | None = None
+    epochs_saved: int | None = None
+    """What a search's trials did not train, as they were stopped early."""
+    importances: dict[str, float] | None = None
+    """Each searched path's share in setting the best trials apart."""

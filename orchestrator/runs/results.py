@@ -1,9 +1,12 @@
 """A run's result, gathered from its records."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import History, Result, Span, Status, Trial, TrialSummary
+from orchestrator.spec.root import Change, Spec
+from orchestrator.spec.space import distinct_trials, trial_spec
 from orchestrator.spec.train import Constant, Metric, TrainSpec
 
 
@@ -21,10 +24,10 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
     history = (winners or trials)[0].history if trials else folder.history()
     if trials and not winners:
         history = History(findings=history.findings)
-    notes = [] if spec.trials else _notes(spec.train, manifest.schedules, history, status)
-    if status == "finished" and spec.trials and len(winners) < spec.ensemble:
-        size = f"{len(winners)} of {spec.ensemble} members"
-        notes.append(f"The ensemble has {size}; the rest failed or made it worse.")
+    if not spec.has_trials:
+        notes = _notes(spec.train, manifest.schedules, history, status)
+    else:
+        notes = list(_search_notes(folder, trials, winners)) if status == "finished" else []
     return Result(
         name=spec.name,
         status=status,
@@ -39,7 +42,8 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
         history=history.epochs,
         best_trial=winners[0].id if winners else None,
         members=[each.id for each in winners] if spec.ensemble > 1 else None,
-        trials=[_summarise(trial, status) for trial in trials] if spec.trials else None,
+        trials=[_summarise(trial, status) for trial in trials] if spec.has_trials else None,
+        epochs_saved=sum(trial.epochs_saved for trial in trials) if spec.tune else None,
     )
 
 
@@ -68,7 +72,33 @@ def _summarise(trial: Trial, run_status: Status) -> TrialSummary:
         epochs=len(trial.history.epochs),
         val_accuracy=best.val_accuracy if best else None,
         error=trial.error,
+        reason=trial.reason,
     )
+
+
+def spec_of_trial(spec: Spec, trial: Trial) -> Spec:
+    """The plain spec that trains this trial's model."""
+    if trial.is_own or not trial.lineage:
+        return trial_spec(spec, {} if trial.is_own else trial.params)
+    first, *later = trial.lineage
+    changes = [Change(epoch=stage.epoch, set=stage.params) for stage in later]
+    return trial_spec(spec, first.params).model_copy(update={"changes": changes})
+
+
+def _search_notes(folder: RunFolder, trials: list[Trial], winners: list[Trial]) -> Iterator[str]:
+    spec, ended_by = folder.spec, folder.search_state().ended_by
+    if len(winners) < spec.ensemble:
+        size = f"{len(winners)} of {spec.ensemble} members"
+        yield f"The ensemble has {size}; the rest failed or made it worse."
+    if (tune := spec.tune) is None:
+        return
+    if ended_by:
+        yield f"The search ended as it reached its {ended_by} (tune.{ended_by})."
+    if tune.target and ended_by != "target":
+        yield f"No trial reached the target of {tune.target:g}."
+    points = math.prod(map(len, tune.grid.values()))
+    if len(trials) < min(points + 1, distinct_trials(spec, tune)) and tune.grid:
+        yield f"Not all of the grid's {points:,} points were tried."
 
 
 def _notes(train: TrainSpec, schedules: list[Span], history: History, status: Status) -> list[str]:

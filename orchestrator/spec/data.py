@@ -47,6 +47,14 @@ class Flip(Keyed):
     direction: Literal["horizontal", "vertical"] = "horizontal"
 
 
+class Elastic(Keyed):
+    """Bends the image smoothly, as handwriting and tissue vary."""
+
+    kind: Literal["elastic"] = "elastic"
+    shorthand = "share"
+    share: Share = Field(default=0.06, description="The largest move, as a share of the side.")
+
+
 class Erase(Keyed):
     kind: Literal["erase"] = "erase"
     shorthand = "probability"
@@ -70,7 +78,7 @@ class Shift(Keyed):
 
 
 Warp = Translate | Rotate | Scale | Flip
-Augmentation = Warp | Erase | Mix
+Augmentation = Warp | Elastic | Erase | Mix
 WrittenAugmentation = Annotated[
     Augmentation,
     Field(discriminator="kind"),

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
+from orchestrator.spec.checks import check_variations
 from orchestrator.spec.paths import assign
 from orchestrator.spec.problems import InvalidSpecError
 from orchestrator.spec.root import Spec
-from orchestrator.spec.space import check_space
 from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -62,8 +62,7 @@ def load_spec(source: SpecSource, overrides: Mapping[str, Any] = {}) -> tuple[Sp
             assign(document, path, _plain(value))
         _anchor_data_path(document, Path())
         spec = Spec.from_document(document)
-        if spec.tune:
-            check_space(spec, spec.tune)
+        check_variations(spec)
     return spec, origin
 
 

@@ -1,4 +1,4 @@
-"""Setting a value by its dotted path, as `--set` and searches do."""
+"""Reading and setting a value by its dotted path, as `--set` and searches do."""
 
 from copy import deepcopy
 from typing import Any
@@ -20,6 +20,23 @@ _SPACE = "tune.space."
 
 def assign(document: dict[str, Any], path: str, value: Any, *, must_exist: bool = False) -> None:
     """Sets one value in place, however briefly the values around it were written."""
+    holder, key = _locate(document, path, must_exist)
+    old, new = holder[key], deepcopy(value)
+    # A bare value sets the option that it stands for, and keeps the other options.
+    if (option := _SHORTHANDS.get(key)) and isinstance(old, dict):
+        new = new if isinstance(new, dict | None) else {**old, option: new}
+    holder[key] = new
+
+
+def look_up(document: dict[str, Any], path: str, *, bare: bool = False) -> Any:
+    """With `bare`, a variant gives just the option that a bare value would set."""
+    holder, key = _locate(deepcopy(document), path, must_exist=True)
+    value, option = holder[key], _SHORTHANDS.get(key)
+    return value[option] if bare and option and isinstance(value, dict) else value
+
+
+def _locate(document: dict[str, Any], path: str, must_exist: bool) -> tuple[Any, Any]:
+    """The list or mapping that holds the path's value, and its key there."""
     # The keys of a search space are themselves dotted paths.
     steps = ["tune", "space", path[len(_SPACE) :]] if path.startswith(_SPACE) else path.split(".")
     holder: Any = document
@@ -40,26 +57,20 @@ def assign(document: dict[str, Any], path: str, value: Any, *, must_exist: bool 
                 )
                 raise SpecError(path, f"{where} has no '{step}'; {hint}")
             holder[step] = None
-        if depth + 1 == len(steps):
-            holder[key] = _replaced(holder[key], step, deepcopy(value))
-        else:
-            holder[key] = _spelt_out(holder[key], step, steps[depth + 1])
-            holder = holder[key]
+        if depth + 1 < len(steps):
+            holder = _step_into(holder, key, steps[depth + 1])
+    return holder, key
 
 
-def _spelt_out(value: Any, key: str, next_key: str) -> Any:
-    """The long form of a value, so that a path can step into it."""
+def _step_into(holder: Any, key: int | str, next_step: str) -> Any:
+    """Spells a value out in its long form, so that a path can go on inside it."""
+    value, option = holder[key], _SHORTHANDS.get(str(key))
     if value is None:
-        return [] if next_key.isdecimal() and key != "class_weights" else {}
-    if key.isdecimal() and isinstance(value, str):
-        return {value: None} if value in _SHORTHANDS else {"activation": value}
-    if _SHORTHANDS.get(key) and not isinstance(value, dict) and not next_key.isdecimal():
-        return {_SHORTHANDS[key]: value}
-    return value
-
-
-def _replaced(old: Any, key: str, new: Any) -> Any:
-    """A bare value sets the option that it stands for, and keeps the other options."""
-    if _SHORTHANDS.get(key) and isinstance(old, dict) and not isinstance(new, dict | None):
-        return {**old, _SHORTHANDS[key]: new}
-    return new
+        holder[key] = {}
+    elif isinstance(key, int) and isinstance(value, str):
+        holder[key] = {value: None} if value in _SHORTHANDS else {"activation": value}
+    elif option and next_step.isdecimal():
+        return value.get(option, value) if isinstance(value, dict) else value
+    elif option and not isinstance(value, dict):
+        holder[key] = {option: value}
+    return holder[key]

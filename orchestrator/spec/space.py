@@ -1,87 +1,84 @@
-"""A search space: checking it, drawing samples from it, and the spec that a sample stands for."""
+"""A search space: the spec that a sample stands for, and how many samples a search takes."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from contextlib import suppress
-from itertools import combinations
-from random import Random
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.paths import assign
-from orchestrator.spec.problems import InvalidSpecError
-from orchestrator.spec.root import Spec
-from orchestrator.spec.tune import Integer, Range, TuneSpec
+from orchestrator.spec.paths import assign, look_up
+from orchestrator.spec.root import VARIANTS, Spec, is_within
+from orchestrator.spec.tune import MAX_TRIALS, Choice, Pbt, TuneSpec
 
 Sample = dict[str, Any]
 
-# Trials must share one validation split and one metric, or their scores would not compare.
-_SEARCHABLE = ("model.", "train.", "data.augment.", "data.scaling.")
-_FIXED = ("train.metric", "train.precision")
-_VARIANTS = ("train.optimizer", "train.optimizer.name", "train.schedule", "train.schedule.name")
-_REDRAWS = 50
+_TRIALS, _TRIALS_FOR_A_TARGET, _POPULATION = 16, 100, 8
 
 
 def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     """The plain spec that one sample of the search stands for."""
     document = spec.to_document()
     del document["tune"], document["ensemble"]
-    paths = sorted(sample, key=lambda path: (path not in _VARIANTS, path.count(".")))
-    for path in paths:
-        # Variants go first and are filled in again, as they decide which options exist.
+    # Variants go first and are filled in again, as they decide which options exist.
+    first = [path for path in sample if path in VARIANTS or is_within(path, ("vars",))]
+    for path in sorted(first, key=len):
         assign(document, path, sample[path], must_exist=True)
-        if path in _VARIANTS:
-            with suppress(InvalidSpecError):
-                section = path.split(".")[1]
-                filled = Spec.from_document(document).to_document()
-                document["train"][section] = filled["train"][section]
-    return Spec.from_document(document)
+    if first:
+        with suppress(InputError):
+            document = Spec.from_document(document).to_document()
+    for path in sample.keys() - first:
+        assign(document, path, sample[path], must_exist=True)
+    plain = Spec.from_document(document)
+    # A choice of network may leave a variable without a use.
+    used = {name: value for name, value in plain.vars.items() if name in plain.used_vars}
+    return plain.model_copy(update={"vars": used})
 
 
-def draw_samples(spec: Spec) -> Iterator[Sample]:
-    """Each trial's values, fixed by the seed. A sample repeats only if others are hard to find."""
+def own_sample(spec: Spec, tune: TuneSpec) -> Sample:
+    """The spec's own values of the searched paths, spelt as the space spells them."""
+    sample, own = {}, trial_spec(spec, {})
+    document = {**own.to_document(), "vars": spec.vars}
+
+    def is_own(path: str, option: Any) -> bool:
+        if is_within(path, ("vars",)):
+            return bool(option == look_up(document, path))
+        with suppress(InputError):
+            return trial_spec(spec, {path: option}).model_dump() == own.model_dump()
+        return False
+
+    for path, distribution in tune.space.items():
+        options = distribution.values if isinstance(distribution, Choice) else []
+        is_bare = not any(isinstance(option, dict) for option in options)
+        with suppress(SpecError):  # The search's optimizers may have options that its own lacks.
+            sample[path] = look_up(document, path, bare=is_bare)
+            sample[path] = next((each for each in options if is_own(path, each)), sample[path])
+    return sample
+
+
+def lies_in_space(sample: Sample, tune: TuneSpec) -> bool:
+    return all(path in sample and each.holds(sample[path]) for path, each in tune.space.items())
+
+
+def distinct_trials(spec: Spec, tune: TuneSpec) -> float:
+    """The samples that the space holds, with the spec's own values."""
+    size = math.prod(
+        len(each.options) if each.options else math.inf for each in tune.space.values()
+    )
+    return size if size > MAX_TRIALS else size + (not lies_in_space(own_sample(spec, tune), tune))
+
+
+def planned_trials(spec: Spec) -> int:
+    """The most trials that a search, or an ensemble of seeds, will run."""
     if (tune := spec.tune) is None:
-        yield from ({"seed": spec.seed + member} for member in range(spec.ensemble))
-        return
-    random, seen = Random(spec.seed), set()
-    for _ in range(tune.trials):
-        for _ in range(_REDRAWS):
-            sample = {path: tune.space[path].draw(random) for path in sorted(tune.space)}
-            if repr(sample) not in seen:
-                break
-        seen.add(repr(sample))
-        yield {path: sample[path] for path in tune.space}
-
-
-def check_space(spec: Spec, tune: TuneSpec) -> None:
-    """Tries every bound and choice, under every optimizer and schedule that the search tries."""
-    for outer, inner in combinations(sorted(tune.space), 2):
-        if inner.startswith(f"{outer}.") and outer not in _VARIANTS:
-            raise SpecError(f"tune.space.{inner}", f"lies inside {outer}, which is searched too")
-    for path in sorted(tune.space, key=lambda path: path not in _VARIANTS):
-        if not f"{path}.".startswith(_SEARCHABLE) or path in _FIXED:
-            allowed = "model, train (not its metric or precision), data.augment and data.scaling"
-            raise SpecError(f"tune.space.{path}", f"a search can vary only {allowed}")
-        for sample in _probes(tune, path):
-            try:
-                trial_spec(spec, sample)
-            except InputError as error:
-                first = error.problems[0] if isinstance(error, InvalidSpecError) else error
-                is_own = isinstance(first, SpecError) and first.path == path
-                reason = first.problem if isinstance(first, SpecError) and is_own else str(first)
-                raise SpecError(f"tune.space.{path}", reason) from None
-
-
-def _probes(tune: TuneSpec, path: str) -> Iterator[Sample]:
-    distribution = tune.space[path]
-    values = list(distribution.values)
-    if isinstance(distribution, Range) and not isinstance(distribution, Integer):
-        # Whole bounds would hide that the values between them are not whole.
-        values.append(distribution.draw(Random(0)))
-    variants = [
-        {variant: choice}
-        for variant in _VARIANTS
-        if variant in tune.space and variant != path
-        if path.startswith(variant.removesuffix(".name") + ".")
-        for choice in tune.space[variant].values
-    ]
-    return ({**variant, path: value} for variant in variants or [{}] for value in values)
+        return spec.ensemble
+    is_all_grid = len(tune.grid) == len(tune.space)
+    if tune.trials and not is_all_grid:
+        return tune.trials
+    if isinstance(tune.scheduler, Pbt):
+        wanted = _POPULATION
+    else:
+        wanted = MAX_TRIALS if tune.time else _TRIALS_FOR_A_TARGET if tune.target else _TRIALS
+    # After the spec's own values come whole passes over the grid.
+    points = math.prod(map(len, tune.grid.values()))
+    whole = 1 + points * math.ceil((max(wanted, spec.ensemble) - 1) / points)
+    return int(min(tune.trials or whole, distinct_trials(spec, tune), MAX_TRIALS))

@@ -1,4 +1,4 @@
-"""A running average of the weights, which is evaluated and kept in their place."""
+"""A running average of a network's weights."""
 
 from copy import deepcopy
 
@@ -9,15 +9,18 @@ _RAMP_STEPS = 10
 
 
 class WeightAverage:
-    def __init__(self, network: nn.Module, decay: float) -> None:
-        self.network, self.decay = deepcopy(network).requires_grad_(False), decay
+    def __init__(self, network: nn.Module) -> None:
+        self.network = deepcopy(network).requires_grad_(False)
         # Batch norm's running statistics are averaged too, so that they suit these weights.
         self.state, self.latest = _floats(self.network), list(_floats(network).values())
 
-    def update(self, steps_done: int) -> None:
-        # A short memory at first, or the random first weights would linger in a short run.
-        decay = min(self.decay, steps_done / (steps_done + _RAMP_STEPS))
+    def update(self, decay: float) -> None:
         get_ema_multi_avg_fn(decay)(list(self.state.values()), self.latest, None)
+
+
+def ramped(decay: float, steps_done: int) -> float:
+    """A short memory at first, or the random first weights would linger in a short run."""
+    return min(decay, steps_done / (steps_done + _RAMP_STEPS))
 
 
 def _floats(network: nn.Module) -> dict[str, Tensor]:

@@ -16,9 +16,10 @@ from orchestrator.models.classifier import Classifier
 from orchestrator.models.initialise import initialise
 from orchestrator.models.network import build_network
 from orchestrator.runs.records import DataSummary, Epoch, Finding, History, Scores, Span
+from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import Precision
-from orchestrator.training.averaging import WeightAverage
+from orchestrator.training.averaging import WeightAverage, ramped
 from orchestrator.training.checkpoints import Checkpoint, Tensors, snapshot
 from orchestrator.training.evaluation import score
 from orchestrator.training.findings import Explainer
@@ -49,24 +50,27 @@ class Engine:
         span: Span | None = None,
     ) -> None:
         keep_freed_memory()
-        train, device, dtype = spec.train, team.device, DTYPES[precision]
-        self.spec, self.team = spec, team
-        self.span = span or Span(first_epoch=1, last_epoch=train.epochs)
-        self.timetable = Timetable(train, self.span, len(dataset.train))
+        self.plan, self.data, self.team, self.dtype = spec, data, team, DTYPES[precision]
+        self.span = span or Span(first_epoch=1, last_epoch=spec.train.epochs)
         self.history = History()
         self.best_weights: Tensors = {}
+        self.train_feed = Feed(dataset.train, team.device, team.rank, team.size)
+        self.validation_feed = Feed(dataset.validation, team.device, team.rank, team.size)
+        self._assemble(spec)
 
+    def _assemble(self, spec: Spec) -> None:
+        """Builds all that depends on values which `changes` may set anew."""
+        train, data, team, dtype = spec.train, self.data, self.team, self.dtype
+        self.spec, device = spec, team.device
+        self.timetable = Timetable(train, self.span, len(self.train_feed.split))
         scaler = PixelScaler(spec.data.scaling, data.mean, data.std).to(device)
         targets = torch.from_numpy(target_table(train, data)).to(device)
         self.preparation = Preparation(train.batch_size, spec.data.augment, scaler, dtype, targets)
-        self.train_feed = Feed(dataset.train, device, team.rank, team.size)
-        self.validation_feed = Feed(dataset.validation, device, team.rank, team.size)
 
         self.blueprint = draw_up(spec.model, data.shape, len(data.classes))
         self.network = team.synchronise_norms(build_network(self.blueprint, device))
         initialise(self.network, self.blueprint, spec.seed)
-        decay = train.weight_averaging
-        self.average = WeightAverage(self.network, decay) if decay else None
+        self.average = WeightAverage(self.network) if train.weight_averaging else None
         self.kept_network = self.average.network if self.average else self.network
         self.classifier = Classifier([(scaler, self.kept_network)], spec.data.test_augment)
 
@@ -88,6 +92,10 @@ class Engine:
     def run_epoch(self, on_step: OnStep = lambda epoch, images: None) -> None:
         """Trains one epoch, validates, and keeps the weights if they are the best so far."""
         started, number = time.perf_counter(), len(self.history.epochs) + 1
+        if self.plan.changes and (spec := spec_at(self.plan, number)) != self.spec:
+            checkpoint = self.checkpoint()
+            self._assemble(spec)
+            self.restore(checkpoint)
         rates = self.timetable.rates(number)
         tally = self._train(number, rates, on_step)
         validation = self.validate()
@@ -145,8 +153,8 @@ class Engine:
             for done, (batch, rate) in enumerate(zip(batches, rates, strict=True), start=1):
                 self.step.optimizer.lr.fill_(rate)
                 self.run_step(batch)
-                if self.average:
-                    self.average.update(steps_before + done)
+                if self.average and (decay := self.spec.train.weight_averaging):
+                    self.average.update(ramped(decay, steps_before + done))
                 images += batch.total
                 on_step(epoch, images)
                 if done % _STEPS_BETWEEN_TALLIES == 0 or done == len(rates):

@@ -1,0 +1,40 @@
+"""How well a trial's score at a rung foretells its final rank, plain and with averaged weights."""
+
+import numpy as np
+import torch
+from scipy.stats import spearmanr
+
+from orchestrator.data.dataset import load_dataset, summarise
+from orchestrator.spec.loading import load_spec
+from orchestrator.training.engine import Engine
+from orchestrator.training.hardware import fastest_precision
+from orchestrator.training.outlook import Outlook
+from orchestrator.training.team import Team
+
+EPOCHS, RUNGS = 8, (1, 2, 4)
+SWEEPS = {
+    "specs/mlp.yaml": ("adamw", np.geomspace(2e-4, 1e-2, 10)),
+    "specs/mnist_fast.yaml": ("muon", np.geomspace(1e-3, 5e-2, 10)),
+}
+
+
+def scores(path, optimizer, rate):
+    recipe = {"train.optimizer": {"name": optimizer, "lr": rate}, "train.schedule": "cosine"}
+    data = {"data.limit": 24_000, "data.validation": 0.25}
+    spec, _ = load_spec(path, {**recipe, **data, "train.epochs": EPOCHS, "train.batch_size": 128})
+    dataset, team = load_dataset(spec.data), Team(torch.device("cpu"))
+    engine = Engine(spec, dataset, summarise(dataset), team, fastest_precision(team.device))
+    for _ in range(EPOCHS):
+        outlook = Outlook(engine)
+        engine.run_epoch(lambda epoch, images, outlook=outlook: outlook.observe(images))
+        yield engine.history.epochs[-1].val_accuracy, outlook.merit()
+
+
+if __name__ == "__main__":
+    for path, (optimizer, rates) in SWEEPS.items():
+        table = np.array([list(scores(path, optimizer, rate)) for rate in rates])
+        for rung in RUNGS:
+            plain, averaged = (spearmanr(each, table[:, -1, 0])[0] for each in table[:, rung - 1].T)
+            print(
+                f"{path} epoch {rung}: rank correlation {plain:.2f} plain, {averaged:.2f} averaged"
+            )

@@ -1,0 +1,50 @@
+"""Times one search as a whole process: ours, Ray Tune's and Optuna's, in turns.
+
+All sides get the same rates in the same order, the same split, and halving after 1 and 2 epochs.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+from work import LOOPBACK_ONLY, RIVALS, ROOT, ours, ratio, timed, write_work
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--spec", default="cnn_small")
+    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    rates = (10 ** np.random.default_rng(0).uniform(-4, -2, arguments.trials)).tolist()
+    search = {"train.epochs": 4, "train.batch_size": 64, "train.optimizer.lr": rates[0]}
+    search["tune"] = {"space": {"train.optimizer.lr": {"grid": rates}}}
+    with tempfile.TemporaryDirectory() as name:
+        write_work(folder := Path(name), ROOT / "specs" / f"{arguments.spec}.yaml", search)
+        on_tune = LOOPBACK_ONLY, sys.executable, RIVALS / "tune_search.py", folder
+        sides = {
+            "orchestrator": lambda: ours(folder),
+            "Ray Tune": lambda: timed(*on_tune, 1),
+            "Optuna": lambda: timed(sys.executable, RIVALS / "optuna_search.py", folder),
+        }
+        if torch.cuda.is_available():
+            sides["Ray Tune, 4 a GPU"] = lambda: timed(*on_tune, 0.25)
+        rounds = [{name: run() for name, run in sides.items()} for _ in range(arguments.rounds)]
+    own = [each["orchestrator"].seconds for each in rounds]
+    for name in sides:
+        seconds = [each[name].seconds for each in rounds]
+        trials = [each[name].output["trials"] for each in rounds]
+        epochs = median(sum(trial["epochs"] for trial in each) for each in trials)
+        best = median(max(trial["val_accuracy"] or 0 for trial in each) for each in trials)
+        print(
+            f"{name:18} {median(seconds):6.1f} s  {ratio(seconds, own)}  "
+            f"{epochs:g} epochs  best validation {best:.2%}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Trials side by side: `agenda` decides, Ray Tune runs, and `ledger` records."""

@@ -1,0 +1,178 @@
+"""Decides which trial trains next, and what follows from each epoch. It waits for nothing."""
+
+from itertools import count
+
+from orchestrator.errors import InputError, WriteError
+from orchestrator.execution.memory import images_per_pass, least_bytes, require_fit
+from orchestrator.execution.outline import trainable_blueprint
+from orchestrator.execution.search.budget import Budget
+from orchestrator.execution.search.halving import Halving
+from orchestrator.execution.search.ledger import Ledger
+from orchestrator.execution.search.messages import Order, Report
+from orchestrator.execution.search.population import Population, saved_epochs
+from orchestrator.execution.search.room import Room
+from orchestrator.execution.search.sampler import Sampler
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Trial
+from orchestrator.runs.results import spec_of_trial
+from orchestrator.spec.space import planned_trials
+from orchestrator.spec.train import TrainSpec
+from orchestrator.spec.tune import Asha, Pbt
+
+_MOST_DEATHS = 3
+# The estimate of a trial's memory is a lower bound.
+_MEMORY_MARGIN = 2
+
+
+class Agenda:
+    def __init__(self, folder: RunFolder, room: Room) -> None:
+        self.spec, self.manifest, self.room = folder.spec, folder.manifest(), room
+        self.ledger, self.planned = Ledger(folder), planned_trials(self.spec)
+        self.budget = Budget(folder, min(room.slots, self.planned))
+        tune, earlier = self.spec.tune, self.ledger.trials.values()
+        self.sampler = tune and Sampler(self.spec, tune, earlier)
+        self.unused_ids = (number for number in count(1) if number not in self.ledger.trials)
+        self.halving: Halving | None = None
+        self.population: Population | None = None
+        if tune and isinstance(tune.scheduler, Asha):
+            self.halving = Halving(tune.scheduler, self.spec.train, earlier)
+        elif tune and isinstance(tune.scheduler, Pbt):
+            self.population = Population(self.spec, tune, tune.scheduler)
+        self.training: dict[int, tuple[Order, TrainSpec]] = {}
+        self.paused: set[int] = set()
+        """Trials whose weights on disk are known to be those of their record."""
+
+    @property
+    def is_over(self) -> bool:
+        return not self.ledger.open and not self._wants_more_trials()
+
+    @property
+    def is_between_generations(self) -> bool:
+        """Whether idle workers will soon be needed again."""
+        return bool(self.population and self.training and not self._waiting()) and not (
+            self._wants_more_trials() or self.ledger.open <= self.training.keys()
+        )
+
+    def next_order(self) -> Order | None:
+        """None while there is no room, or no trial that could start."""
+        free = self.room.slots - sum(order.slots for order, _ in self.training.values())
+        self._settle_paused_trials()
+        while free > 0 and not self._waiting() and self._wants_more_trials():
+            self._add_trial()
+        for trial in self._waiting()[:1]:
+            if (slots := min(trial.slots, self.room.slots_per_device)) <= free:
+                return self._order(trial, slots)
+        return None
+
+    def receive(self, trial_id: int, report: Report) -> bool:
+        """Records an epoch or a failure, and returns whether the trial keeps its worker."""
+        order, train = self.training[trial_id]
+        if report.outcome == "unwritable":
+            # No fault of the trial, which stays on record as cut off, for `resume`.
+            raise WriteError(report.error)
+        trial = self.ledger.trials[trial_id]
+        if report.history:
+            news = {"history": report.history, "saved": report.saved or trial.saved}
+            trial = trial.model_copy(update=news)
+        if report.outcome in ("going", "paused", "finished"):
+            self.budget.observe(trial)
+            trial = self._judged(trial, report, train)
+        else:
+            trial = self._after_failure(trial, report, order)
+        self.ledger.record(trial)
+        if trial.status == "running" and report.outcome == "going":
+            return True
+        if trial.status == "running" and report.outcome == "paused":
+            self.paused.add(trial_id)
+        del self.training[trial_id]
+        return False
+
+    def _wants_more_trials(self) -> bool:
+        started = len(self.ledger.trials)
+        return started < self.planned and not (started and self.budget.is_spent())
+
+    def _waiting(self) -> list[Trial]:
+        """Open trials without a worker, but for those that are a generation ahead."""
+        trials = self.ledger.open_trials()
+        if self.population:
+            epoch = 0 if self._wants_more_trials() else min(map(saved_epochs, trials), default=0)
+            trials = [trial for trial in trials if saved_epochs(trial) == epoch]
+        return [trial for trial in trials if trial.id not in self.training]
+
+    def _settle_paused_trials(self) -> None:
+        if self.budget.is_spent():
+            for trial in [self.ledger.trials[each] for each in self.paused]:
+                if not trial.is_own:
+                    self.paused.remove(trial.id)
+                    self.ledger.record(self._out_of_budget(trial))
+        elif self.population and not self.training and not self._wants_more_trials():
+            for successor in list(self.population.successors(self.ledger.trials.values())):
+                self.paused.discard(successor.id)
+                self.ledger.record(successor)
+
+    def _add_trial(self) -> None:
+        """A sample that cannot train fails without a worker."""
+        number, trials = next(self.unused_ids), self.ledger.trials.values()
+        seed = {"seed": self.spec.seed + number - 1}
+        params = self.sampler.propose(number, trials) if self.sampler else seed
+        is_own = bool(self.sampler) and number == 1
+        trial = Trial(id=number, status="running", params=params, is_own=is_own)
+        data, placement = self.manifest.outline.data, self.manifest.attempts[-1].placement
+        try:
+            spec = spec_of_trial(self.spec, trial)
+            blueprint = trainable_blueprint(spec, data, placement.trial_workers, placement.device)
+            images = images_per_pass(spec.train, data.count("train"), placement.trial_workers)
+            require_fit(blueprint, images, self.room.memory)
+        except InputError as error:
+            self.ledger.record(trial.model_copy(update={"status": "failed", "error": str(error)}))
+            return
+        slots = self.room.slots_for(_MEMORY_MARGIN * least_bytes(blueprint, images))
+        sizes = {"parameters": blueprint.parameters, "slots": slots}
+        self.ledger.record(trial.model_copy(update=sizes))
+
+    def _order(self, trial: Trial, slots: int) -> Order:
+        spec = spec_of_trial(self.spec, trial)
+        order = Order(
+            trial=trial.id,
+            spec=spec.to_document(),
+            start=trial.saved,
+            pause_at=self.population.pause_at(trial) if self.population else None,
+            rungs=list(self.halving.rungs(spec.train)) if self.halving else [],
+            slots=slots,
+            device_share=self.room.share(slots),
+            attempt=trial.retries,
+        )
+        self.paused.discard(trial.id)
+        self.training[trial.id] = order, spec.train
+        return order
+
+    def _judged(self, trial: Trial, report: Report, train: TrainSpec) -> Trial:
+        epoch = len(trial.history.epochs)
+        saved = {"epochs_saved": train.epochs - epoch}
+        if report.outcome == "finished":
+            return trial.model_copy(update={"status": "finished", **saved})
+        if self.halving and report.outlook is not None:
+            standing = self.halving.rungs(train)[epoch], report.outlook
+            trial = trial.model_copy(update={"standings": [*trial.standings, standing]})
+            if not self.halving.passes(trial.id, *standing) and not trial.is_own:
+                reason = f"behind the others after epoch {epoch}"
+                return trial.model_copy(update={"status": "stopped", "reason": reason, **saved})
+        return self._out_of_budget(trial) if self.budget.is_spent() and not trial.is_own else trial
+
+    def _out_of_budget(self, trial: Trial) -> Trial:
+        reason = f"the search reached its {self.budget.ended_by}"
+        return trial.model_copy(update={"status": "stopped", "reason": reason})
+
+    def _after_failure(self, trial: Trial, report: Report, order: Order) -> Trial:
+        """A worker that dies may have been killed for its memory, so it gets more room too."""
+        slots = self.room.more_than(order.slots)
+        may_do_better = {
+            "no_memory": slots > order.slots,
+            "lost": slots > order.slots or trial.retries + 1 < _MOST_DEATHS,
+        }
+        if may_do_better.get(report.outcome):
+            return trial.model_copy(update={"slots": slots, "retries": trial.retries + 1})
+        error = report.error
+        if report.outcome == "no_memory":
+            error = "it ran out of memory on a whole device; train.accumulate splits its batch"
+        return trial.model_copy(update={"status": "failed", "error": error})

@@ -1,0 +1,100 @@
+"""What Optuna makes of the trials on record: the next sample, and which values mattered."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from random import Random
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from orchestrator.runs.records import Trial
+from orchestrator.runs.results import rank_trials
+from orchestrator.spec.space import Sample, lies_in_space
+from orchestrator.spec.train import Metric
+from orchestrator.spec.tune import Choice, Distribution, Integer, LogUniform, TuneSpec
+
+# TPE's cost grows with the trials that it is shown, so it sees the best and the latest.
+_MOST_BEST, _MOST_LATEST = 40, 120
+_BEST_SHARE, _LEAST_BEST = 0.1, 4
+
+
+def suggest(
+    tune: TuneSpec, metric: Metric, trials: Collection[Trial], fixed: Sample, random: Random
+) -> Sample:
+    """The study is made anew each time, so a resumed search knows all that an unbroken one does."""
+    ended = [trial for trial in trials if trial.status != "running"]
+    shown = {each.id: each for each in rank_trials(ended, metric)[:_MOST_BEST]}
+    shown |= {each.id: each for each in ended[-_MOST_LATEST:]}
+    running = [trial for trial in trials if trial.status == "running"]
+    sampler = optuna.samplers.TPESampler(seed=random.getrandbits(32), n_startup_trials=1)
+    study = _study(tune, metric, list(shown.values()), sampler)
+    # TPE keeps away from the trials under way.
+    study.add_trials(_frozen(tune, each, None) for each in running if _is_usable(each, tune))
+    space = {path: each for path, each in tune.space.items() if path not in fixed}
+    params = study.ask({path: _distribution(each) for path, each in space.items()}).params
+    drawn = {
+        path: each.values[params[path]] if isinstance(each, Choice) else params[path]
+        for path, each in space.items()
+    }
+    return {path: (drawn | fixed)[path] for path in tune.space}
+
+
+def importances(tune: TuneSpec, metric: Metric, trials: Sequence[Trial]) -> dict[str, float]:
+    """By PED-ANOVA: how differently the best trials and all trials are spread over each path."""
+    share = max(_BEST_SHARE, _LEAST_BEST / len(trials))
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=share)
+        study = _study(tune, metric, trials)
+        found = optuna.importance.get_param_importances(study, evaluator=evaluator)
+    return {path: float(value) for path, value in found.items()}
+
+
+def _study(
+    tune: TuneSpec,
+    metric: Metric,
+    trials: Sequence[Trial],
+    sampler: optuna.samplers.BaseSampler | None = None,
+) -> optuna.Study:
+    """Trials count by rank, which also places those that failed or were stopped."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    ranked = rank_trials((trial for trial in trials if _is_usable(trial, tune)), metric)
+    ranks = {trial.id: rank for rank, trial in enumerate(ranked)}
+    study = optuna.create_study(sampler=sampler, direction="minimize")
+    in_order = sorted(ranked, key=lambda trial: trial.id)
+    study.add_trials(_frozen(tune, trial, ranks[trial.id]) for trial in in_order)
+    return study
+
+
+def _is_usable(trial: Trial, tune: TuneSpec) -> bool:
+    return lies_in_space(trial.params, tune)
+
+
+def _frozen(tune: TuneSpec, trial: Trial, rank: int | None) -> FrozenTrial:
+    params = {
+        path: each.values.index(trial.params[path])
+        if isinstance(each, Choice)
+        else trial.params[path]
+        for path, each in tune.space.items()
+    }
+    return create_trial(
+        state=TrialState.RUNNING if rank is None else TrialState.COMPLETE,
+        value=rank,
+        params=params,
+        distributions={path: _distribution(each) for path, each in tune.space.items()},
+    )
+
+
+def _distribution(distribution: Distribution) -> BaseDistribution:
+    if isinstance(distribution, Choice):
+        # By position, as Optuna cannot hold a whole network.
+        return CategoricalDistribution(range(len(distribution.values)))
+    low, high = distribution.values
+    if isinstance(distribution, Integer):
+        return IntDistribution(int(low), int(high))
+    return FloatDistribution(low, high, log=isinstance(distribution, LogUniform))
