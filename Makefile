@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test benchmark published
+.PHONY: run test test-cluster benchmark published
 
 run: .venv/installed
 	$(BIN)/python -m orchestrator submit specs/quickstart.yaml
@@ -11,7 +11,10 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --ignore tests/cluster
+
+test-cluster: .venv/installed
+	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/epoch_speed.py

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from orchestrator.data.dataset import load_dataset, summarise
-from orchestrator.models.blueprint import draw_up
+from orchestrator.models.drawing import draw_up
 from orchestrator.spec.loading import load_spec
 
 ROOT = Path(__file__).parents[1]

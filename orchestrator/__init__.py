@@ -2,12 +2,57 @@
 
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import InputError, RunError, UnreadableError
 
 if TYPE_CHECKING:
-    from orchestrator.api import check, list_runs, load_run, resume, submit
+    from orchestrator.api import (
+        Job,
+        Run,
+        RunFailedError,
+        RunInterrupted,
+        check,
+        clear_cache,
+        compare,
+        example,
+        init,
+        list_cache,
+        list_examples,
+        list_jobs,
+        list_runs,
+        load_run,
+        report,
+        resume,
+        resume_job,
+        schema,
+        submit,
+        submit_job,
+    )
 
-__all__ = ["InputError", "RunError", "check", "list_runs", "load_run", "resume", "submit"]
+__all__ = [
+    "InputError",
+    "Job",
+    "Run",
+    "RunError",
+    "RunFailedError",
+    "RunInterrupted",
+    "UnreadableError",
+    "check",
+    "clear_cache",
+    "compare",
+    "example",
+    "init",
+    "list_cache",
+    "list_examples",
+    "list_jobs",
+    "list_runs",
+    "load_run",
+    "report",
+    "resume",
+    "resume_job",
+    "schema",
+    "submit",
+    "submit_job",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,12 @@
 """Errors whose message is written for the user, and is shown without a traceback."""
 
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+_MOST_NAMED = 3
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n")}, "?")
+
 
 class OrchestratorError(Exception):
     """Any error that the product expects and can explain."""
@@ -7,6 +14,17 @@ class OrchestratorError(Exception):
 
 class InputError(OrchestratorError):
     """A spec, an argument, the data or a run folder cannot be used as given."""
+
+
+class UnreadableError(InputError):
+    """`problems` has the reason for each picture, and `predictions` the answers for the others."""
+
+    def __init__(self, problems: dict[str, str], predictions: list[Any]) -> None:
+        super().__init__(problems, predictions)
+        self.problems, self.predictions = problems, predictions
+
+    def __str__(self) -> str:
+        return "cannot read" + "".join(f"\n  {name}: {why}" for name, why in self.problems.items())
 
 
 class RunError(OrchestratorError):
@@ -52,3 +70,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     # PyTorch has no class for it on the CPU, and CUDA's own errors have none either.
     signs = ("out of memory", "can't allocate memory", "bad_alloc", "_ALLOC_FAILED")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(
+            f"{purpose} needs the extra '{extra}'. In a checkout: pip install '.[{extra}]'"
+        )
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def printable(text: str) -> str:
+    """A name may hold characters that a terminal would take for commands."""
+    return text.translate(_CONTROLS)

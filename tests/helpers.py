@@ -14,10 +14,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from orchestrator.data.dataset import load_dataset, summarise
 from orchestrator.inference.stored import StoredModel
+from orchestrator.spec.data import DataSpec
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.paths import assign
 from orchestrator.spec.yaml_text import write_yaml
@@ -60,10 +62,12 @@ def tiny_file(changes=None, path="tiny.yaml"):
     return str(path)
 
 
-def make_engine(changes=None, device="cpu", precision="fp32"):
+def make_engine(changes=None, device="cpu", precision="fp32", start=None):
     spec, _ = load_spec(tiny(changes))
     dataset = load_dataset(spec.data)
-    return Engine(spec, dataset, summarise(dataset), Team(torch.device(device)), precision)
+    return Engine(
+        spec, dataset, summarise(dataset), Team(torch.device(device)), precision, start=start
+    )
 
 
 def trained(changes=None, **options):
@@ -101,6 +105,25 @@ def write_idx_set(folder, suffix="", stems=("train", "t10k"), labels=range(10), 
         write_idx(folder / f"{stem}-images-idx3-ubyte{suffix}", images)
         write_idx(folder / f"{stem}-labels-idx1-ubyte{suffix}", labels)
     return images, labels
+
+
+def digits(count, classes=10):
+    """Images (image, height, width) and labels from MNIST's test set, the classes in turn."""
+    test = load_dataset(DataSpec(source="mnist")).test
+    labels = test.pool.labels[test.rows]
+    by_class = [test.rows[labels == each][: count // classes] for each in range(classes)]
+    rows = np.stack(by_class, axis=1).ravel()
+    return np.array(test.pool.images[rows, ..., 0]), test.pool.labels[rows]
+
+
+def write_pictures(folder, count, names="0123456789", first=0):
+    """A folder for each class. Returns the files."""
+    images, labels = digits(first + count, len(names))
+    files = [folder / names[label] / f"{index}.png" for index, label in enumerate(labels)]
+    for file, image in zip(files[first:], images[first:], strict=True):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(file)
+    return files[first:]
 
 
 def cli(*arguments, **options):

@@ -10,7 +10,8 @@ from helpers import NOISY_LAYERS, make_engine, stored_validation, tiny, trained,
 from orchestrator import check
 from orchestrator.execution.conclusion import conclude
 from orchestrator.execution.lifecycle import begin
-from orchestrator.execution.placement import place, this_machine
+from orchestrator.execution.machine import this_machine
+from orchestrator.execution.placement import place
 from orchestrator.execution.search import runner
 from orchestrator.execution.search.agenda import Agenda
 from orchestrator.execution.search.halving import Halving
@@ -63,7 +64,7 @@ def work(folder, epochs=10**6):
                 return None
             goes_on = agenda.receive(order.trial, report)
     assert agenda.is_over
-    return conclude(folder, CPU)
+    return conclude(folder)
 
 
 def outcomes(folder):

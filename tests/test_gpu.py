@@ -95,7 +95,7 @@ def test_data_that_does_not_fit_streams_to_the_same_weights(monkeypatch):
     resident = trained(changes, device="cuda")
     monkeypatch.setattr(feed, "_RESIDENT_SHARE", 0)
     streamed = trained(changes, device="cuda")
-    assert (resident.train_feed.images.is_cuda, streamed.train_feed.images.is_cuda) == (True, False)
+    assert (resident.train_feed.resident.is_cuda, streamed.train_feed.resident) == (True, None)
     assert_same_training(streamed, resident)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orchestrator import InputError
-from orchestrator.models.blueprint import draw_up
+from orchestrator.models.drawing import draw_up
 from orchestrator.models.initialise import choose_inits, initialise
 from orchestrator.models.network import build_network
 from orchestrator.spec.loading import load_spec

@@ -4,7 +4,8 @@ import pytest
 from helpers import NOISY_LAYERS, ROOT, tiny
 
 from orchestrator import InputError, check
-from orchestrator.execution.placement import Machine, place
+from orchestrator.execution.machine import Machine
+from orchestrator.execution.placement import place
 from orchestrator.spec.loading import load_spec
 
 LAPTOP = Machine("cpu", "A laptop", "fp32", cores=8, gpus=0, memory=16 * 10**9)
@@ -49,7 +50,7 @@ def test_auto_takes_as_many_gpus_as_the_batch_keeps_busy(batch_size, gpus):
             {"resources.workers": 4, "model.layers": NOISY_LAYERS, "train.batch_size": 3},
             "and one for each GPU",
         ),
-        (LAPTOP, {"resources.workers": 500}, "too many for 8 cores"),
+        (LAPTOP, {"resources.workers": 500}, "500 workers, but this machine has 8 cores"),
         (LAPTOP, {"train.precision": "bf16"}, "no fast bf16"),
         (LAPTOP, {"model.layers": NOISY_LAYERS, "train.batch_size": 1}, "at least two images"),
         (LAPTOP, {"model.layers": [{"dense": 2e6}, {"dense": 10}]}, "this network needs at least"),

@@ -19,14 +19,21 @@ from torchvision import datasets
 from orchestrator import InputError
 from orchestrator.data.cache import load_decoded
 from orchestrator.data.dataset import load_dataset, summarise
-from orchestrator.data.sources import SOURCES, IdxSource
-from orchestrator.spec.data import DataSpec, SourceName
+from orchestrator.data.images import Labelled
+from orchestrator.data.sources.built_in import SOURCES, IdxSource
+from orchestrator.spec.data import BuiltInName, DataSpec
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def load(source, path=None):
-    return load_decoded(DataSpec(source=source, path=path and str(path)))[0]
+    decoded = load_decoded(DataSpec(source=source, path=path and str(path)))
+    images, labels = decoded.pool.images, decoded.pool.labels
+    splits = {
+        name: Labelled(images[rows := decoded.rows(name)], labels[rows])
+        for name in ("train", "test")
+    }
+    return SimpleNamespace(classes=decoded.classes, **splits)
 
 
 def md5(content):
@@ -68,7 +75,7 @@ def test_all_of_mnist_is_in_the_package():
     assert (*summary.mean, *summary.std) == pytest.approx((0.1307, 0.3081), abs=5e-4)
 
 
-@pytest.mark.parametrize("name", get_args(SourceName))
+@pytest.mark.parametrize("name", get_args(BuiltInName))
 def test_every_source_says_what_it_lacks(name, tmp_path):
     with pytest.raises(InputError, match=f"lacks {name}. Put there: .*http"):
         load(name, tmp_path)
@@ -177,7 +184,7 @@ def test_a_download_cut_short_says_what_to_fetch_and_is_not_kept(mirror, empty_c
     mirror.cuts_short = True
     with pytest.raises(InputError, match=r"(?s)train-images-idx3-ubyte\.gz.*data\.path"):
         load("kmnist")
-    assert not [file for file in empty_cache.rglob("*") if file.is_file()]
+    assert not [file for file in empty_cache.rglob("*") if file.is_file() and file.stat().st_size]
     mirror.cuts_short = False
     assert np.array_equal(load("kmnist").train.images[..., 0], mirror.images)
 
@@ -188,7 +195,7 @@ def test_the_cache_notices_changed_files(tmp_path):
         assert np.array_equal(load("mnist", tmp_path).train.images[..., 0], images)
 
 
-@pytest.mark.parametrize("name", ["train-images.npy", "index.json"])
+@pytest.mark.parametrize("name", ["pixels", "columns.npy", "index.json"])
 def test_a_damaged_cache_is_rebuilt(tmp_path, empty_cache, name):
     images, _ = write_idx_set(tmp_path)
     load("mnist", tmp_path)

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import InputError, RunError, printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -13,11 +13,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        from orchestrator.cli.commands import app
+        from orchestrator.cli.app import app
 
         app(prog_name="orchestrator")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    except MemoryError:
+        print("error: this machine ran out of memory", file=sys.stderr)
+        sys.exit(FAILED)
     except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)

@@ -18,9 +18,11 @@ from torch import Tensor
 from orchestrator.data.images import Indices
 from orchestrator.spec.data import (
     Augmentation,
+    Crop,
     Elastic,
     Erase,
     Flip,
+    Jitter,
     Mix,
     Rotate,
     Scale,
@@ -57,7 +59,9 @@ def augment(images: Tensor, transforms: Sequence[Augmentation], draws: Tensor) -
     if warps or bends:
         images = _resample(images, warps, bends)
     for transform, own in steps:
-        if isinstance(transform, Erase):
+        if isinstance(transform, Jitter):
+            images = _jitter(images, transform, own)
+        elif isinstance(transform, Erase):
             images = _erase(images, transform, own)
     return images
 
@@ -115,6 +119,12 @@ def _matrices(warp: Warp, draws: Tensor, height: int, width: int) -> Tensor:
         case Flip():
             axis = 0 if warp.direction == "horizontal" else 1
             matrices[:, axis, axis] = torch.where(signed[:, 0] < 0, -1.0, 1.0)
+        case Crop():
+            side = (warp.area + draws[:, 0] * (1 - warp.area)).sqrt()
+            stretch = warp.aspect ** (signed[:, 1] / 2)
+            for axis, length in enumerate((side * stretch, side / stretch)):
+                matrices[:, axis, axis] = length = length.clamp(max=1)
+                matrices[:, axis, 2] = signed[:, 2 + axis] * (1 - length)
         case _:
             assert_never(warp)
     return matrices
@@ -133,6 +143,25 @@ def _resample(images: Tensor, warps: list[Tensor], bends: list[Tensor]) -> Tenso
     combined = reduce(torch.matmul, warps or [unchanged])
     grid = F.affine_grid(combined[:, :2], list(images.shape), align_corners=False)
     return F.grid_sample(images, sum(bends, grid), align_corners=False)
+
+
+def _jitter(images: Tensor, jitter: Jitter, draws: Tensor) -> Tensor:
+    """Every change of colour is linear, so one matrix and one offset an image make them all."""
+    signed = draws[:, :4] * 2 - 1
+    brightness, contrast, saturation = (1 + signed[:, :3] * jitter.strength).T[..., None, None]
+    channels = images.shape[1]
+    same = torch.eye(channels, device=images.device)
+    colours = same
+    if channels == 3:
+        grey = torch.full_like(same, 1 / 3)
+        # A turn of hue is a rotation about the axis of greys.
+        angle = (signed[:, 3] * jitter.hue * 2 * math.pi)[:, None, None]
+        across = (same.roll(1, 0) - same.roll(-1, 0)) / math.sqrt(3)
+        colours = grey + saturation * (angle.cos() * (same - grey) + angle.sin() * across)
+    pixels = images.flatten(2)
+    offset = pixels.mean(dim=(1, 2), keepdim=True) * brightness * (1 - contrast)
+    changed = torch.baddbmm(offset, colours * brightness * contrast, pixels)
+    return changed.clamp_(0, 255).view(images.shape)
 
 
 def _erase(images: Tensor, erase: Erase, draws: Tensor) -> Tensor:

@@ -1,30 +1,52 @@
-"""Each dataset is decoded once, into arrays that all runs and trials map into memory."""
+"""Each dataset is decoded once, into an entry that all runs and trials on a machine share."""
 
+import fcntl
 import hashlib
 import os
+import re
 import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import platformdirs
 
-from orchestrator.data.fetching import decode, local_files
-from orchestrator.data.images import Decoded, Labelled
-from orchestrator.errors import InputError
-from orchestrator.runs.files import locked, read_record, replacing, write_record
-from orchestrator.runs.records import Record
-from orchestrator.spec.data import DataSpec
+from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.entry import FILES, INDEX_FILE, Index, read_entry, write_entry
+from orchestrator.data.images import Decoded
+from orchestrator.data.sources.reading import read_source, source_files
+from orchestrator.errors import InputError, SpecError, WriteError
+from orchestrator.locations import Location, Remote, copy, files_under, locate
+from orchestrator.runs.files import read_record, write_copy
+from orchestrator.runs.locks import LOCK_FILE, locked
+from orchestrator.spec.data import DATA_PATHS, DataSpec
 
 CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
-_LAYOUT = 1
-_ARRAYS = ("train-images", "train-labels", "test-images", "test-labels")
+USUAL_SIDE = 224
+_LAYOUT = 2
+_ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
+# These are applied after decoding.
+_LATER = {
+    "validation",
+    "test_share",
+    "split_seed",
+    "limit",
+    "test",
+    "scaling",
+    "augment",
+    "test_augment",
+}
+_DOWNLOADS_AT_ONCE = 16
 
 
-class _Index(Record):
-    """Written last, so an entry that has one is whole."""
-
-    classes: list[str]
-    digest: str
+@dataclass(frozen=True)
+class Cached:
+    path: Path
+    source: str
+    images: int
+    size: int
 
 
 def cache_root() -> Path:
@@ -32,56 +54,144 @@ def cache_root() -> Path:
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("orchestrator")
 
 
-def load_decoded(data: DataSpec) -> tuple[Decoded, str]:
-    """Returns the source's arrays and a digest of their content."""
-    files = local_files(data)
-    entry = cache_root() / f"{data.source}-{_fingerprint(files)}"
+def load_decoded(
+    data: DataSpec, largest_side: int = USUAL_SIDE, on_progress: OnProgress = quietly
+) -> Decoded:
+    """`largest_side` bounds a size that the spec leaves open."""
+    largest_side = USUAL_SIDE if data.size or data.is_built_in else largest_side
+    identity = _LAYOUT, largest_side, data.model_dump(exclude=_LATER), _stamps(data)
+    key = f"{data.source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
+
+    def fill(entry: Path) -> None:
+        with _scratch(entry) as scratch:
+            contents = read_source(_downloaded(data, scratch), scratch)
+            write_entry(entry, contents, data, largest_side, on_progress)
+
+    return _filled(key, fill)
+
+
+def load_entry(key: str, published: Location | None = None) -> Decoded | None:
+    """An entry by its key, from this machine's cache or else from where it was published."""
+
+    def fill(entry: Path) -> None:
+        for name in FILES if published else ():
+            write_copy(published / key / name, entry / name)  # type: ignore[operator]
+
+    if published and (published / key / INDEX_FILE).exists():
+        return _filled(key, fill)
+    return read_entry(cache_root() / key)
+
+
+def publish(entry: Path, target: Location) -> None:
+    """For machines that cannot reach the source, and need not decode it again."""
+    if not (target / entry.name / INDEX_FILE).exists():
+        for name in FILES:
+            write_copy(entry / name, target / entry.name / name)
+
+
+def list_cache() -> list[Cached]:
+    found = []
+    for entry in _entries():
+        size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
+        index = None
+        with suppress(InputError):
+            index = read_record(entry / INDEX_FILE, Index)
+        if size:
+            found.append(
+                Cached(
+                    entry,
+                    index.source if index else "incomplete",
+                    index.count if index else 0,
+                    size,
+                )
+            )
+    return found
+
+
+def clear_cache() -> None:
+    """Spares an entry that is being filled, and whatever else lies in the cache's folder."""
+    for entry in _entries():
+        with suppress(BlockingIOError), locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            _empty(entry)
+
+
+def _entries() -> list[Path]:
+    return sorted(each for each in cache_root().glob("*/") if _ENTRY_NAME.fullmatch(each.name))
+
+
+def _filled(key: str, fill: Callable[[Path], None]) -> Decoded:
+    entry = cache_root() / key
+    if decoded := read_entry(entry):
+        return decoded
     try:
         entry.mkdir(parents=True, exist_ok=True)
         with locked(entry):
-            if not _read(entry):
-                _fill(entry, data, files)
-            if cached := _read(entry):
-                return cached
+            if not read_entry(entry):
+                _empty(entry)
+                fill(entry)
+            if decoded := read_entry(entry):
+                return decoded
             raise OSError("what was written cannot be read back")
-    except OSError as error:
-        reason = error.strerror or error
+    except (OSError, WriteError) as error:
+        cause = error.__cause__ if isinstance(error, WriteError) else error
+        file, reason = getattr(cause, "filename", None), getattr(cause, "strerror", None) or cause
+        if file and not str(file).startswith(str(cache_root().parent)):
+            raise InputError(f"cannot read {file}: {reason}") from None
         raise InputError(
             f"cannot use {entry}: {reason}. {CACHE_VARIABLE} moves the cache"
         ) from None
 
 
-def _fingerprint(files: list[Path]) -> str:
-    stamps = [(str(file), (stat := file.stat()).st_size, stat.st_ctime_ns) for file in files]
-    return hashlib.sha256(repr((_LAYOUT, stamps)).encode()).hexdigest()[:16]
+def _empty(entry: Path) -> None:
+    """The lock stays, as others may be waiting for it. The index goes first."""
+    for each in sorted(entry.iterdir(), key=lambda each: each.name != INDEX_FILE):
+        if each.is_dir():
+            shutil.rmtree(each)
+        elif each.name != LOCK_FILE:
+            each.unlink()
 
 
-def _read(entry: Path) -> tuple[Decoded, str] | None:
-    """Returns None for an entry that is missing or damaged."""
+@contextmanager
+def _scratch(entry: Path) -> Iterator[Path]:
+    (scratch := entry / "scratch").mkdir()
     try:
-        index = read_record(entry / "index.json", _Index)
-        # Copy-on-write, as PyTorch cannot wrap a read-only array.
-        arrays = [np.load(entry / f"{name}.npy", mmap_mode="c") for name in _ARRAYS]
-    except (InputError, FileNotFoundError, ValueError, EOFError):
-        return None
-    if index is None:
-        return None
-    return Decoded(index.classes, Labelled(*arrays[:2]), Labelled(*arrays[2:])), index.digest
-
-
-def _fill(entry: Path, data: DataSpec, files: list[Path]) -> None:
-    scratch = entry / "scratch"
-    shutil.rmtree(scratch, ignore_errors=True)  # A killed download may have left a part.
-    scratch.mkdir()
-    try:
-        decoded = decode(data, files, scratch)
+        yield scratch
     finally:
         shutil.rmtree(scratch)
-    train, test = decoded.train, decoded.test
-    digest = hashlib.sha256()
-    arrays = (train.images, train.labels, test.images, test.labels)
-    for name, array in zip(_ARRAYS, map(np.ascontiguousarray, arrays), strict=True):
-        digest.update(array.data)
-        with replacing(entry / f"{name}.npy") as draft, draft.open("wb") as file:
-            np.save(file, array)
-    write_record(entry / "index.json", _Index(classes=decoded.classes, digest=digest.hexdigest()))
+
+
+def _stamps(data: DataSpec) -> object:
+    if remotes := _remote_folders(data):
+        return [sorted(folder.stamps().items()) for folder in remotes.values()]
+    stamps = []
+    try:
+        for file in source_files(data):
+            with suppress(FileNotFoundError, NotADirectoryError):  # Decoding will name it.
+                stamps.append((file, (stat := os.stat(file)).st_size, stat.st_ctime_ns))  # noqa: PTH116
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    return stamps
+
+
+def _remote_folders(data: DataSpec) -> dict[str, Remote]:
+    """A CSV's pictures lie beside it, so a file on S3 stands for its whole folder."""
+    places = {key: locate(path) for key in DATA_PATHS if (path := getattr(data, key))}
+    remotes = {key: place for key, place in places.items() if isinstance(place, Remote)}
+    if remotes and len(remotes) < len(places):
+        raise SpecError("data.path", "the data's paths must all be local, or all on S3")
+    return {key: place if place.is_dir() else place.parent for key, place in remotes.items()}
+
+
+def _downloaded(data: DataSpec, scratch: Path) -> DataSpec:
+    """The spec with local paths, after fetching what lies on S3."""
+    local = {}
+    for key, folder in _remote_folders(data).items():
+        place, home = locate(getattr(data, key)), scratch / key
+        is_file = place != folder
+        if is_file and not place.exists():
+            raise SpecError(f"data.{key}", f"there is no {place}")
+        names = [place.name] if is_file and data.source == "npz" else files_under(folder)
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(copy, [folder / name for name in names], [home / name for name in names]))
+        local[key] = str(home / place.name if is_file else home)
+    return data.model_copy(update=local)

@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orchestrator.data.cache import load_decoded
-from orchestrator.data.images import Indices, Labelled
+from orchestrator.data.cache import USUAL_SIDE, load_decoded, load_entry
+from orchestrator.data.images import SPLITS, Decoded, Indices, Labelled
 from orchestrator.data.sampling import stratified_split
-from orchestrator.errors import SpecError
+from orchestrator.errors import InputError, SpecError
+from orchestrator.locations import locate
+from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import DataSummary
 from orchestrator.spec.data import DataSpec
 
 _BLOCK_PIXELS = 1 << 20
+_MOST_MEASURED = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,7 @@ class Split:
 @dataclass(frozen=True)
 class Dataset:
     source: str
-    digest: str
-    classes: list[str]
+    decoded: Decoded
     train: Split
     validation: Split
     test: Split
@@ -44,37 +46,59 @@ class Dataset:
 
 
 def load_dataset(data: DataSpec) -> Dataset:
-    decoded, digest = load_decoded(data)
-    labels = np.asarray(decoded.train.labels)
-    rows = np.arange(len(labels))
-    if data.limit is not None and data.limit < len(rows):
-        _, rows = stratified_split(labels, data.limit, data.split_seed)
-    held_out = max(1, round(len(rows) * data.validation))
-    if held_out >= len(rows):
-        raise SpecError("data.validation", f"leaves none of the {len(rows)} images to train on")
-    train, validation = stratified_split(labels[rows], held_out, data.split_seed)
-    return Dataset(
-        source=data.source,
-        digest=digest,
-        classes=decoded.classes,
-        train=Split(decoded.train, rows[train]),
-        validation=Split(decoded.train, rows[validation]),
-        test=Split(decoded.test, np.arange(len(decoded.test.labels))),
+    return split_up(load_decoded(data), data)
+
+
+def dataset_of(folder: RunFolder) -> Dataset:
+    """The data that a run began with, even if its source has changed or gone since."""
+    manifest, data = folder.manifest(), folder.spec.data
+    summary, published = manifest.outline.data, manifest.published_data
+    decoded = summary.cache_key and load_entry(
+        summary.cache_key, locate(published) if published else None
     )
+    decoded = decoded or load_decoded(data, summary.largest_side)
+    if decoded.digest != summary.digest:
+        raise InputError(f"the {data.source} data is not what {folder.path} was trained on")
+    return split_up(decoded, data)
 
 
-def summarise(dataset: Dataset) -> DataSummary:
+def split_up(decoded: Decoded, data: DataSpec) -> Dataset:
+    """Holds out of the training images whichever splits the source lacks."""
+    train, test, validation = map(decoded.rows, SPLITS)
+
+    def hold_out(rows: Indices, share: float, key: str) -> tuple[Indices, Indices]:
+        labels, count = decoded.pool.labels[rows], max(1, round(len(rows) * share))
+        stay, go = stratified_split(labels, count, data.split_seed, decoded.groups[rows])
+        if not len(stay):
+            alike = " (copies, and the rows of a group, stay together)" * (count < len(rows))
+            raise SpecError(key, f"leaves none of the {len(rows)} images to train on{alike}")
+        return rows[stay], rows[go]
+
+    if not len(test):
+        train, test = hold_out(train, data.test_share, "data.test_share")
+    if data.limit is not None and data.limit < len(train):
+        train = train[stratified_split(decoded.pool.labels[train], data.limit, data.split_seed)[1]]
+    if not len(validation):
+        train, validation = hold_out(train, data.validation, "data.validation")
+    splits = (Split(decoded.pool, rows) for rows in (train, validation, test))
+    return Dataset(data.source, decoded, *splits)
+
+
+def summarise(dataset: Dataset, largest_side: int = USUAL_SIDE) -> DataSummary:
     _, height, width, channels = dataset.train.pool.images.shape
     splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
     mean, std = _pixel_statistics(dataset.train)
     return DataSummary(
         source=dataset.source,
-        digest=dataset.digest,
+        digest=dataset.decoded.digest,
+        cache_key=dataset.decoded.folder.name,
+        largest_side=largest_side,
+        audit=dataset.decoded.audit,
         shape=(channels, height, width),
-        classes=dataset.classes,
+        classes=dataset.decoded.classes,
         class_counts={
             name: np.bincount(
-                split.pool.labels[split.rows], minlength=len(dataset.classes)
+                split.pool.labels[split.rows], minlength=len(dataset.decoded.classes)
             ).tolist()
             for name, split in splits.items()
         },
@@ -85,6 +109,10 @@ def summarise(dataset: Dataset) -> DataSummary:
 
 def _pixel_statistics(split: Split) -> tuple[list[float], list[float]]:
     images = split.pool.images
+    # An even sample of a large split, which need not be read whole for each run.
+    split = replace(
+        split, rows=split.rows[:: math.ceil(len(split) * images[0].size / _MOST_MEASURED)]
+    )
     channels = images.shape[-1]
     sums, squares = np.zeros(channels), np.zeros(channels)
     block = max(1, _BLOCK_PIXELS // images[0].size)

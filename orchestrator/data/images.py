@@ -1,12 +1,51 @@
-"""The one decoded form that every source comes to."""
+"""The forms that data takes: as a source gives it, and decoded."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.runs.records import Audit
+
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
+SplitName = Literal["train", "test", "validation"]
+SPLITS: tuple[SplitName, ...] = get_args(SplitName)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some images of one split, not yet decoded."""
+
+    split: SplitName
+    images: NDArray[Any] | list[Any]
+    """Values (image, height, width, channel), or pictures, as a rule by their paths."""
+    labels: Sequence[str]
+    names: Sequence[str]
+    """How the user would find each image."""
+    groups: Sequence[str] | None = None
+
+    def taken(self, rows: Indices, split: SplitName) -> "Part":
+        def pick(items: Sequence[str]) -> list[str]:
+            return [items[row] for row in rows]
+
+        images = pick(self.images) if isinstance(self.images, list) else self.images[rows]
+        return Part(
+            split, images, pick(self.labels), pick(self.names), self.groups and pick(self.groups)
+        )
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a source holds."""
+
+    parts: list[Part]
+    classes: list[str] | None = None
+    """Their order, if the source has one."""
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -18,6 +57,25 @@ class Labelled:
 
 @dataclass(frozen=True)
 class Decoded:
+    """All splits in one pool."""
+
     classes: list[str]
-    train: Labelled
-    test: Labelled
+    pool: Labelled
+    splits: Indices
+    """Each image's place in `SPLITS`, or -1 if it is left out."""
+    groups: Indices
+    """Images with the same number must share a split."""
+    digest: str
+    audit: Audit | None
+    folder: Path
+    """Its entry in the cache."""
+
+    def rows(self, split: SplitName) -> Indices:
+        return np.flatnonzero(self.splits == SPLITS.index(split))
+
+    def names(self) -> list[str]:
+        return (self.folder / "names").read_text("utf-8", "replace").split("\0")
+
+
+def numbered(what: object, count: int) -> list[str]:
+    return [f"{what}[{index}]" for index in range(count)]

@@ -21,8 +21,26 @@ def shuffled(count: int, *key: int) -> Indices:
     return np.argsort(random_bits(count, *key))
 
 
-def stratified_split(labels: Indices, count: int, seed: int) -> tuple[Indices, Indices]:
-    """Returns the positions that stay, and `count` taken from the classes in proportion."""
+def stratified_split(
+    labels: Indices, count: int, seed: int, groups: Indices | None = None
+) -> tuple[Indices, Indices]:
+    """Returns the positions that stay, and about `count` taken from the classes in proportion.
+
+    Positions of one group go together, and count as the class of the first.
+    """
+    groups = np.arange(len(labels)) if groups is None else groups
+    _, firsts, members, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    order = _stratified_order(labels[firsts], seed)
+    # A group is taken if that brings the count closer.
+    ends = np.cumsum(sizes[order])
+    taken = order[: max(1, np.count_nonzero(ends - sizes[order] / 2 < count))]
+    is_taken = np.isin(members, taken)
+    return np.flatnonzero(~is_taken), np.flatnonzero(is_taken)
+
+
+def _stratified_order(labels: Indices, seed: int) -> Indices:
     order = shuffled(len(labels), seed)
     order = order[np.argsort(labels[order], kind="stable")]
     sizes = np.bincount(labels)
@@ -31,8 +49,7 @@ def stratified_split(labels: Indices, count: int, seed: int) -> tuple[Indices, I
     priority = (rank_in_class + 0.5) / sizes[sorted_labels]
     # Each class keeps its last image for as long as another class can give one.
     priority[rank_in_class == sizes[sorted_labels] - 1] += 1
-    order = order[np.argsort(priority, kind="stable")]
-    return np.sort(order[count:]), np.sort(order[:count])
+    return order[np.argsort(priority, kind="stable")]
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:

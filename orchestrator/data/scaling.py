@@ -11,9 +11,19 @@ from orchestrator.spec.data import Scaling
 class PixelScaler(nn.Module):
     offset: Tensor
     spread: Tensor
+    layout = torch.channels_last
 
-    def __init__(self, scaling: Scaling, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self,
+        scaling: Scaling,
+        mean: Sequence[float],
+        std: Sequence[float],
+        pretraining: tuple[Sequence[float], Sequence[float]] | None = None,
+    ) -> None:
+        """`pretraining` is the mean and deviation that a backbone was trained with."""
         super().__init__()
+        if scaling == "auto":
+            scaling, (mean, std) = "standardize", pretraining or (mean, std)
         offset = [0.0 if scaling == "unit" else each for each in mean]
         # A channel that never varies has nothing to standardise.
         spread = [each if scaling == "standardize" and each > 0 else 1.0 for each in std]
@@ -23,4 +33,4 @@ class PixelScaler(nn.Module):
     def forward(self, pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         # Always a copy: one channel's strides are ambiguous, yet they decide the kernels' layout.
         scaled = (pixels - self.offset).div_(self.spread)
-        return scaled.to(dtype, memory_format=torch.channels_last, copy=True)
+        return scaled.to(dtype, memory_format=self.layout, copy=True)

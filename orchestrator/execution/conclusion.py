@@ -1,24 +1,25 @@
 """After training: keep the model that was best on validation data, and test it once."""
 
+import math
+
 import torch
 
-from orchestrator.data.dataset import Split, load_dataset
+from orchestrator.data.dataset import Split, dataset_of
 from orchestrator.errors import RunError
 from orchestrator.inference.stored import StoredModel, store_model
-from orchestrator.runs.files import write_text
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Result
 from orchestrator.runs.results import best_trials, gather_result, spec_of_trial
 from orchestrator.runs.tensors import read_tensors
 from orchestrator.spec.tune import Pbt
-from orchestrator.spec.yaml_text import write_yaml
 from orchestrator.training.checkpoints import Checkpoint
 
 _TRIALS_FOR_IMPORTANCES = 12
 
 
-def conclude(folder: RunFolder, device: torch.device) -> Result:
-    spec, dataset = folder.spec, load_dataset(folder.spec.data)
+def conclude(folder: RunFolder) -> Result:
+    spec, dataset = folder.spec, dataset_of(folder)
+    device = torch.device(folder.manifest().attempts[-1].placement.device)
     if spec.has_trials:
         result = _keep_best_trials(folder, dataset.validation, device)
         result = result.model_copy(update={"importances": _importances(folder)})
@@ -40,19 +41,21 @@ def _keep_best_trials(folder: RunFolder, validation: Split, device: torch.device
         (spec_of_trial(spec, trial), read_tensors(folder.trial(trial.id).weights_file)[0])
         for trial in winners
     ]
-    write_text(folder.best_spec_file, write_yaml(members[0][0].to_document()))
-    alone = winners[0].history.validation
-    assert alone
-    for count in range(len(members), 1, -1):
-        store_model(folder, members[:count])
-        scores = StoredModel(folder, device).evaluate(validation)
+    folder.write_spec(members[0][0], folder.best_spec_file)
+    store_model(folder, members)
+    count, scores = len(members), winners[0].history.validation
+    assert scores
+    if count > 1:
         # Seeds are equals, but a search's weaker trials can drag its winner down.
-        if not spec.tune or scores.merit(spec.train.metric) >= alone.merit(spec.train.metric):
-            return gather_result(folder, "finished", count).model_copy(
-                update={"validation": scores}
-            )
-    store_model(folder, members[:1])
-    return gather_result(folder, "finished", 1)
+        least = scores.merit(spec.train.metric) if spec.tune else -math.inf
+        model = StoredModel(folder, device)
+        while (scores := model.evaluate(validation, count)).merit(
+            spec.train.metric
+        ) < least and count > 1:
+            count -= 1
+        if count < len(members):
+            store_model(folder, members[:count])
+    return gather_result(folder, "finished", count).model_copy(update={"validation": scores})
 
 
 def _importances(folder: RunFolder) -> dict[str, float] | None:

@@ -1,30 +1,36 @@
 """One model on several workers, with Ray Train."""
 
+import os
+import socket
 import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
 
-from orchestrator.errors import WORKER_DIED, OrchestratorError, WorkerLostError
+from orchestrator.errors import WORKER_DIED, OrchestratorError, RunError, WorkerLostError
 from orchestrator.execution.ray_internals import data_parallel_trainer, is_dead_worker
 from orchestrator.execution.session import restore_user_home, scratch_folder
+from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Placement
+from orchestrator.runs.records import Notice, Placement
 
 if TYPE_CHECKING:
     from orchestrator.training.team import Team
 
 Work = Callable[["Team"], None]
+_MOST_LOSSES_IN_AN_EPOCH = 6
 
 
 class _PeerGpus(Backend):
     share_cuda_visible_devices = True  # NCCL must see the other workers' GPUs.
 
 
-class _FileRendezvous(BackendConfig):
+class _OwnRendezvous(BackendConfig):
     """Leaves the process group to the workers.
 
     `TorchConfig` meets through a TCP store, which listens on every interface and queries DNS.
@@ -36,40 +42,60 @@ class _FileRendezvous(BackendConfig):
 
 
 def run_data_parallel(folder: RunFolder) -> None:
-    placement = folder.manifest().attempts[-1].placement
-    run_team(partial(_fit, folder), placement, placement.workers)
+    """Only a lost worker is tried again. Train's own retries would also repeat a user's mistake."""
+    placement, losses = folder.manifest().attempts[-1].placement, []
+    while True:
+        try:
+            return run_team(partial(_fit, folder), placement)
+        except WorkerLostError as error:
+            losses.append(epochs := len(folder.history().epochs))
+            if losses.count(epochs) == _MOST_LOSSES_IN_AN_EPOCH:
+                raise RunError(f"{error} ({losses.count(epochs)} times in one epoch)") from None
+            _record_restart(folder, epochs + 1)
 
 
-def run_team(work: Work, placement: Placement, workers: int) -> None:
+def run_team(work: Work, placement: Placement) -> None:
     """Calls `work` in every worker of a new Ray Train run."""
-    name, scratch = f"train-{uuid.uuid4().hex}", scratch_folder()
+    on_gpus, least = placement.device == "cuda", placement.least_workers
     trainer = data_parallel_trainer()(
         _join,
-        train_loop_config={"work": work, "placement": placement, "meet": scratch / f"{name}.meet"},
-        backend_config=_FileRendezvous(),
+        train_loop_config={"work": work, "placement": placement},
+        backend_config=_OwnRendezvous(),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=workers, use_gpu=placement.device == "cuda"
+            num_workers=(least, placement.team) if least else placement.team,  # type: ignore[arg-type]
+            use_gpu=on_gpus,
+            resources_per_worker={"GPU": 1} if on_gpus else {"CPU": placement.threads},
         ),
-        run_config=ray.train.RunConfig(name=name, storage_path=str(scratch)),
+        run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=str(scratch_folder())),
     )
     try:
         trainer.fit()
     except ray.train.WorkerGroupError as error:
         raise _first_cause(list(error.worker_failures.values())) from error
+    except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
+        # A worker died while the team was forming, or the controller did.
+        raise WorkerLostError(WORKER_DIED) from error
+
+
+def _record_restart(folder: RunFolder, epoch: int) -> None:
+    manifest = folder.manifest()
+    *earlier, last = manifest.attempts
+    attempts = [*earlier, last.model_copy(update={"restarts": last.restarts + 1})]
+    write_record(folder.manifest_file, manifest.model_copy(update={"attempts": attempts}))
+    text = f"A worker was lost in epoch {epoch}; going on from the last checkpoint"
+    write_record(folder.notice_file, Notice(text=text))
 
 
 def _first_cause(failures: list[Exception]) -> Exception:
     """When one worker fails, the others only see their connection break."""
-    for failure in failures:
-        if isinstance(failure, OrchestratorError):
-            return failure
-    broken = [each for each in failures if _is_lost_peer(each)]
-    return next((each for each in failures if each not in broken), WorkerLostError(WORKER_DIED))
+    causes = [each for each in failures if not _is_lost_peer(each)]
+    causes.sort(key=lambda each: not isinstance(each, OrchestratorError))
+    return causes[0] if causes else WorkerLostError(WORKER_DIED)
 
 
 def _is_lost_peer(error: Exception) -> bool:
     from_collective = "gloo" in str(error).lower() or type(error).__name__.startswith("Dist")
-    return from_collective or is_dead_worker(error)
+    return from_collective or is_dead_worker(error) or isinstance(error, ray.exceptions.RayError)
 
 
 def _join(config: dict[str, Any]) -> None:
@@ -88,9 +114,33 @@ def _join(config: dict[str, Any]) -> None:
 
         torch.cuda.set_device(device := get_device())
     team = Team(device, context.get_world_rank(), context.get_world_size())
-    backend = "nccl" if placement.device == "cuda" else "gloo"
-    dist.init_process_group(backend, config["meet"].as_uri(), rank=team.rank, world_size=team.size)
+    if team.size > 1:
+        store = _meet_over_tcp(team) if placement.is_cluster else _meet_in_a_file(team)
+        backend = "nccl" if placement.device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size)
     config["work"](team)
+
+
+def _meet_in_a_file(team: "Team") -> Any:
+    from torch.distributed import FileStore  # type: ignore[attr-defined]
+
+    return FileStore(broadcast_from_rank_zero(str(scratch_folder() / uuid.uuid4().hex)), team.size)
+
+
+def _meet_over_tcp(team: "Team") -> Any:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    address = ray.util.get_node_ip_address()
+    # Gloo would go by the host's name, which often resolves to loopback.
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.family == socket.AF_INET and each.address == address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    if team.leads:
+        store = TCPStore(address, 0, team.size, is_master=True, wait_for_workers=False)
+        broadcast_from_rank_zero((address, store.port))
+        return store
+    leader, port = broadcast_from_rank_zero((address, 0))
+    return TCPStore(leader, port, team.size)
 
 
 def _fit(folder: RunFolder, team: "Team") -> None:

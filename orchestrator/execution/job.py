@@ -9,14 +9,27 @@ from pathlib import Path
 
 from orchestrator.errors import explain
 from orchestrator.execution.ray_internals import start_without_dashboard
-from orchestrator.execution.session import FAILURE_FILE, end_session
+from orchestrator.execution.session import FAILURE_FILE, end_session, scratch_folder
+from orchestrator.locations import locate
 from orchestrator.runs.folder import RunFolder
 
 # Only small messages pass through Ray; the images are memory-mapped from the cache.
 _OBJECT_STORE_BYTES = 100 * 2**20
 
 
-def drive(folder: RunFolder, scratch: Path) -> None:
+def run_on_ray(folder: RunFolder) -> None:
+    """On whichever Ray this process has joined."""
+    if folder.spec.has_trials:
+        from orchestrator.execution.search.driver import run_search
+
+        run_search(folder)
+    else:
+        from orchestrator.execution.data_parallel import run_data_parallel
+
+        run_data_parallel(folder)
+
+
+def _drive(folder: RunFolder, scratch: Path) -> None:
     import ray
 
     placement = folder.manifest().attempts[-1].placement
@@ -31,14 +44,7 @@ def drive(folder: RunFolder, scratch: Path) -> None:
         include_dashboard=False,
         _temp_dir=str(scratch),
     )
-    if placement.runner == "ray_tune":
-        from orchestrator.execution.search.driver import run_search
-
-        run_search(folder, scratch)
-    else:
-        from orchestrator.execution.data_parallel import run_data_parallel
-
-        run_data_parallel(folder)
+    run_on_ray(folder)
 
 
 def _leave_with_parent(scratch: Path) -> None:
@@ -49,11 +55,11 @@ def _leave_with_parent(scratch: Path) -> None:
 
 
 def main() -> None:
-    run, scratch = map(Path, sys.argv[1:])
+    run, scratch = locate(sys.argv[1]), scratch_folder()
     threading.Thread(target=_leave_with_parent, args=[scratch], daemon=True).start()
     status = 0
     try:
-        drive(RunFolder.open(run), scratch)
+        _drive(RunFolder.open(run), scratch)
     except Exception as error:
         status = 1
         (scratch / FAILURE_FILE).write_text(explain(error), encoding="utf-8")

@@ -8,34 +8,43 @@ from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-
-from orchestrator.errors import InputError, OrchestratorError, RunError, explain
-from orchestrator.execution.conclusion import conclude
-from orchestrator.execution.private_ray import run_on_private_ray
-from orchestrator.runs.files import write_record
+from orchestrator.errors import InputError, OrchestratorError, RunError, WriteError, explain
+from orchestrator.execution.site import Site
+from orchestrator.runs.files import write_record, write_text
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Attempt, Manifest, Outline, Placement, Result, Span
 from orchestrator.runs.results import gather_result
-from orchestrator.spec.loading import Origin, load_spec
+from orchestrator.spec.loading import Origin
 from orchestrator.spec.root import Spec
-from orchestrator.spec.space import planned_trials
-from orchestrator.spec.tune import Pbt
-from orchestrator.training.checkpoints import Checkpoint
-from orchestrator.training.fit import fit
-from orchestrator.training.team import Team
 
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 
 
-def begin(folder: RunFolder, spec: Spec, outline: Outline, placement: Placement) -> None:
+def begin(
+    folder: RunFolder,
+    spec: Spec,
+    outline: Outline,
+    placement: Placement,
+    published: str | None = None,
+) -> None:
     folder.write_spec(spec)
     schedule = Span(first_epoch=1, last_epoch=spec.train.epochs)
-    manifest = Manifest(outline=outline, attempts=[_attempt(placement)], schedules=[schedule])
+    manifest = Manifest(
+        outline=outline,
+        attempts=[_attempt(placement)],
+        schedules=[schedule],
+        published_data=published,
+    )
     write_record(folder.manifest_file, manifest)
 
 
-def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: int | None) -> None:
+def reopen(
+    folder: RunFolder,
+    outline: Outline,
+    placement: Placement,
+    published: str | None,
+    epochs: int | None,
+) -> None:
     """Readies a run to go on. It changes nothing unless the run can."""
     manifest = folder.manifest()
     before, now = manifest.outline.data, outline.data
@@ -46,6 +55,8 @@ def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: in
     done = 0
     has_model = folder.card_file.exists() and not folder.spec.has_trials
     if folder.checkpoint_file.exists() or has_model:
+        from orchestrator.training.checkpoints import Checkpoint
+
         done = len(Checkpoint.load(folder.checkpoint_file).history.epochs)
     schedules = manifest.schedules
     has_finished = (stored := folder.stored_result()) and stored.status == "finished"
@@ -55,43 +66,23 @@ def reopen(folder: RunFolder, outline: Outline, placement: Placement, epochs: in
         begun = [span for span in schedules if span.first_epoch <= done]
         schedules = [*begun, Span(first_epoch=done + 1, last_epoch=epochs)]
     attempts = [*manifest.attempts, _attempt(placement)]
-    changes = {"attempts": attempts, "schedules": schedules}
+    data = before.model_copy(update={"cache_key": now.cache_key})
+    changes = {
+        "attempts": attempts,
+        "schedules": schedules,
+        "outline": manifest.outline.model_copy(update={"data": data}),
+        "published_data": published,
+    }
     write_record(folder.manifest_file, manifest.model_copy(update=changes))
     folder.result_file.unlink(missing_ok=True)
     folder.clear_transients()
 
 
-def with_more_trials(folder: RunFolder, trials: int) -> Spec:
-    """The run's spec, with this many trials in all as its only budget."""
-    spec, started = folder.spec, len(folder.trial_ids())
-    if not spec.has_trials:
-        raise InputError(f"{folder.path} is not a search; --epochs trains it longer")
-    if spec.tune and isinstance(spec.tune.scheduler, Pbt):
-        raise InputError("a population trains together, so trials cannot join it later")
-    if trials <= started:
-        raise InputError(f"--trials is the total, and {folder.path} has {started} already")
-    budget = {"tune.trials": trials, "tune.time": None, "tune.target": None}
-    more, _ = load_spec(folder.spec_file, budget if spec.tune else {"ensemble": trials})
-    if planned_trials(more) <= started:
-        raise InputError(f"every point of the grid has been tried in {folder.path}")
-    return more
-
-
-def widen(folder: RunFolder, spec: Spec) -> None:
-    write_record(folder.search_file, folder.search_state().model_copy(update={"ended_by": None}))
-    folder.write_spec(spec)
-
-
-def carry_out(folder: RunFolder, origin: Origin) -> Result:
+def carry_out(folder: RunFolder, origin: Origin, site: Site) -> Result:
     """Trains, keeps the best model, scores it once, and records how that ended."""
-    started, placement = time.monotonic(), folder.manifest().attempts[-1].placement
-    device = torch.device(placement.device)
+    started = time.monotonic()
     try:
-        if placement.runner == "process":
-            fit(folder, Team(device))
-        else:
-            run_on_private_ray(folder)
-        result = conclude(folder, device)
+        result = site.train_and_conclude(folder)
     except KeyboardInterrupt:
         result = gather_result(folder, "interrupted")
     except Exception as error:
@@ -123,7 +114,7 @@ def _attempt(placement: Placement) -> Attempt:
 
 def _report(error: Exception, folder: RunFolder) -> str:
     if not isinstance(error, OrchestratorError):
-        with suppress(OSError):
+        with suppress(OSError, WriteError):
             folder.logs.mkdir(exist_ok=True)
-            (folder.logs / "error.log").write_text(traceback.format_exc(), encoding="utf-8")
+            write_text(folder.logs / "error.log", traceback.format_exc())
     return explain(error)

@@ -13,8 +13,9 @@ _BYTES_PER_VALUE = 1
 
 
 def least_bytes(blueprint: Blueprint, images: int) -> int:
-    values = sum(math.prod(node.output) for node in blueprint.walk())
-    return blueprint.parameters * _BYTES_PER_PARAMETER + images * values * _BYTES_PER_VALUE
+    return (
+        blueprint.parameters * _BYTES_PER_PARAMETER + images * blueprint.values * _BYTES_PER_VALUE
+    )
 
 
 def images_per_pass(train: TrainSpec, train_count: int, workers: int) -> int:
@@ -27,5 +28,5 @@ def require_fit(blueprint: Blueprint, images: int, memory: int) -> None:
         return
     shortfall = f"needs at least {needed / 1e9:,.1f} GB, and a worker has {memory / 1e9:,.1f} GB"
     if least_bytes(blueprint, 1) > memory:
-        raise SpecError("model.layers", f"training this network {shortfall}")
+        raise SpecError(f"model.{blueprint.model.kind}", f"training this network {shortfall}")
     raise SpecError("train.batch_size", f"this batch {shortfall}; train.accumulate splits it")

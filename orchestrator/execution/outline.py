@@ -1,28 +1,31 @@
-"""What a spec comes to on its data, worked out without PyTorch or Ray."""
+"""What a spec comes to on its data. For a list of layers, this needs neither PyTorch nor Ray."""
 
 import math
 
-from orchestrator.data.dataset import load_dataset, summarise
+from orchestrator.data.cache import USUAL_SIDE, load_decoded
+from orchestrator.data.dataset import split_up, summarise
+from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.images import Decoded
 from orchestrator.data.sampling import batch_sizes
 from orchestrator.data.targets import class_weights
 from orchestrator.errors import SpecError
-from orchestrator.models.blueprint import Blueprint, draw_up
-from orchestrator.models.table import layer_rows
+from orchestrator.models.blueprint import Blueprint
+from orchestrator.models.drawing import draw_up
 from orchestrator.runs.records import DataSummary, Outline
 from orchestrator.spec.changes import spec_at
-from orchestrator.spec.model import BatchNorm
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import TrainSpec
 
 
-def outline(spec: Spec) -> Outline:
-    data = summarise(load_dataset(spec.data))
+def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> Decoded:
+    return load_decoded(spec.data, _largest_side(spec), on_progress)
+
+
+def outline(spec: Spec, decoded: Decoded) -> Outline:
+    data = summarise(split_up(decoded, spec.data), _largest_side(spec))
     blueprint = trainable_blueprint(spec, data)
     return Outline(
-        name=spec.name,
-        data=data,
-        layers=list(layer_rows(blueprint.nodes)),
-        parameters=blueprint.parameters,
+        name=spec.name, data=data, layers=blueprint.rows, parameters=blueprint.parameters
     )
 
 
@@ -36,20 +39,25 @@ def trainable_blueprint(
     return blueprint
 
 
+def _largest_side(spec: Spec) -> int:
+    if not spec.model.backbone or spec.data.size or spec.data.is_built_in:
+        return USUAL_SIDE
+    from orchestrator.models.foreign import backbone_side
+
+    return backbone_side(spec.model)
+
+
 def _check_norms(
     blueprint: Blueprint, train: TrainSpec, images: int, workers: int, device: str
 ) -> None:
     smallest_pass = min(batch_sizes(images, train.batch_size)) // train.accumulate
     # GPUs pool their statistics, but in mixed precision mismatch the exchange on an empty pass.
     sharing = workers if device == "cuda" else 1
-    for node in blueprint.walk():
-        needed = 2 if node.input[1:] in ((), (1, 1)) else int(sharing > 1)
-        if (
-            isinstance(node.layer, BatchNorm)
-            and smallest_pass < math.ceil(needed / sharing) * workers
-        ):
+    for norm in blueprint.norms:
+        needed = 2 if norm.is_flat else int(sharing > 1)
+        if smallest_pass < math.ceil(needed / sharing) * workers:
             raise SpecError(
-                node.path,
+                norm.path,
                 "batch norm needs at least two images in every pass, and one for each GPU; raise "
                 "train.batch_size, or lower train.accumulate or resources.workers",
             )

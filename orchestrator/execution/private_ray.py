@@ -6,7 +6,6 @@ imported. That also keeps its logs, signal handlers and daemons out of the calle
 
 import os
 import secrets
-import shutil
 import site
 import subprocess
 import sys
@@ -15,13 +14,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.data.cache import CACHE_VARIABLE, cache_root
-from orchestrator.errors import RunError
+from orchestrator.errors import RunError, WriteError
 from orchestrator.execution.session import (
     FAILURE_FILE,
+    RAY_SETTINGS,
     SCRATCH_VARIABLE,
     USER_HOME_VARIABLE,
     end_session,
 )
+from orchestrator.runs.files import write_copy
 from orchestrator.runs.folder import RunFolder
 
 _JOB = "orchestrator.execution.job"
@@ -31,26 +32,19 @@ _PRIVACY = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or `uv run` would upload the current folder.
+    "HF_HUB_OFFLINE": "1",  # Pretrained weights have been fetched by now.
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
-}
-_SPEED = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    # The run folder is the record, so Tune need not keep its own.
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
 }
 
 
 def run_on_private_ray(folder: RunFolder) -> None:
-    folder.logs.mkdir(exist_ok=True)
-    log_file = folder.logs / "job.log"
     # Not under TMPDIR, where the paths of Ray's sockets can pass the system's limit.
     with tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp") as name:
         scratch = Path(name)
-        command = [sys.executable, "-m", _JOB, str(folder.path.resolve()), name]
-        with log_file.open("ab") as log:
+        run = folder.path.resolve() if isinstance(folder.path, Path) else folder.path
+        command = [sys.executable, "-m", _JOB, str(run)]
+        with (scratch / "job.log").open("wb") as log:
             job = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,  # It closes when we die, however we die.
@@ -69,13 +63,15 @@ def run_on_private_ray(folder: RunFolder) -> None:
         if (scratch / FAILURE_FILE).exists():
             raise RunError((scratch / FAILURE_FILE).read_text(encoding="utf-8"))
     if job.returncode:
-        raise RunError(f"Ray's driver died with status {job.returncode}; see {log_file}")
+        raise RunError(f"Ray's driver died with status {job.returncode}; see {folder.logs}")
 
 
 def _environment(scratch: Path) -> dict[str, str]:
     # Ray asks the clouds' metadata services where it runs, even with usage statistics off,
     # unless its home holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    if (credentials := Path.home() / ".aws").is_dir():
+        (scratch / ".aws").symlink_to(credentials)  # The driver may have to reach S3.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
     # The job starts in another folder, and a checkout may not be installed.
     import_paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -84,7 +80,7 @@ def _environment(scratch: Path) -> dict[str, str]:
     return {
         **inherited,
         **_PRIVACY,
-        **_SPEED,
+        **RAY_SETTINGS,
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_COLOR_PREFIX": "0",
         "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
@@ -98,8 +94,12 @@ def _environment(scratch: Path) -> dict[str, str]:
 
 
 def _keep_logs(scratch: Path, folder: RunFolder) -> None:
-    with suppress(OSError):  # Losing logs must not fail a run.
-        (kept := folder.logs / "ray").mkdir(exist_ok=True)
+    """Those of the last attempt. Losing logs must not fail a run."""
+    with suppress(OSError, WriteError):
+        for stale in folder.logs.glob("ray/*"):
+            stale.unlink()
+        folder.logs.mkdir(exist_ok=True)
+        write_copy(scratch / "job.log", folder.logs / "job.log", durable=False)
         for log in (scratch / "session_latest" / "logs").rglob("*"):
             if log.is_file() and log.stat().st_size:
-                shutil.copy(log, kept / log.name)
+                write_copy(log, folder.logs / "ray" / log.name, durable=False)

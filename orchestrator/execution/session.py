@@ -1,4 +1,4 @@
-"""What the processes of a private Ray agree on. They form one POSIX session."""
+"""What the processes of one job on Ray agree on. On a private Ray they form one POSIX session."""
 
 import os
 import time
@@ -10,12 +10,20 @@ import psutil
 FAILURE_FILE = "failure.txt"
 USER_HOME_VARIABLE = "ORCHESTRATOR_USER_HOME"
 SCRATCH_VARIABLE = "ORCHESTRATOR_SCRATCH"
+RAY_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # The run folder is the record, so Tune need not keep its own.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+}
 _PATIENCE_SECONDS = 10
 
 
 def restore_user_home() -> None:
     """Ray's daemons get a private home, but training code must find the user's caches."""
-    os.environ["HOME"] = os.environ[USER_HOME_VARIABLE]
+    if home := os.environ.get(USER_HOME_VARIABLE):
+        os.environ["HOME"] = home
 
 
 def scratch_folder() -> Path:

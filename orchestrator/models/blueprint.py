@@ -1,31 +1,12 @@
-"""A layer list resolved against the data: every shape and parameter count, without PyTorch."""
+"""A model resolved against the data: all that is known of it before it is trained."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from orchestrator.errors import SpecError
-from orchestrator.models.shapes import output_shape
-from orchestrator.runs.records import Shape, format_shape
-from orchestrator.spec.model import (
-    Activation,
-    BatchNorm,
-    Conv,
-    Dense,
-    Dropout,
-    Flatten,
-    Layer,
-    ModelSpec,
-    Primitive,
-    Repeat,
-    Residual,
-    Weighted,
-)
-
-MAX_LAYERS = 2_000
-MAX_PARAMETERS = 2_000_000_000
-MAX_VALUES_PER_IMAGE = 1_000_000_000
+from orchestrator.runs.records import LayerRow, Shape
+from orchestrator.spec.model import BatchNorm, Conv, ModelSpec, Primitive, Residual, Weighted
 
 
 @dataclass(frozen=True)
@@ -57,138 +38,39 @@ class Node:
         return self.fan_in * math.prod(self.output) if isinstance(self.layer, Weighted) else 0
 
 
+class Norm(NamedTuple):
+    path: str
+    is_flat: bool
+    """Whether it has one value a channel, and so needs several images."""
+
+
 @dataclass(frozen=True)
 class Blueprint:
-    """A network that ends in one logit a class."""
+    """A network that ends in one logit a class. Its sizes are for one image's forward pass."""
 
     model: ModelSpec
-    nodes: list[Node]
+    shape: Shape
+    classes: int
+    nodes: list[Node] = field(default_factory=list)
+    """Only for a list of layers."""
+    rows: list[LayerRow] = field(default_factory=list)
+    parameters: int = 0
+    multiply_adds: int = 0
+    operations: int = 0
+    values: int = 0
+    """The outputs of all operations."""
+    widest: int = 0
+    """The most values between two operations."""
+    norms: list[Norm] = field(default_factory=list)
+    pretraining: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """The mean and deviation of the pixels that its weights were trained on."""
+    is_channels_last: bool = True
 
     def walk(self) -> Iterator[Node]:
-        return _walk(self.nodes)
-
-    @property
-    def parameters(self) -> int:
-        return sum(node.parameters for node in self.walk())
-
-    @property
-    def multiply_adds(self) -> int:
-        """For one image's forward pass."""
-        return sum(node.multiply_adds for node in self.walk())
-
-    @property
-    def widest(self) -> int:
-        """The most values that one image has between two layers."""
-        return max(math.prod(shape) for node in self.walk() for shape in (node.input, node.output))
+        return walk(self.nodes)
 
 
-def draw_up(model: ModelSpec, shape: Shape, classes: int) -> Blueprint:
-    nodes = _Resolver(classes).resolve(model.layers, "model.layers", shape)
-    if _activation(nodes[-1]) == "softmax" and len(nodes) > 1:
-        nodes.pop()  # The loss applies softmax; a second one would flatten the gradients.
-    blueprint = Blueprint(model, nodes)
-    _check_output(blueprint, classes)
-    _check_size(blueprint)
-    return blueprint
-
-
-class _Resolver:
-    def __init__(self, classes: int) -> None:
-        self.classes = classes
-        self.counts: Counter[str] = Counter()
-
-    def resolve(self, layers: Sequence[Layer], path: str, shape: Shape) -> list[Node]:
-        nodes: list[Node] = []
-        for index, layer in enumerate(layers):
-            here = f"{path}.{index}.{layer.kind}"
-            for _ in range(layer.times if isinstance(layer, Repeat) else 1):
-                if isinstance(layer, Repeat):
-                    nodes += self.resolve(layer.layers, f"{here}.layers", shape)
-                else:
-                    nodes += self._expand(layer, here, shape)
-                shape = nodes[-1].output
-        return nodes
-
-    def _expand(self, layer: Primitive | Residual, path: str, shape: Shape) -> list[Node]:
-        """One written layer may stand for several operations."""
-        steps: list[Primitive | Residual] = [layer]
-        if isinstance(layer, Weighted) and layer.batch_norm:
-            steps = [layer.model_copy(update={"bias": False}), BatchNorm()]
-        if isinstance(layer, Dense) and len(shape) > 1:
-            steps.insert(0, Flatten())
-        if isinstance(layer, Weighted | Residual) and layer.activation != "none":
-            steps.append(Activation(name=layer.activation))
-        nodes = []
-        for step in steps:
-            nodes.append(self._node(step, path, shape))
-            shape = nodes[-1].output
-        return nodes
-
-    def _node(self, layer: Primitive | Residual, path: str, shape: Shape) -> Node:
-        kind = layer.name if isinstance(layer, Activation) else layer.kind
-        self.counts[kind] += 1
-        if self.counts.total() > MAX_LAYERS:
-            raise SpecError(path, f"the network may have at most {MAX_LAYERS:,} operations")
-        name = f"{kind}{self.counts[kind]}"
-        if not isinstance(layer, Residual):
-            return Node(name, path, layer, shape, output_shape(layer, shape, self.classes, path))
-        branch = self.resolve(layer.layers, f"{path}.layers", shape)
-        shortcut = self._shortcut(branch, path, shape)
-        return Node(name, path, layer, shape, branch[-1].output, branch, shortcut)
-
-    def _shortcut(self, branch: list[Node], path: str, shape: Shape) -> list[Node]:
-        target = branch[-1].output
-        if target == shape:
-            return []
-        is_normalised = any(isinstance(node.layer, BatchNorm) for node in branch)
-        if len(shape) == len(target) == 1:
-            return self._expand(Dense(units=target[0], batch_norm=is_normalised), path, shape)
-        for stride in range(1, max(shape[1:], default=0) + 1):
-            if target[1:] == tuple(math.ceil(side / stride) for side in shape[1:]):
-                conv = Conv(filters=target[0], kernel=1, stride=stride, batch_norm=is_normalised)
-                return self._expand(conv, path, shape)
-        raise SpecError(
-            path,
-            f"cannot add its input, {format_shape(shape)}, to its output, "
-            f"{format_shape(target)}; use `padding: same` inside it",
-        )
-
-
-def _walk(nodes: list[Node]) -> Iterator[Node]:
+def walk(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
-        yield from _walk(node.branch + node.shortcut)
-
-
-def _activation(node: Node) -> str | None:
-    return node.layer.name if isinstance(node.layer, Activation) else None
-
-
-def _check_output(blueprint: Blueprint, classes: int) -> None:
-    for node in blueprint.walk():
-        if _activation(node) == "softmax":
-            raise SpecError(node.path, "softmax may only end the network")
-    last = blueprint.nodes[-1]
-    if last.output != (classes,):
-        raise SpecError(
-            last.path,
-            f"the network ends with shape {format_shape(last.output)}, but the data has "
-            f"{classes} classes; end it with `dense: classes`",
-        )
-    acting = [node for node in blueprint.nodes if not isinstance(node.layer, Dropout | Flatten)]
-    if acting and (name := _activation(acting[-1])):
-        raise SpecError(acting[-1].path, f"{name} would distort the class scores; leave it out")
-    if not any(isinstance(node.layer, Weighted) for node in blueprint.walk()):
-        raise SpecError("model.layers", "the network has no conv or dense layer to train")
-
-
-def _check_size(blueprint: Blueprint) -> None:
-    if blueprint.parameters > MAX_PARAMETERS:
-        raise SpecError(
-            max(blueprint.walk(), key=lambda node: node.parameters).path,
-            f"the network has {blueprint.parameters:,} parameters; the limit is {MAX_PARAMETERS:,}",
-        )
-    for node in blueprint.walk():
-        if math.prod(node.output) > MAX_VALUES_PER_IMAGE:
-            limit = f"the limit is {MAX_VALUES_PER_IMAGE:,} values"
-            raise SpecError(node.path, f"its output is {format_shape(node.output)}; {limit}")
+        yield from walk(node.branch + node.shortcut)

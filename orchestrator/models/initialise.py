@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.models.blueprint import Blueprint, Node
+from orchestrator.models.foreign import make_foreign
 from orchestrator.spec.model import Activation, BatchNorm, Init, Weighted
 
 _SATURATING = {"tanh", "sigmoid"}
@@ -15,6 +16,11 @@ _SATURATING = {"tanh", "sigmoid"}
 @torch.no_grad()
 def initialise(network: nn.Module, blueprint: Blueprint, seed: int) -> None:
     """Draws on the CPU, so that a seed gives the same weights on any device."""
+    if not blueprint.nodes:
+        pretrained = blueprint.pretraining is not None
+        fresh, _ = make_foreign(blueprint, seed, with_weights=pretrained)
+        network.load_state_dict(fresh.state_dict())
+        return
     generator = torch.Generator().manual_seed(seed)
     modules = {name.rpartition(".")[2]: module for name, module in network.named_modules()}
     for node, init in choose_inits(blueprint.nodes, blueprint.model.init):

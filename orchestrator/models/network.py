@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.models.blueprint import Blueprint, Node
+from orchestrator.models.foreign import make_foreign
 from orchestrator.spec.model import (
     Activation,
     BatchNorm,
@@ -62,6 +63,8 @@ class UnevenConv2d(nn.Conv2d):
 
 def build_network(blueprint: Blueprint, device: torch.device) -> nn.Module:
     """The network, laid out for speed. Its weights are yet to be initialised or loaded."""
+    if not blueprint.nodes:
+        return make_foreign(blueprint)[0].to(device)
     with torch.random.fork_rng(devices=[]):
         network = _sequence(blueprint.nodes)
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]

@@ -3,12 +3,16 @@
 import json
 import shlex
 import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from rich import box
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
+
+from orchestrator.errors import printable
 
 _LOG_WIDTH = 200
 _MOST_SETTING_LETTERS = 40
@@ -28,11 +32,19 @@ class TextConsole(Console):
         width = None if stream.isatty() else _LOG_WIDTH
         super().__init__(file=stream, markup=False, emoji=False, highlight=False, width=width)
 
-    def say(self, *parts: str | Text | tuple[str, str]) -> None:
-        """Prints one line, unbroken, so that paths and commands can be copied."""
-        self.print(Text.assemble(*parts), soft_wrap=True)
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
 
-    def show(self, table: Table) -> None:
+    def say(self, *parts: str | Text | tuple[str, str], wrap: bool = False) -> None:
+        """Prints one line, by default unbroken, so that paths and commands can be copied."""
+        line = Text.assemble(*parts)
+        line.plain = printable(line.plain)
+        self.print(line, soft_wrap=not wrap)
+
+    def note(self, text: str) -> None:
+        self.say(("Note: ", "yellow"), text)
+
+    def show(self, table: RenderableType) -> None:
         self.line()
         self.print(table)
         self.line()
@@ -45,10 +57,30 @@ class TextConsole(Console):
 def new_table(*headers: str) -> Table:
     """A header that starts with > is a column of numbers."""
     columns = (
-        Column(header.lstrip(">"), justify="right" if header[0] == ">" else "left", overflow="fold")
+        Column(
+            header.removeprefix(">"),
+            justify="right" if header[:1] == ">" else "left",
+            overflow="fold",
+        )
         for header in headers
     )
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def long_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Looks like `new_table`, which takes a millisecond for each row."""
+    lines = [
+        [header.removeprefix(">") for header in headers],
+        *([*map(printable, row)] for row in rows),
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def padded(text: str, header: str, width: int) -> str:
+        room = " " * (width - cell_len(text))
+        return room + text if header[:1] == ">" else text + room
+
+    first, *others = ("   ".join(map(padded, line, headers, widths)).rstrip() for line in lines)
+    return "\n".join([first, "─" * (sum(widths) + 3 * len(widths) - 3), *others])
 
 
 def status(name: str) -> Text:
@@ -80,6 +112,10 @@ def setting(value: Any) -> str:
     if len(text) <= _MOST_SETTING_LETTERS:
         return text
     return f"{text[: _MOST_SETTING_LETTERS - 9]}... #{zlib.crc32(text.encode()) % 0x10000:04x}"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
 
 
 def command(verb: str, path: object, *options: str) -> str:

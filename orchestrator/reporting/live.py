@@ -1,16 +1,17 @@
 """Shows a run as it goes, by watching its folder from a thread."""
 
+import io
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from rich.live import Live
 
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.plan import describe_placement, show_outline
-from orchestrator.reporting.views import SearchView, TrainingView
+from orchestrator.reporting.views import SearchView, TrainingView, bars
 from orchestrator.runs.folder import RunFolder
 
 _REFRESH_SECONDS = 0.25
@@ -18,17 +19,49 @@ _QUIET_SECONDS = 30
 
 
 @contextmanager
-def watching(folder: RunFolder, stream: TextIO) -> Iterator[None]:
+def decoding(stream: TextIO | None) -> Iterator[Callable[[str, int, int], None]]:
+    """A progress bar, which shows only once the work has taken a moment."""
+    console = TextConsole(stream or io.StringIO())
+    due = time.monotonic() + _REFRESH_SECONDS * (2 if console.is_interactive else 8)
+
+    def show(task: str, done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() < due:
+            return
+        text = f"{task}  {done:,} of {total:,}"
+        if console.is_interactive:
+            live.update(bars([(done / total, text)]), refresh=True)
+        else:
+            console.say(text)
+        due = time.monotonic() + (_REFRESH_SECONDS if console.is_interactive else _QUIET_SECONDS)
+
+    with _live(console) as live:
+        yield show
+
+
+def announcer(stream: TextIO | None) -> Callable[[str], None]:
+    return TextConsole(stream or io.StringIO()).say
+
+
+@contextmanager
+def watching(folder: RunFolder, stream: TextIO | None) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
     console, manifest = TextConsole(stream), folder.manifest()
     show_outline(console, manifest.outline)
-    console.say(describe_placement(manifest.attempts[-1].placement))
+    console.say(describe_placement(placement := manifest.attempts[-1].placement))
+    if placement.advice:
+        console.note(placement.advice)
     console.say("Run folder: ", str(folder.path))
     view = SearchView(folder) if folder.spec.has_trials else TrainingView(folder)
-    last_line = time.monotonic()
+    last_line, notice = time.monotonic(), ""
 
     def refresh() -> None:
-        nonlocal last_line
+        nonlocal last_line, notice
         lines = list(view.update())
+        if (news := folder.notice().text) not in ("", notice):
+            lines.append(notice := news)
         if console.is_interactive:
             live.update(view.picture(), refresh=True)
         elif not lines and time.monotonic() - last_line > _QUIET_SECONDS:
@@ -37,9 +70,13 @@ def watching(folder: RunFolder, stream: TextIO) -> Iterator[None]:
             console.say(line)
             last_line = time.monotonic()
 
-    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
-    with live, _repeating(refresh):
+    with _live(console) as live, _repeating(refresh):
         yield
+
+
+def _live(console: TextConsole) -> Live:
+    redirects = {"redirect_stdout": False, "redirect_stderr": console.is_interactive}
+    return Live(console=console, auto_refresh=False, transient=True, **redirects)  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -47,9 +84,13 @@ def _repeating(action: Callable[[], None]) -> Iterator[None]:
     """Calls `action` throughout the block, and once more at its end."""
     ended = threading.Event()
 
+    def attempt() -> None:
+        with suppress(OSError):  # A folder on another machine may be out of reach for a while.
+            action()
+
     def repeat() -> None:
         while not ended.wait(_REFRESH_SECONDS):
-            action()
+            attempt()
 
     thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
@@ -58,4 +99,4 @@ def _repeating(action: Callable[[], None]) -> Iterator[None]:
     finally:
         ended.set()
         thread.join()
-        action()
+        attempt()

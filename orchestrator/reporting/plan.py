@@ -1,9 +1,15 @@
 """What is about to run: the data, the layers, and where."""
 
+from collections.abc import Iterator
+
+from orchestrator.errors import some_of
 from orchestrator.reporting.console import TextConsole, counted, new_table
-from orchestrator.runs.records import DataSummary, Outline, Placement, format_shape
+from orchestrator.runs.records import Audit, DataSummary, Outline, Placement, format_shape
 
 _MOST_CLASSES_LISTED = 30
+_MOST_EXAMPLES = 5
+_IMBALANCED = 5
+_FLAT_PIXELS = 0.02
 
 
 def show_outline(console: TextConsole, outline: Outline) -> None:
@@ -18,12 +24,12 @@ def show_outline(console: TextConsole, outline: Outline) -> None:
     layers.add_row("Total", "", "", f"{outline.parameters:,}", style="bold")
     console.show(layers)
     for warning in data_warnings(data):
-        console.say(("Note: ", "yellow"), warning)
+        console.note(warning)
 
 
 def show_data(console: TextConsole, data: DataSummary) -> None:
-    mean, std = (", ".join(f"{each:.4f}" for each in values) for values in (data.mean, data.std))
-    console.say(f"Training pixels, from 0 to 1: mean {mean}; standard deviation {std}")
+    for line in filter(None, (describe_sizes(data), describe_pixels(data))):
+        console.say(line)
     classes = new_table("Class", *(f">{split.title()}" for split in data.class_counts))
     rows = list(zip(data.classes, *data.class_counts.values(), strict=True))
     for name, *counts in rows[:_MOST_CLASSES_LISTED]:
@@ -33,12 +39,65 @@ def show_data(console: TextConsole, data: DataSummary) -> None:
     console.show(classes)
 
 
-def data_warnings(data: DataSummary) -> list[str]:
-    return [
-        f"{absent} of the {len(counts)} classes have no {split} image."
-        for split, counts in data.class_counts.items()
-        if (absent := counts.count(0))
-    ]
+def describe_pixels(data: DataSummary) -> str:
+    mean, std = (", ".join(f"{each:.4f}" for each in values) for values in (data.mean, data.std))
+    return f"Training pixels, from 0 to 1: mean {mean}; standard deviation {std}"
+
+
+def describe_sizes(data: DataSummary) -> str | None:
+    if not (audit := data.audit):
+        return None
+    smallest, largest, now = map(format_shape, (audit.smallest, audit.largest, data.shape[1:]))
+    sizes = (
+        f"{audit.sizes:,} sizes, from {smallest} to {largest}"
+        if audit.sizes > 1
+        else f"the size {smallest}"
+    )
+    return f"The images have {sizes}" + (
+        "" if smallest == largest == now else f", and are used at {now}"
+    )
+
+
+def data_warnings(data: DataSummary) -> Iterator[str]:
+    for split, counts in data.class_counts.items():
+        if absent := [name for name, count in zip(data.classes, counts, strict=True) if not count]:
+            share = f"{len(absent)} of the {len(counts)} classes"
+            yield f"{share} have no {split} image: {some_of(absent)}."
+    sizes = sorted(
+        each for each in zip(data.class_counts["train"], data.classes, strict=True) if each[0]
+    )
+    (fewest, rarest), (most, commonest) = sizes[0], sizes[-1]
+    if most > _IMBALANCED * fewest:
+        yield (
+            f"The classes are imbalanced, from {fewest:,} training images ({rarest}) to {most:,} "
+            f"({commonest}). train.class_weights and train.metric can allow for that."
+        )
+    if max(data.std) < _FLAT_PIXELS:
+        yield "The pixels hardly vary. Do the images use only a small part of their range?"
+    if data.audit:
+        yield from _findings(data.audit)
+
+
+def _findings(audit: Audit) -> Iterator[str]:
+    listings = (
+        (audit.skipped, "picture", "skipped as unreadable", ": "),
+        (audit.leaks, "picture", "in more than one split, and kept only in the later one", " = "),
+        (audit.conflicts, "picture", "under more than one label", " = "),
+        (
+            audit.straddling,
+            "group",
+            "in more than one of the source's own splits, which flatters the scores",
+            ", ",
+        ),
+    )
+    for listed, noun, what, joint in listings:
+        if listed.count:
+            lines = [joint.join(each) for each in listed.examples[:_MOST_EXAMPLES]]
+            lines += ["and more, which check --json lists"] * (listed.count > len(lines))
+            yield "\n  ".join([f"{counted(listed.count, noun)} {what}:", *lines])
+    if audit.copies:
+        yield f"{counted(audit.copies, 'image')} found twice. Copies always share a split."
+    yield from audit.notes
 
 
 def describe_placement(placement: Placement) -> str:
@@ -50,9 +109,12 @@ def describe_placement(placement: Placement) -> str:
     at_once = f"{counted(placement.workers, 'trial')} at a time, {each_trial}"
     if placement.device == "cuda" and placement.trial_workers == 1:
         at_once = f"on {counted(placement.workers, 'GPU')}, with as many trials to each as pays"
+    team = counted(placement.workers, "worker")
+    team = f"{placement.least_workers} to {team}" if placement.least_workers else team
+    nodes = f"{counted(placement.nodes, 'node')}, " if placement.is_cluster else ""
     how = {
         "process": f"Training in this process, on {each}",
-        "ray_train": f"Training on Ray Train, with {placement.workers} workers of {each} each",
+        "ray_train": f"Training on Ray Train, with {team} of {each} each",
         "ray_tune": f"Training on Ray Tune, {at_once}",
     }
-    return f"{how[placement.runner]} ({placement.hardware}, {placement.precision})"
+    return f"{how[placement.runner]} ({nodes}{placement.hardware}, {placement.precision})"

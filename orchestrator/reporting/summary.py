@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 
-from rich.text import Text
-
-from orchestrator.reporting.console import TextConsole, command, counted, duration, percent, status
+from orchestrator.reporting.classes import describe_scores, show_classes
+from orchestrator.reporting.console import TextConsole, command, duration, status
+from orchestrator.reporting.curves import learning_curves
 from orchestrator.reporting.plan import describe_placement, show_outline
 from orchestrator.reporting.tables import describe_params, history_table, leaderboard, short_names
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Finding, Result, Scores, TrialSummary
+from orchestrator.runs.records import Finding, Result, TrialSummary
 from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import Pbt
@@ -23,18 +23,28 @@ def show_run(console: TextConsole, folder: RunFolder, result: Result) -> None:
     console.say(describe_placement(manifest.attempts[-1].placement))
     if result.history:
         console.show(history_table(result))
+    if len(result.history) > 1:
+        console.print(learning_curves(result.history, console.width))
+    if scores := result.test or result.validation:
+        show_classes(console, scores, result.classes, "test" if result.test else "validation")
     _show_outcome(console, folder, result)
     if result.error:
         console.say(("error: ", "red"), result.error)
-    _suggest(console, _next_commands(folder, result))
+    suggest(console, _next_commands(folder, result))
 
 
-def show_closing(console: TextConsole, folder: RunFolder, result: Result) -> None:
+def show_closing(
+    console: TextConsole, folder: RunFolder, result: Result, on_cluster: str | None = None
+) -> None:
+    """`on_cluster` is the command that resumes the run where it ran."""
     if not result.trials:
         console.line()
     _show_outcome(console, folder, result)
-    look = [command("show", folder.path)] if result.status == "finished" else []
-    _suggest(console, look + _next_commands(folder, result))
+    is_finished, further = result.status == "finished", _next_commands(folder, result)
+    look = [command(verb, folder.path) for verb in ("show", "report")] if is_finished else []
+    if on_cluster:
+        further = [on_cluster] if further and not is_finished else []
+    suggest(console, look + further)
 
 
 def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> None:
@@ -53,15 +63,15 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
             console.say("  Ensemble    trials ", ", ".join(map(str, result.members)))
         else:
             console.say(f"  Best model  {chosen}, by validation {metric}")
-        console.say("  Validation  ", *_scores(result.validation, result))
+        console.say("  Validation  ", *describe_scores(result.validation, result.metric))
     if result.test:
-        console.say("  Test        ", *_scores(result.test, result))
+        console.say("  Test        ", *describe_scores(result.test, result.metric))
     elif result.status == "finished":
         console.say("  Test        not scored, as data.test is false")
     for finding in result.diagnosis:
         _show_finding(console, finding)
     for note in result.notes:
-        console.say(("Note: ", "yellow"), note)
+        console.note(note)
 
 
 def _show_search(
@@ -91,18 +101,8 @@ def _show_search(
 def _show_finding(console: TextConsole, finding: Finding) -> None:
     place = f" ({finding.place})" if finding.place else ""
     console.line()
-    console.print(
-        Text.assemble(("Diagnosis: ", "red" if finding.is_fatal else "yellow"), finding.seen)
-    )
-    console.print(Text.assemble("Change ", (finding.path, "bold"), f"{place}: {finding.advice}"))
-
-
-def _scores(scores: Scores, result: Result) -> tuple[tuple[str, str], str]:
-    wrong = round(scores.count * (1 - scores.accuracy))
-    details = f"  {wrong:,} of {counted(scores.count, 'image')} wrong, loss {scores.loss:.4f}"
-    if result.metric == "balanced_accuracy":
-        details += f", balanced accuracy {percent(scores.balanced_accuracy)}"
-    return (percent(scores.accuracy), "bold"), details
+    console.say(("Diagnosis: ", "red" if finding.is_fatal else "yellow"), finding.seen, wrap=True)
+    console.say("Change ", (finding.path, "bold"), f"{place}: {finding.advice}", wrap=True)
 
 
 def _next_commands(folder: RunFolder, result: Result) -> list[str]:
@@ -134,7 +134,7 @@ def _next_commands(folder: RunFolder, result: Result) -> list[str]:
     return []
 
 
-def _suggest(console: TextConsole, commands: list[str]) -> None:
+def suggest(console: TextConsole, commands: list[str]) -> None:
     if commands:
         console.say("\nNext:")
     for line in commands:

@@ -1,17 +1,19 @@
 """Epochs, trials and runs as tables and lines."""
 
+import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 
-from orchestrator.reporting.console import duration, new_table, percent, setting, status
+from orchestrator.locations import Location
+from orchestrator.reporting.console import duration, long_table, new_table, percent, setting, status
 from orchestrator.runs.records import Epoch, Result, Trial
 from orchestrator.spec.train import Metric
 
 MOST_TRIALS_LISTED = 12
+_MOST_EPOCHS_LISTED = 30
 _MOST_REMARK_LETTERS = 48
 
 
@@ -28,7 +30,9 @@ def history_table(result: Result) -> Table:
     table = new_table(
         ">Epoch", ">Loss", ">Accuracy", ">Val loss", ">Val accuracy", ">Rate", ">Time"
     )
-    for epoch in result.history:
+    stride = math.ceil(len(result.history) / _MOST_EPOCHS_LISTED)
+    always = (1, result.best_epoch, len(result.history))
+    for epoch in (e for e in result.history if e.epoch % stride == 0 or e.epoch in always):
         table.add_row(
             str(epoch.epoch),
             f"{epoch.train_loss:.4f}",
@@ -68,14 +72,14 @@ def leaderboard(ranked: Sequence[Trial], metric: Metric, *, is_live: bool) -> Ta
             percent(best.val_accuracy if best else None),
             *(f"{abs(best.merit(metric)):.4f}" if best else "-" for _ in extra),
             *(setting(trial.params.get(path, "-")) for path in paths),
-            _remark(trial),
+            remark(trial),
         )
     if len(ranked) > MOST_TRIALS_LISTED:
         table.add_row("", f"and {len(ranked) - MOST_TRIALS_LISTED} more", style="dim")
     return table
 
 
-def _remark(trial: Trial) -> str:
+def remark(trial: Trial) -> str:
     own = "the spec's own values" if trial.is_own else None
     retried = f"tried {trial.retries + 1} times" if trial.retries else None
     why = textwrap.shorten(trial.error or trial.reason or "", _MOST_REMARK_LETTERS)
@@ -97,15 +101,16 @@ def short_names(paths: list[str]) -> list[str]:
     return [shorten(path) for path in paths]
 
 
-def runs_table(runs: Iterable[tuple[Path, Result]]) -> Table:
-    table = new_table("Run", "Status", ">Epochs", ">Validation", ">Test", "Started")
-    for path, result in runs:
-        table.add_row(
+def runs_table(runs: Iterable[tuple[Location, Result]]) -> str:
+    rows = (
+        (
             str(path),
-            status(result.status),
+            result.status,
             str(len(result.history)) if result.trials is None else f"{len(result.trials)} trials",
             percent(result.validation.accuracy if result.validation else None),
             percent(result.test.accuracy if result.test else None),
             f"{result.started.astimezone():%Y-%m-%d %H:%M}",
         )
-    return table
+        for path, result in runs
+    )
+    return long_table(("Run", "Status", ">Epochs", ">Validation", ">Test", "Started"), rows)

@@ -43,7 +43,7 @@ class TrainingView:
         return text
 
     def picture(self) -> RenderableType:
-        return _bars([(self._share_done() if self.progress else None, self.status())])
+        return bars([(self._share_done() if self.progress else None, self.status())])
 
     def _share_done(self) -> float:
         return self.progress.images / self.images if self.progress else 0
@@ -87,16 +87,16 @@ class SearchView:
 
     def picture(self) -> RenderableType:
         if not self.started:
-            return _bars([(None, self.status())])
-        bars = [(1 - 1 / (1 + self.state.seconds / max(self._seconds_left(), 1e-9)), self.status())]
+            return bars([(None, self.status())])
+        rows = [(1 - 1 / (1 + self.state.seconds / max(self._seconds_left(), 1e-9)), self.status())]
         for trial in self.running[:MOST_TRIALS_LISTED]:
             progress = self.folder.trial(trial.id).progress()
             if progress and progress.epoch > len(trial.history.epochs):
                 speed = f"{progress.images_per_second:,.0f} images/s"
                 text = f"Trial {trial.id}  epoch {progress.epoch}  {speed}"
-                bars.append((progress.images / self.images, text))
+                rows.append((progress.images / self.images, text))
         ranked = rank_trials([*self.leaders, *self.running], self.metric)[:MOST_TRIALS_LISTED]
-        return Group("", leaderboard(ranked, self.metric, is_live=True), "", _bars(bars))
+        return Group("", leaderboard(ranked, self.metric, is_live=True), "", bars(rows))
 
     def _seconds_left(self) -> float:
         tune, trials_left = self.folder.spec.tune, self.planned - self.ended
@@ -107,7 +107,7 @@ class SearchView:
         return min(by_time, each * trials_left / max(1, min(trials_left, self.state.at_once)))
 
 
-def _bars(rows: Sequence[tuple[float | None, str]]) -> Table:
+def bars(rows: Sequence[tuple[float | None, str]]) -> Table:
     """A share of None makes the bar pulse."""
     grid = Table.grid(padding=(0, 1))
     for share, text in rows:

@@ -1,25 +1,32 @@
 """Writing files so that a reader, or a crash, sees the old content or the new, never a part."""
 
-import fcntl
 import os
+import secrets
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.errors import InputError, WriteError
+from orchestrator.locations import Location, copy
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+def replacing(path: Location, *, durable: bool = True) -> Iterator[Path]:
     """Yields a draft to write, which takes the place of `path` once it is whole."""
-    draft = path.with_name(f".{path.name}.draft")
+    folder = path.parent if isinstance(path, Path) else Path(tempfile.gettempdir())
+    # Unique, as a worker that was given up for dead may still be writing.
+    draft = folder / f".{secrets.token_hex(6)}.draft"
     try:
         yield draft
+        if not isinstance(path, Path):
+            path.store.upload(draft, str(path.key))
+            return
         if durable:
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
@@ -27,19 +34,29 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     except OSError as error:
         raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
-def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+def write_text(path: Location, text: str, *, durable: bool = True) -> None:
     with replacing(path, durable=durable) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
-def write_record(path: Path, record: BaseModel, *, durable: bool = True) -> None:
+def write_record(path: Location, record: BaseModel, *, durable: bool = True) -> None:
     write_text(path, record.model_dump_json(indent=1) + "\n", durable=durable)
 
 
-def read_record(path: Path, kind: type[RecordT]) -> RecordT | None:
+def write_copy(source: Location, target: Location, *, durable: bool = True) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(source, Path) and not isinstance(target, Path):
+        target.store.upload(source, str(target.key))
+        return
+    with replacing(target, durable=durable) as draft:
+        copy(source, draft)
+
+
+def read_record(path: Location, kind: type[RecordT]) -> RecordT | None:
     """Returns None if the record has not been written."""
     try:
         return kind.model_validate_json(path.read_bytes())
@@ -49,14 +66,3 @@ def read_record(path: Path, kind: type[RecordT]) -> RecordT | None:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "its text"
         raise InputError(f"{path} is damaged: {where}: {first['msg']}") from None
-
-
-@contextmanager
-def locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """Holds a lock that the system releases however the process ends."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, operation)
-        yield
-    finally:
-        os.close(descriptor)

@@ -1,21 +1,22 @@
 """The layout of a run folder. Nothing in it names the folder, so it can be moved."""
 
-import fcntl
 import re
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import secrets
 from datetime import datetime
 from functools import cached_property
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.runs.files import locked, read_record, write_text
+from orchestrator.locations import Location, Remote, files_under, locate
+from orchestrator.runs.files import read_record, write_copy, write_record, write_text
+from orchestrator.runs.locks import LOCK_FILE, is_claimed
 from orchestrator.runs.records import (
     FORMAT,
     History,
     Manifest,
+    Notice,
     Progress,
     Record,
     Result,
@@ -24,11 +25,12 @@ from orchestrator.runs.records import (
     Trial,
 )
 from orchestrator.spec.loading import load_spec
+from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import write_yaml
 
 DEFAULT_PARENT = Path("runs")
-_CLAIM_SECONDS = 1.0
+TRANSIENTS = ("progress.json", "notice.json", ".*.draft", ".tmp??????")
 
 
 class _Stamp(Record):
@@ -36,7 +38,7 @@ class _Stamp(Record):
 
 
 class TrialFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.record_file = path / "trial.json"
         self.progress_file = path / "progress.json"
@@ -47,7 +49,7 @@ class TrialFolder:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.manifest_file = path / "run.json"
         self.spec_file = path / "spec.yaml"
@@ -59,10 +61,12 @@ class RunFolder:
         self.weights_file = path / "model.safetensors"
         self.card_file = path / "model.json"
         self.result_file = path / "result.json"
+        self.notice_file = path / "notice.json"
+        self.events = path / "tensorboard"
         self.logs = path / "logs"
 
     @classmethod
-    def open(cls, path: Path) -> "RunFolder":
+    def open(cls, path: Location) -> "RunFolder":
         folder = cls(path)
         stamp = read_record(folder.manifest_file, _Stamp)
         if stamp is None:
@@ -73,51 +77,55 @@ class RunFolder:
         return folder
 
     @classmethod
-    def create(cls, out: Path | None, name: str) -> "RunFolder":
-        """Makes `out`, or else a folder under runs/ that no other run has."""
+    def create(
+        cls, out: Location | None, name: str, parent: Location = DEFAULT_PARENT
+    ) -> "RunFolder":
+        """Makes `out`, or else a folder under `parent` that no other run has."""
         try:
             if out is None:
-                return cls(_make_fresh_folder(name))
+                return cls(_make_fresh_folder(name, parent))
             out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot make {error.filename}: {error.strerror}") from None
         return cls(out)
 
     def require_empty(self) -> None:
-        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+        if isinstance(self.path, Remote):
+            names = files_under(self.path)
+        elif self.path.is_dir():
+            names = [each.name for each in self.path.iterdir()]
+        else:
+            names = [self.path.name] if self.path.exists() else []
+        if set(names) - {LOCK_FILE}:
             advice = ", or resume it" if self.manifest_file.exists() else ""
             raise InputError(f"{self.path} is already in use; choose a new folder{advice}")
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Makes this process the run's only writer."""
-        # `is_running` holds the lock for an instant, so one refusal proves nothing.
-        deadline = time.monotonic() + _CLAIM_SECONDS
-        with ExitStack() as held:
-            while True:
-                try:
-                    held.enter_context(locked(self.path, fcntl.LOCK_EX | fcntl.LOCK_NB))
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise InputError(f"{self.path} is running in another process") from None
-                    time.sleep(0.05)
-            yield
-
     def is_running(self) -> bool:
-        try:
-            with locked(self.path, fcntl.LOCK_SH | fcntl.LOCK_NB):
-                return False
-        except BlockingIOError:
-            return True
+        return is_claimed(self.path)
 
     @cached_property
     def spec(self) -> Spec:
         return load_spec(self.spec_file)[0]
 
-    def write_spec(self, spec: Spec) -> None:
-        write_text(self.spec_file, write_yaml(spec.to_document()))
-        self.spec = spec
+    def write_spec(self, spec: Spec, file: Location | None = None) -> None:
+        """As spec.yaml unless told. The user's model file is copied in, if it is not there yet."""
+        document = spec.to_document()
+        if spec.model.module:
+            source, _, _ = spec.model.module.rpartition(":")
+            if not (own := self.path / "code" / PurePath(source).name).exists():
+                write_copy(locate(source), own)
+            document["model"]["module"] = self.relative(spec.model).module
+        write_text(file or self.spec_file, write_yaml(document))
+        vars(self).pop("spec", None)
+
+    def relative(self, model: ModelSpec) -> ModelSpec:
+        """The model as the folder's records name it."""
+        module = model.module and f"code/{PurePath(model.module).name}"
+        return model.model_copy(update={"module": module})
+
+    def anchored(self, model: ModelSpec) -> ModelSpec:
+        module = model.module and str(self.path / model.module)
+        return model.model_copy(update={"module": module})
 
     def manifest(self) -> Manifest:
         manifest = read_record(self.manifest_file, Manifest)
@@ -131,22 +139,28 @@ class RunFolder:
     def progress(self) -> Progress | None:
         return read_record(self.progress_file, Progress)
 
+    def notice(self) -> Notice:
+        return read_record(self.notice_file, Notice) or Notice()
+
     def search_state(self) -> SearchState:
         return read_record(self.search_file, SearchState) or SearchState()
+
+    def write_search_state(self, **changes: Any) -> None:
+        write_record(self.search_file, self.search_state().model_copy(update=changes))
 
     def stored_result(self) -> Result | None:
         return read_record(self.result_file, Result)
 
     def clear_transients(self) -> None:
         """Removes progress, and the drafts of writes that a kill cut short."""
-        for name in ("progress.json", ".*.draft", ".tmp??????"):
+        for name in TRANSIENTS:
             for file in (*self.path.glob(name), *self.path.glob(f"trials/*/{name}")):
                 file.unlink(missing_ok=True)
 
     def trial(self, trial_id: int) -> TrialFolder:
         return TrialFolder(self.path / "trials" / f"{trial_id:04}")
 
-    def trial_checkpoint(self, saved: Saved) -> Path:
+    def trial_checkpoint(self, saved: Saved) -> Location:
         return self.trial(saved.trial).path / f"epoch-{saved.epoch}.safetensors"
 
     def trial_ids(self) -> list[int]:
@@ -159,12 +173,17 @@ class RunFolder:
         return [trial for file in files if (trial := read_record(file, Trial))]
 
 
-def _make_fresh_folder(name: str) -> Path:
-    slug = re.sub(r"\W+", "-", name).strip("-")[:48] or "run"
-    stem = f"{slug}-{datetime.now():%Y%m%d-%H%M%S}"
-    DEFAULT_PARENT.mkdir(exist_ok=True)
+def fresh_name(name: str, *, salted: bool = False) -> str:
+    """With `salted`, it is new even where that cannot be checked."""
+    slug = re.sub(r"\W+", "-", name, flags=re.ASCII if salted else 0).strip("-")[:48] or "run"
+    return f"{slug}-{datetime.now():%Y%m%d-%H%M%S}" + (f"-{secrets.token_hex(2)}" if salted else "")
+
+
+def _make_fresh_folder(name: str, parent: Location) -> Location:
+    stem = fresh_name(name, salted=isinstance(parent, Remote))
+    parent.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
-        path = DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
+        path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
         try:
             path.mkdir()
             break

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from orchestrator.spec.data import Scaling, WrittenView
+from orchestrator.spec.data import Resize, Scaling, WrittenView
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.train import Metric, Precision
 
@@ -28,6 +28,30 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
+class Listed(Record):
+    count: int = 0
+    examples: list[list[str]] = []
+
+
+class Audit(Record):
+    """What was found in a user's own data."""
+
+    sizes: int
+    """How many different ones the images had, before they were resized."""
+    smallest: tuple[int, int]
+    largest: tuple[int, int]
+    copies: int
+    leaks: Listed
+    """Pictures that are in several of the source's splits, with a name from each."""
+    conflicts: Listed
+    """Pictures that have several labels."""
+    straddling: Listed
+    """Groups that are in several of the source's splits."""
+    skipped: Listed
+    """Unreadable pictures, each with the reason."""
+    notes: list[str]
+
+
 class DataSummary(Record):
     source: str
     digest: str
@@ -40,6 +64,9 @@ class DataSummary(Record):
     mean: list[float]
     std: list[float]
     """For each channel of the training split, with pixels from 0 to 1."""
+    cache_key: str | None = None
+    largest_side: int = 224
+    audit: Audit | None = None
 
     def count(self, split: str) -> int:
         return sum(self.class_counts[split])
@@ -70,9 +97,19 @@ class Placement(Record):
     workers: int
     """What trains at once: the workers of one run, or the trials of a search."""
     trial_workers: int = 1
+    least_workers: int | None = None
+    """For an elastic run, the fewest that it goes on with."""
+    nodes: int = 1
+    is_cluster: bool = False
+    advice: str | None = None
     threads: int
     memory: int
-    """Bytes, of the machine or of one GPU."""
+    """Bytes, of one machine or one GPU."""
+
+    @property
+    def team(self) -> int:
+        """The workers of one model."""
+        return self.trial_workers if self.runner == "ray_tune" else self.workers
 
 
 class Attempt(Record):
@@ -81,6 +118,8 @@ class Attempt(Record):
     started: datetime
     placement: Placement
     versions: dict[str, str]
+    restarts: int = 0
+    """How often a worker was lost, and training went on from the checkpoint."""
 
 
 class Span(Record):
@@ -95,6 +134,8 @@ class Manifest(Record):
     outline: Outline
     attempts: list[Attempt]
     schedules: list[Span]
+    published_data: str | None = None
+    """Where a cluster's nodes find the decoded data."""
 
 
 class Scores(Record):
@@ -185,6 +226,12 @@ class Progress(Record):
     images_per_second: float
 
 
+class Notice(Record):
+    """What a run is waiting for, or has just got over."""
+
+    text: str = ""
+
+
 class TrialSummary(Record):
     id: int
     status: Literal["running", "finished", "stopped", "failed", "interrupted"]
@@ -254,6 +301,7 @@ class ModelCard(Record):
     mean: list[float]
     std: list[float]
     test_augment: list[WrittenView]
+    resize: Resize = "stretch"
     members: list[Member]
     """The networks whose answers are averaged. Weights are named after their place here."""
 

@@ -28,6 +28,9 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
         notes = _notes(spec.train, manifest.schedules, history, status)
     else:
         notes = list(_search_notes(folder, trials, winners)) if status == "finished" else []
+    if restarts := sum(attempt.restarts for attempt in manifest.attempts):
+        times = "once" if restarts == 1 else f"{restarts} times"
+        notes.append(f"A worker was lost {times}; training went on from the last checkpoint.")
     return Result(
         name=spec.name,
         status=status,

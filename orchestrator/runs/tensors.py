@@ -1,19 +1,21 @@
 """Weights and checkpoints as safetensors files, so that loading one never runs code."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
 from orchestrator.errors import InputError
+from orchestrator.locations import Location, on_disk
 from orchestrator.runs.files import replacing
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[str, str]) -> None:
+def write_tensors(
+    path: Location, tensors: Mapping[str, "Tensor"], metadata: dict[str, str]
+) -> None:
     from safetensors.torch import save_file
 
     with replacing(path) as draft:
@@ -22,13 +24,14 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], metadata: dict[st
         except SafetensorError as error:
             raise OSError(str(error).rpartition("I/O error: ")[2]) from error
         # safetensors makes its files private, whatever the user's umask says.
-        draft.chmod(path.parent.stat().st_mode & 0o666)
+        if draft.parent == path.parent:
+            draft.chmod(draft.parent.stat().st_mode & 0o666)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, str]]:
+def read_tensors(path: Location) -> tuple[dict[str, "Tensor"], dict[str, str]]:
     """Returns the tensors and the file's metadata."""
     try:
-        with safe_open(path, "pt") as file:
+        with on_disk(path) as local, safe_open(local, "pt") as file:
             names = file.keys()
             return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (SafetensorError, OSError) as error:

@@ -34,8 +34,9 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 
 def suggest(word: object, names: Iterable[str]) -> str:
     names = list(names)
-    if nearest := difflib.get_close_matches(str(word).lower(), names, n=1):
-        return f"did you mean '{nearest[0]}'?"
+    spellings = {name.lower(): name for name in names}
+    if nearest := difflib.get_close_matches(str(word).lower(), spellings, n=1):
+        return f"did you mean '{spellings[nearest[0]]}'?"
     return f"choose from {', '.join(names)}" if names else "it takes no options"
 
 

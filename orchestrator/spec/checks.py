@@ -45,6 +45,8 @@ def _check_space(spec: Spec, tune: TuneSpec) -> None:
                 trial = trial_spec(spec, sample)
                 if (trial.train.metric, trial.train.precision) != shared:
                     raise InputError(_SEARCHABLE)
+                if trial.model.module not in (None, own.model.module):
+                    raise InputError("a run keeps one model.module; vary its model.args")
                 if isinstance(tune.scheduler, Pbt) and not can_hand_over(own, trial):
                     raise InputError(f"pbt copies weights, so it can vary only {CHANGEABLE}")
 

@@ -1,12 +1,22 @@
 """The `data` section and its augmentations."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from orchestrator.spec.base import Count, Keyed, Positive, Section, Share, Text, Whole, read_keyed
+from orchestrator.spec.base import (
+    Count,
+    Keyed,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Whole,
+    problem,
+    read_keyed,
+)
 
-SourceName = Literal[
+BuiltInName = Literal[
     "mnist",
     "fashion_mnist",
     "kmnist",
@@ -20,7 +30,14 @@ SourceName = Literal[
     "cifar100",
     "svhn",
 ]
-Scaling = Literal["unit", "center", "standardize"]
+OwnName = Literal["folder", "csv", "npz", "idx"]
+Resize = Literal["stretch", "crop", "pad"]
+Scaling = Literal["auto", "unit", "center", "standardize"]
+
+
+DATA_PATHS = ("path", "test_path", "picture_folder")
+MAX_SIDE = 4096
+Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
 class Translate(Keyed):
@@ -45,6 +62,24 @@ class Flip(Keyed):
     kind: Literal["flip"] = "flip"
     shorthand = "direction"
     direction: Literal["horizontal", "vertical"] = "horizontal"
+
+
+class Crop(Keyed):
+    """A random part of the image, enlarged to the whole."""
+
+    kind: Literal["crop"] = "crop"
+    shorthand = "area"
+    area: float = Field(default=0.35, gt=0, le=1, description="The smallest share that is kept.")
+    aspect: float = Field(default=4 / 3, ge=1, le=4, description="The most that it is stretched.")
+
+
+class Jitter(Keyed):
+    kind: Literal["jitter"] = "jitter"
+    shorthand = "strength"
+    strength: Share = Field(
+        default=0.2, description="The largest change of brightness, contrast and saturation."
+    )
+    hue: float = Field(default=0.0, ge=0, le=0.5, description="The largest turn; 0.5 is half way.")
 
 
 class Elastic(Keyed):
@@ -77,8 +112,8 @@ class Shift(Keyed):
     pixels: Count = Field(default=1, le=32)
 
 
-Warp = Translate | Rotate | Scale | Flip
-Augmentation = Warp | Elastic | Erase | Mix
+Warp = Translate | Rotate | Scale | Flip | Crop
+Augmentation = Warp | Elastic | Jitter | Erase | Mix
 WrittenAugmentation = Annotated[
     Augmentation,
     Field(discriminator="kind"),
@@ -92,9 +127,35 @@ WrittenView = Annotated[
 ]
 
 
+_ONLY_FOR = {
+    "test_path": get_args(OwnName),
+    "pixel_range": ("csv", "npz", "idx"),
+    "picture_folder": ("csv",),
+    **{f"{name}_column": ("csv",) for name in ("label", "path", "group", "split")},
+}
+
+
 class DataSpec(Section):
-    source: SourceName
-    path: Text | None = Field(default=None, description="A folder that holds the source's files.")
+    source: Literal[BuiltInName, OwnName]
+    path: Text | None = Field(default=None, description="The source's file or folder.")
+    test_path: Text | None = Field(default=None, description="More of the source, for testing.")
+    size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = Field(
+        default=None, description="A side, or [height, width]. Worked out unless given."
+    )
+    channels: Literal[1, 3] | None = None
+    resize: Resize = "stretch"
+    pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = Field(
+        default=None, description="In arrays, the values of black and white."
+    )
+    skip_unreadable: bool = False
+    label_column: Text | None = None
+    path_column: Text | None = None
+    group_column: Text | None = Field(default=None, description="Its rows share a split.")
+    split_column: Text | None = None
+    picture_folder: Text | None = Field(default=None, description="Where a CSV's paths start.")
+    test_share: float = Field(
+        default=0.1, gt=0, lt=1, description="Held out of data that comes without a test split."
+    )
     validation: float = Field(
         default=0.1, gt=0, lt=1, description="The share of the training images that is held out."
     )
@@ -107,8 +168,31 @@ class DataSpec(Section):
     test: bool = Field(
         default=True, description="Whether the final model is scored on the test set."
     )
-    scaling: Scaling = "standardize"
+    scaling: Scaling = Field(
+        default="auto", description="auto is a pretrained backbone's own, or else standardize."
+    )
     augment: list[WrittenAugmentation] = Field(default_factory=list)
     test_augment: list[WrittenView] = Field(
         default_factory=list, max_length=4, description="Views whose answers are averaged."
     )
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.source in get_args(BuiltInName)
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        if isinstance(self.size, int):
+            return self.size, self.size
+        return (self.size[0], self.size[1]) if self.size else None
+
+    @model_validator(mode="after")
+    def _options_suit_the_source(self) -> Self:
+        if not self.is_built_in and self.path is None:
+            raise problem(f"source: {self.source} needs a path", "source")
+        for key, sources in _ONLY_FOR.items():
+            if getattr(self, key) and self.source not in sources:
+                raise problem(f"is only for the sources {', '.join(sources)}", key)
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise problem("expected [black, white], with black below white", "pixel_range")
+        return self

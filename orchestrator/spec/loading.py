@@ -5,19 +5,22 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
+from orchestrator.locations import Location, Remote, locate, on_disk
 from orchestrator.spec.checks import check_variations
+from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.paths import assign
 from orchestrator.spec.problems import InvalidSpecError
 from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
 
-SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+SpecSource = str | os.PathLike[str] | Remote | Mapping[str, Any]
 
 _MOST_PROBLEMS = 4
+_PATHS = (*(f"data.{key}" for key in DATA_PATHS), "model.module")
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,12 @@ def load_spec(source: SpecSource, overrides: Mapping[str, Any] = {}) -> tuple[Sp
     if isinstance(source, Mapping):
         document, origin = _plain(dict(source)), Origin("spec", overridden=tuple(overrides))
     else:
-        document, lines = _read_file(_expanded(source))
-        origin = Origin(os.fspath(source), lines, tuple(overrides))
+        document, lines = _read_file(file := locate(source))
+        origin = Origin(str(file), lines, tuple(overrides))
     with origin.locating():
         for path, value in overrides.items():
             assign(document, path, _plain(value))
-        _anchor_data_path(document, Path())
+        _anchor_paths(document, Path())
         spec = Spec.from_document(document)
         check_variations(spec)
     return spec, origin
@@ -71,21 +74,21 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not (equals and path.strip()):
         raise InputError(f"--set takes PATH=VALUE, such as train.epochs=3; found '{text}'")
     path = path.strip()
-    if path in ("name", "data.path") and value != "null":
+    if path in ("name", *_PATHS) and value != "null":
         return path, value  # Text as typed: YAML would cut it at a # or read 007 as 7.
     return path, read_yaml(os.fsencode(value), f"--set {path}")[0]
 
 
-def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+def _read_file(path: Location) -> tuple[dict[str, Any], dict[str, int]]:
     try:
-        with path.open("rb") as file:
+        with on_disk(path) as local, local.open("rb") as file:
             document, lines = read_yaml(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
-        raise InputError(f"cannot read the spec {path}: {error.strerror}") from None
+        raise InputError(f"cannot read the spec {path}: {error.strerror or error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path}: a spec is a mapping with at least `data` and `model`")
-    _anchor_data_path(document, path.parent)
-    return {"name": path.stem[:100], **document}, lines
+    _anchor_paths(document, path.parent)
+    return {"name": PurePath(path.name).stem[:100], **document}, lines
 
 
 def _plain(value: Any) -> Any:
@@ -93,11 +96,19 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def _anchor_data_path(document: dict[str, Any], folder: Path) -> None:
-    data = document.get("data")
-    if isinstance(data, dict) and type(data.get("path")) in (str, int) and data["path"] != "":
-        data["path"] = str((folder / _expanded(str(data["path"]))).resolve())
+def _anchor_paths(document: dict[str, Any], folder: Location) -> None:
+    for section, key in (path.split(".") for path in _PATHS):
+        holder = document.get(section)
+        if isinstance(holder, dict) and type(holder.get(key)) in (str, int) and holder[key] != "":
+            # After a model's file comes the name of its class.
+            path, colon, name = (
+                str(holder[key]).rpartition(":") if key == "module" else (str(holder[key]), "", "")
+            )
+            holder[key] = f"{_anchored(path, folder)}{colon}{name}" if path else name
 
 
-def _expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises for an unknown user)
+def _anchored(path: str, folder: Location) -> Location:
+    place = locate(path)
+    if isinstance(place, Path) and not place.is_absolute():
+        place = folder / str(place)
+    return place.resolve() if isinstance(place, Path) else place

@@ -1,10 +1,18 @@
 """The `model` section and its layers."""
 
+import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
-from orchestrator.spec.base import Count, Keyed, Section, Share, Whole, problem, read_keyed
+from orchestrator.spec.base import Count, Keyed, Section, Share, Text, Whole, problem, read_keyed
+from orchestrator.spec.data import Side
 
 ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid", "softmax"]
 Init = Literal["auto", "he", "he_uniform", "glorot", "glorot_normal", "lecun", "pytorch"]
@@ -118,8 +126,47 @@ Layers = Annotated[
 ]
 
 
+_OPTIONS = {
+    "layers": ("init",),
+    "backbone": ("pretrained", "freeze_epochs", "input_size", "args"),
+    "module": ("args",),
+}
+
+
 class ModelSpec(Section):
-    layers: Layers
+    """One of `layers`, `backbone` and `module`."""
+
+    layers: Layers | None = None
     init: Init = Field(
         default="auto", description="auto suits each layer to the activation after it."
     )
+    backbone: Text | None = Field(default=None, description="A torchvision or timm classifier.")
+    pretrained: bool = True
+    freeze_epochs: Whole = Field(default=0, description="At first, only the head is trained.")
+    input_size: Side | None = Field(default=None, description="Defaults to the backbone's own.")
+    module: Text | None = Field(default=None, description="Your own nn.Module: file.py:Class.")
+    args: dict[str, Any] = Field(default={}, description="For the module's or backbone's maker.")
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _OPTIONS if getattr(self, kind))
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        kinds = [kind for kind in _OPTIONS if getattr(self, kind)]
+        if len(kinds) != 1:
+            found = f", not {' and '.join(kinds)}" if kinds else ""
+            raise problem(f"needs one of layers, backbone and module{found}")
+        for key, field in type(self).model_fields.items():
+            if key not in (self.kind, *_OPTIONS[self.kind]) and getattr(self, key) != field.default:
+                raise problem(f"is not an option of a model with {self.kind}", key)
+        if self.module and not re.fullmatch(r"(?s).+\.py:\w+", self.module):
+            raise problem("expected a file and a class, such as my_nets.py:Net", "module")
+        if self.freeze_epochs and not self.pretrained:
+            raise problem("would freeze random weights, as pretrained is false", "freeze_epochs")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _only_its_own_options(self, dump: SerializerFunctionWrapHandler) -> Any:
+        own = (self.kind, *_OPTIONS[self.kind])
+        return {key: value for key, value in dump(self).items() if key in own}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
+from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, look_up
 from orchestrator.spec.root import VARIANTS, Spec, is_within
 from orchestrator.spec.tune import MAX_TRIALS, Choice, Pbt, TuneSpec
@@ -53,6 +54,15 @@ def own_sample(spec: Spec, tune: TuneSpec) -> Sample:
             sample[path] = look_up(document, path, bare=is_bare)
             sample[path] = next((each for each in options if is_own(path, each)), sample[path])
     return sample
+
+
+def searched_models(spec: Spec) -> list[ModelSpec]:
+    """The spec's own model, and each that one choice of its search gives."""
+    models = [spec.model]
+    for path, distribution in spec.tune.space.items() if spec.tune else ():
+        if isinstance(distribution, Choice) and is_within(path, ("model", "vars")):
+            models += [trial_spec(spec, {path: each}).model for each in distribution.values]
+    return models
 
 
 def lies_in_space(sample: Sample, tune: TuneSpec) -> bool:

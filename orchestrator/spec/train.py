@@ -126,6 +126,19 @@ class TrainSpec(Section):
         return self
 
 
+class WorkerRange(Section):
+    """As many workers as there are, between these."""
+
+    min: Count
+    max: Count
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        if self.min > self.max:
+            raise problem("is above max", "min")
+        return self
+
+
 class ResourcesSpec(Section):
-    workers: Literal["auto"] | Count = "auto"
+    workers: Literal["auto"] | Count | WorkerRange = "auto"
     device: Literal["auto", "cpu", "gpu"] = "auto"

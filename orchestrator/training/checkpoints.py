@@ -2,16 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from orchestrator.errors import InputError
-from orchestrator.runs.records import History
+from orchestrator.locations import Location
+from orchestrator.runs.records import History, Record
 from orchestrator.runs.tensors import read_tensors, write_tensors
+from orchestrator.training.step import Tally
 
 Tensors = dict[str, Tensor]
+
+
+class Position(Record):
+    """How far into the epoch after its history a run is."""
+
+    steps: int = 0
+    tally: Tally = Tally()
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -20,18 +29,26 @@ class Checkpoint:
     weights: Tensors
     best_weights: Tensors
     optimizer: Tensors
+    position: Position
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Location) -> None:
         parts = {"weights": self.weights, "optimizer": self.optimizer}
         if self.best_weights is not self.weights:
             parts["best"] = self.best_weights
         tensors = {
             f"{part}/{name}": each for part, named in parts.items() for name, each in named.items()
         }
-        write_tensors(path, tensors, {"history": self.history.model_dump_json()})
+        write_tensors(
+            path,
+            tensors,
+            {
+                "history": self.history.model_dump_json(),
+                "position": self.position.model_dump_json(),
+            },
+        )
 
     @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
+    def load(cls, path: Location) -> "Checkpoint":
         tensors, metadata = read_tensors(path)
         if "history" not in metadata:
             raise InputError(f"{path} is not a checkpoint")
@@ -40,7 +57,9 @@ class Checkpoint:
             part, _, name = key.partition("/")
             parts[part][name] = tensor
         history = History.model_validate_json(metadata["history"])
-        return cls(history, parts["weights"], parts["best"] or parts["weights"], parts["optimizer"])
+        position = Position.model_validate_json(metadata.get("position", "{}"))
+        best = parts["best"] or parts["weights"]
+        return cls(history, parts["weights"], best, parts["optimizer"], position)
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:

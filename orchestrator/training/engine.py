@@ -1,7 +1,8 @@
 """The one training engine. A local run, a Train worker and a Tune trial all step it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import torch
 
@@ -11,8 +12,9 @@ from orchestrator.data.sampling import random_bits
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.data.targets import target_table
 from orchestrator.errors import CannotLearnError, InputError
-from orchestrator.models.blueprint import draw_up
 from orchestrator.models.classifier import Classifier
+from orchestrator.models.drawing import draw_up
+from orchestrator.models.foreign import freeze_all_but_head
 from orchestrator.models.initialise import initialise
 from orchestrator.models.network import build_network
 from orchestrator.runs.records import DataSummary, Epoch, Finding, History, Scores, Span
@@ -20,7 +22,7 @@ from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import Precision
 from orchestrator.training.averaging import WeightAverage, ramped
-from orchestrator.training.checkpoints import Checkpoint, Tensors, snapshot
+from orchestrator.training.checkpoints import Checkpoint, Position, Tensors, snapshot
 from orchestrator.training.evaluation import score
 from orchestrator.training.findings import Explainer
 from orchestrator.training.graphs import GraphedStep
@@ -48,37 +50,49 @@ class Engine:
         team: Team,
         precision: Precision,
         span: Span | None = None,
+        start: Checkpoint | None = None,
     ) -> None:
         keep_freed_memory()
         self.plan, self.data, self.team, self.dtype = spec, data, team, DTYPES[precision]
         self.span = span or Span(first_epoch=1, last_epoch=spec.train.epochs)
-        self.history = History()
-        self.best_weights: Tensors = {}
         self.train_feed = Feed(dataset.train, team.device, team.rank, team.size)
         self.validation_feed = Feed(dataset.validation, team.device, team.rank, team.size)
-        self._assemble(spec)
+        self._assemble(start)
 
-    def _assemble(self, spec: Spec) -> None:
-        """Builds all that depends on values which `changes` may set anew."""
-        train, data, team, dtype = spec.train, self.data, self.team, self.dtype
-        self.spec, device = spec, team.device
-        self.timetable = Timetable(train, self.span, len(self.train_feed.split))
-        scaler = PixelScaler(spec.data.scaling, data.mean, data.std).to(device)
-        targets = torch.from_numpy(target_table(train, data)).to(device)
-        self.preparation = Preparation(train.batch_size, spec.data.augment, scaler, dtype, targets)
+    def _assemble(self, start: Checkpoint | None) -> None:
+        """Builds all that may differ from one epoch to the next."""
+        self.history, self.position = (
+            (start.history, start.position) if start else (History(), Position())
+        )
+        self.best_weights: Tensors = snapshot(start.best_weights) if start else {}
+        self.spec, self.is_frozen = self._setting(len(self.history.epochs) + 1)
+        spec, data, team, device = self.spec, self.data, self.team, self.team.device
+        self.timetable = Timetable(spec.train, self.span, len(self.train_feed.split))
 
         self.blueprint = draw_up(spec.model, data.shape, len(data.classes))
         self.network = team.synchronise_norms(build_network(self.blueprint, device))
-        initialise(self.network, self.blueprint, spec.seed)
-        self.average = WeightAverage(self.network) if train.weight_averaging else None
+        if start is None:
+            initialise(self.network, self.blueprint, spec.seed)
+        if self.is_frozen:
+            freeze_all_but_head(self.network, self.blueprint.classes)
+        self.average = WeightAverage(self.network) if spec.train.weight_averaging else None
         self.kept_network = self.average.network if self.average else self.network
+
+        scaler = PixelScaler(spec.data.scaling, data.mean, data.std, self.blueprint.pretraining)
+        targets = torch.from_numpy(target_table(spec.train, data)).to(device)
+        self.preparation = Preparation(
+            spec.train.batch_size, spec.data.augment, scaler.to(device), self.dtype, targets
+        )
         self.classifier = Classifier([(scaler, self.kept_network)], spec.data.test_augment)
 
-        self.step = TrainStep(self.network, train, dtype, team)
-        is_graphed = device.type == "cuda" and team.size == 1
+        self.step = TrainStep(self.network, spec, self.dtype, team)
+        # A graph would freeze whatever the user's own Python decides at each step.
+        is_graphed = device.type == "cuda" and team.size == 1 and not spec.model.module
         self.run_step: Callable[[Batch], None] = GraphedStep(self.step) if is_graphed else self.step
         probe = Probe(self.network, self.blueprint, spec.seed, self.train_feed, scaler, team)
         self.monitor = Monitor(probe, Explainer(spec, self.blueprint, data), data, self.timetable)
+        if start:
+            self._load(start)
 
     @property
     def is_done(self) -> bool:
@@ -89,28 +103,39 @@ class Engine:
         """Whether the last epoch is the best so far."""
         return self.history.best_epoch == len(self.history.epochs)
 
-    def run_epoch(self, on_step: OnStep = lambda epoch, images: None) -> None:
-        """Trains one epoch, validates, and keeps the weights if they are the best so far."""
-        started, number = time.perf_counter(), len(self.history.epochs) + 1
-        if self.plan.changes and (spec := spec_at(self.plan, number)) != self.spec:
-            checkpoint = self.checkpoint()
-            self._assemble(spec)
-            self.restore(checkpoint)
+    def run_epoch(
+        self,
+        on_step: OnStep = lambda epoch, images: None,
+        on_tally: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Trains one epoch, validates, and keeps the weights if they are the best so far.
+
+        Inside an epoch, a checkpoint can be taken only from `on_tally`.
+        """
+        started, number = time.perf_counter() - self.position.seconds, len(self.history.epochs) + 1
+        if self._setting(number) != (self.spec, self.is_frozen):
+            self._assemble(self.checkpoint())
         rates = self.timetable.rates(number)
-        tally = self._train(number, rates, on_step)
+        for steps, tally in self._train(number, rates, on_step):
+            self.position = Position(
+                steps=steps, tally=tally, seconds=time.perf_counter() - started
+            )
+            if steps < len(rates):
+                on_tally()
         validation = self.validate()
         self._note(self.monitor.after_validation(validation, number))
         epoch = Epoch(
             epoch=number,
             seconds=time.perf_counter() - started,
             lr=rates[-1],
-            train_loss=tally.loss,
-            train_accuracy=tally.accuracy,
+            train_loss=self.position.tally.loss,
+            train_accuracy=self.position.tally.accuracy,
             val_loss=validation.loss,
             val_accuracy=validation.accuracy,
             val_balanced_accuracy=validation.balanced_accuracy,
         )
         self.history = self.history.extended(epoch, validation, self.spec.train.metric)
+        self.position = Position()
         if isinstance(self.run_step, GraphedStep):
             self.history = self.history.model_copy(update={"uncaptured": self.run_step.refusal})
         if self.improved:
@@ -124,43 +149,51 @@ class Engine:
         return score(self.classifier, self.blueprint, self.validation_feed, self.team)
 
     def checkpoint(self) -> Checkpoint:
-        is_best = self.improved and not self.average
+        is_best = self.improved and not self.average and not self.position.steps
         weights = self.best_weights if is_best else snapshot(self.network.state_dict())
-        return Checkpoint(self.history, weights, self.best_weights, snapshot(self._state()))
+        state = snapshot(self._state())
+        return Checkpoint(self.history, weights, self.best_weights, state, self.position)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def _setting(self, epoch: int) -> tuple[Spec, bool]:
+        """The values that hold in an epoch, and whether all but the head is frozen."""
+        return spec_at(self.plan, epoch), epoch <= self.plan.model.freeze_epochs
+
+    def _load(self, checkpoint: Checkpoint) -> None:
         try:
             self.network.load_state_dict(checkpoint.weights)
             for name, tensor in self._state().items():
                 tensor.copy_(checkpoint.optimizer[name])
         except (RuntimeError, KeyError):
             raise InputError("the checkpoint does not fit spec.yaml; was that edited?") from None
-        self.history, self.best_weights = checkpoint.history, snapshot(checkpoint.best_weights)
         self.monitor.take_up(self.history)
 
     def _state(self) -> Tensors:
         averaged = self.average.state if self.average else {}
         return self.step.state | {f"{name}.average": each for name, each in averaged.items()}
 
-    def _train(self, epoch: int, rates: list[float], on_step: OnStep) -> Tally:
+    def _train(
+        self, epoch: int, rates: list[float], on_step: OnStep
+    ) -> Iterator[tuple[int, Tally]]:
+        """Every so many steps, yields the epoch's steps and its tally so far."""
         key, steps_before = (self.spec.seed, epoch), (epoch - 1) * len(rates)
-        batches = self.train_feed.shuffled(self.preparation, key)
-        self.network.train()
-        whole, images = Tally(), 0
-        # Dropout is seeded by the epoch too, so a checkpoint needs no generator's state.
-        dropout_seed = int(random_bits(1, *key, _DROPOUT, self.team.rank)[0])
-        with seeded(self.team.device, dropout_seed), exact_kernels(tuned=True):
-            for done, (batch, rate) in enumerate(zip(batches, rates, strict=True), start=1):
-                self.step.optimizer.lr.fill_(rate)
-                self.run_step(batch)
-                if self.average and (decay := self.spec.train.weight_averaging):
-                    self.average.update(ramped(decay, steps_before + done))
-                images += batch.total
-                on_step(epoch, images)
-                if done % _STEPS_BETWEEN_TALLIES == 0 or done == len(rates):
-                    whole += (recent := self.step.take_tally(images - whole.images))
-                    self._note(self.monitor.watch(recent, epoch, steps_before + done))
-        return whole
+        done, whole = self.position.steps, self.position.tally
+        batches, images = self.train_feed.shuffled(self.preparation, key, skip=done), whole.images
+        # A frozen backbone keeps its batch-norm statistics too.
+        self.network.train(not self.is_frozen)
+        while done < len(rates):
+            # Dropout is seeded by the place in the run, so a checkpoint needs no generator's state.
+            seeds = random_bits(done + 1, *key, _DROPOUT, self.team.rank)
+            with seeded(self.team.device, int(seeds[done])), exact_kernels(tuned=True):
+                for batch in islice(batches, _STEPS_BETWEEN_TALLIES):
+                    self.step.optimizer.lr.fill_(rates[done])
+                    self.run_step(batch)
+                    done, images = done + 1, images + batch.total
+                    if self.average and (decay := self.spec.train.weight_averaging):
+                        self.average.update(ramped(decay, steps_before + done))
+                    on_step(epoch, images)
+            whole += (recent := self.step.take_tally(images - whole.images))
+            self._note(self.monitor.watch(recent, epoch, steps_before + done))
+            yield done, whole
 
     def _note(self, finding: Finding | None) -> None:
         if finding is None:

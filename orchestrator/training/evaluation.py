@@ -1,7 +1,10 @@
 """Exact scores, always computed in fp32."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from orchestrator.data.feed import Feed
 from orchestrator.models.blueprint import Blueprint
@@ -15,15 +18,24 @@ _BATCH_VALUES = {"cpu": 1 << 22, "cuda": 1 << 26}
 _MOST_IMAGES = 8192
 
 
-@torch.no_grad()
+def evaluation_batch(blueprint: Blueprint, device: torch.device) -> int:
+    return min(max(_BATCH_VALUES[device.type] // blueprint.widest, 1), _MOST_IMAGES)
+
+
 def score(classifier: Classifier, blueprint: Blueprint, feed: Feed, team: Team) -> Scores:
-    (classes,) = blueprint.nodes[-1].output
-    batch_size = min(max(_BATCH_VALUES[team.device.type] // blueprint.widest, 1), _MOST_IMAGES)
+    batches = feed.in_order(evaluation_batch(blueprint, team.device))
+    return score_batches(classifier, blueprint.classes, batches, team)
+
+
+@torch.no_grad()
+def score_batches(
+    classifier: Classifier, classes: int, batches: Iterable[tuple[Tensor, Tensor]], team: Team
+) -> Scores:
     loss = torch.zeros((), dtype=torch.float64, device=team.device)
     cells = torch.zeros(classes * classes, dtype=torch.int64, device=team.device)
     classifier.eval()
     with exact_kernels(tuned=False):
-        for pixels, labels in feed.in_order(batch_size):
+        for pixels, labels in batches:
             log_probs = classifier(pixels)
             loss += F.nll_loss(log_probs, labels, reduction="none").sum(dtype=torch.float64)
             cells.index_add_(0, labels * classes + log_probs.argmax(dim=1), torch.ones_like(labels))

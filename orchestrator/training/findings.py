@@ -94,6 +94,8 @@ class Explainer:
     def _layer_before(self, name: str) -> str:
         """The nearest layer with weights, which is the one that a user would look for."""
         nodes = self.blueprint.nodes
+        if not nodes:
+            return f"the {self.spec.model.kind}"
         index = [node.name for node in nodes].index(name)
         weighted = (n.name for n in nodes[index::-1] if isinstance(n.layer, Weighted) or n.branch)
         return next(weighted, name)
@@ -116,7 +118,10 @@ class Explainer:
         for path, init in chosen:
             if init not in (None, "auto", "he", "he_uniform"):
                 return path, f"{init} starts the weights too small for this depth; use auto."
-        return "model.layers", "add batch norm or residual blocks, or use fewer layers."
+        return (
+            f"model.{self.spec.model.kind}",
+            "add batch norm or residual blocks, or use fewer layers.",
+        )
 
 
 def overfitting(history: History, spec: Spec, step: int) -> Finding | None:

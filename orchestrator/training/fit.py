@@ -1,52 +1,58 @@
 """Trains a run folder's model to the end, from its checkpoint if it has one."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 
-from orchestrator.data.dataset import load_dataset
+from orchestrator.data.dataset import dataset_of
 from orchestrator.errors import CannotLearnError
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.engine import Engine
 from orchestrator.training.progress import ProgressWriter
+from orchestrator.training.saver import Saver
 from orchestrator.training.team import Team
+
+_SECONDS_BETWEEN_SAVES = 60
 
 
 def fit(folder: RunFolder, team: Team) -> None:
-    spec, manifest = folder.spec, folder.manifest()
-    precision = manifest.attempts[-1].placement.precision
-    dataset = load_dataset(spec.data)
-    engine = Engine(spec, dataset, manifest.outline.data, team, precision, manifest.schedules[-1])
-    if folder.checkpoint_file.exists():
-        engine.restore(Checkpoint.load(folder.checkpoint_file))
-    if team.leads:
-        _lead(engine, folder)
-        return
+    manifest, has_begun = folder.manifest(), folder.checkpoint_file.exists()
+    engine = Engine(
+        folder.spec,
+        dataset_of(folder),
+        manifest.outline.data,
+        team,
+        manifest.attempts[-1].placement.precision,
+        manifest.schedules[-1],
+        Checkpoint.load(folder.checkpoint_file) if has_begun else None,
+    )
     # Every worker reaches the same verdict. The leader reports it, once it has recorded it.
-    with suppress(CannotLearnError):
-        while not engine.is_done:
-            engine.run_epoch()
+    if not team.leads:
+        with suppress(CannotLearnError):
+            while not engine.is_done:
+                engine.run_epoch()
+        return
+    try:
+        _lead(engine, folder)
+    except CannotLearnError:
+        write_record(folder.history_file, engine.history)
+        raise
 
 
 def _lead(engine: Engine, folder: RunFolder) -> None:
-    """Each epoch is saved while the next one trains. Leaving waits for the save under way."""
-    progress = ProgressWriter(folder.progress_file)
-    with ThreadPoolExecutor(max_workers=1) as saver:
-        # A kill may have come between the checkpoint and the history.
-        saving: Future[None] = saver.submit(write_record, folder.history_file, engine.history)
+    saved_at = time.monotonic()
+
+    def save(after_seconds: float = _SECONDS_BETWEEN_SAVES) -> None:
+        nonlocal saved_at
+        if time.monotonic() >= saved_at + after_seconds:
+            saver.save(engine.checkpoint())
+            saved_at = time.monotonic()
+
+    with (
+        closing(Saver(folder, engine.history)) as saver,
+        closing(ProgressWriter(folder.progress_file)) as progress,
+    ):
         while not engine.is_done:
-            try:
-                engine.run_epoch(progress)
-            except CannotLearnError:
-                saving.result()
-                write_record(folder.history_file, engine.history)
-                raise
-            saving.result()
-            saving = saver.submit(_save, engine.checkpoint(), folder)
-        saving.result()
-
-
-def _save(checkpoint: Checkpoint, folder: RunFolder) -> None:
-    checkpoint.save(folder.checkpoint_file)
-    write_record(folder.history_file, checkpoint.history)
+            engine.run_epoch(progress, on_tally=save)
+            save(after_seconds=0)

@@ -6,8 +6,9 @@ fp16 step both trip over.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +35,11 @@ class _Rule(ABC):
         self.state |= {f"{name}.{kind}": t for name, t in zip(self.names, tensors, strict=True)}
         return tensors
 
-    @property
-    def gradients(self) -> list[Tensor]:
-        return cast("list[Tensor]", [weight.grad for weight in self.weights])
+    def with_gradients(self, *states: Sequence[Any]) -> list[list[Any]]:
+        """The weights, their gradients and their states, but for frozen or unused weights."""
+        columns: list[Sequence[Any]] = [self.weights, [w.grad for w in self.weights], *states]
+        has_one = [gradient is not None for gradient in columns[1]]
+        return [list(compress(column, has_one)) for column in columns]
 
     @abstractmethod
     def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None: ...
@@ -49,8 +52,9 @@ class _SgdRule(_Rule):
         self.velocities = self.new_state("velocity") if spec.momentum else [None] * len(parameters)
 
     def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+        weights, gradients, velocities = self.with_gradients(self.velocities)
         sgd(
-            self.weights, self.gradients, list(self.velocities),
+            weights, gradients, velocities,
             fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
             lr=lr, weight_decay=self.decay,
             momentum=self.spec.momentum, nesterov=self.spec.nesterov, dampening=0,
@@ -65,8 +69,9 @@ class _AdamRule(_Rule):
         self.steps = self.new_state("steps", is_scalar=True)
 
     def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+        weights, gradients, *states = self.with_gradients(self.means, self.squares, self.steps)
         adam(
-            self.weights, self.gradients, self.means, self.squares, [], self.steps,
+            weights, gradients, states[0], states[1], [], states[2],
             fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
             lr=lr, weight_decay=self.decay, decoupled_weight_decay=not isinstance(self.spec, Adam),
             beta1=self.spec.betas[0], beta2=self.spec.betas[1], eps=self.spec.eps, amsgrad=False,
@@ -84,7 +89,7 @@ class _MuonRule(_Rule):
     def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
         if skip is not None:
             lr = lr * (1 - skip)
-        each = zip(self.weights, self.gradients, self.velocities, strict=True)
+        each = zip(*self.with_gradients(self.velocities), strict=True)
         for weight, gradient, velocity in each:
             if divisor is not None:
                 gradient = gradient / divisor

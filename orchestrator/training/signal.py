@@ -128,8 +128,12 @@ def _spread(values: Tensor) -> Tensor:
 @contextmanager
 def _steady(network: nn.Module) -> Iterator[None]:
     """As in training, but with no dropout, and leaving batch norm's statistics as they are."""
-    was_training = network.training
-    norms = [module for module in network.modules() if isinstance(module, _NORMS)]
+    modes = {module: module.training for module in network.modules()}
+    norms = [
+        module
+        for module in network.modules()
+        if isinstance(module, _NORMS) and module.track_running_stats
+    ]
     network.eval()
     for norm in norms:
         norm.train().track_running_stats = False
@@ -138,4 +142,5 @@ def _steady(network: nn.Module) -> Iterator[None]:
     finally:
         for norm in norms:
             norm.track_running_stats = True
-        network.train(was_training)
+        for module, was_training in modes.items():
+            module.training = was_training

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.data.feed import Batch
-from orchestrator.spec.train import TrainSpec
+from orchestrator.spec.root import Spec
 from orchestrator.training.optimizers import FusedOptimizer
 from orchestrator.training.team import Team
 
@@ -38,13 +38,13 @@ class Tally:
 
 
 class TrainStep:
-    def __init__(
-        self, network: nn.Module, train: TrainSpec, dtype: torch.dtype, team: Team
-    ) -> None:
-        self.train, self.dtype, self.team = train, dtype, team
+    def __init__(self, network: nn.Module, spec: Spec, dtype: torch.dtype, team: Team) -> None:
+        self.train, self.dtype, self.team = spec.train, dtype, team
         self.parameters = list(network.parameters())
-        self.network = team.exchanging_gradients(network)
-        self.optimizer = FusedOptimizer(train.optimizer, dict(network.named_parameters()), dtype)
+        self.network = team.exchanging_gradients(network, may_skip_weights=not spec.model.layers)
+        self.optimizer = FusedOptimizer(
+            spec.train.optimizer, dict(network.named_parameters()), dtype
+        )
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=team.device)
         self.correct = torch.zeros((), dtype=torch.int64, device=team.device)
         # fp16 rounds small gradients to zero unless the loss is scaled up first.

@@ -29,10 +29,13 @@ class Team:
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         return network
 
-    def exchanging_gradients(self, network: nn.Module) -> nn.Module:
+    def exchanging_gradients(self, network: nn.Module, *, may_skip_weights: bool) -> nn.Module:
+        """In buckets, each sent while the backward pass works on the next."""
         if self.size == 1:
             return network
-        return nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+        return nn.parallel.DistributedDataParallel(
+            network, gradient_as_bucket_view=True, find_unused_parameters=may_skip_weights
+        )
 
     def adopt_leaders_buffers(self, network: nn.Module) -> None:
         """So that every worker evaluates the very model that the leader saves."""

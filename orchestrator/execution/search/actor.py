@@ -2,7 +2,6 @@
 
 import time
 import traceback
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ray import tune
@@ -10,6 +9,7 @@ from ray import tune
 from orchestrator.execution.search.crew import Crew
 from orchestrator.execution.search.messages import Order, Report
 from orchestrator.execution.session import restore_user_home
+from orchestrator.locations import locate
 from orchestrator.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class TrialActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         restore_user_home()
-        folder = RunFolder(Path(config["run"]))
+        folder = RunFolder(locate(config["run"]))
         is_team = folder.manifest().attempts[-1].placement.trial_workers > 1
         self.worker = Crew(folder) if is_team else _lone_runner(folder)
 

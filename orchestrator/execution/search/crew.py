@@ -8,10 +8,11 @@ import asyncio
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
 
+from orchestrator.errors import WORKER_DIED, WorkerLostError
 from orchestrator.execution.data_parallel import run_team
 from orchestrator.execution.search.messages import Order, Report
 from orchestrator.runs.folder import RunFolder
@@ -46,15 +47,18 @@ class Crew:
         if self.run is None or self.run.done():
             self.mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()
             work = partial(_serve, self.mailbox, self.folder)
-            self.run = ThreadPoolExecutor(1).submit(run_team, work, self.placement, len(self.ranks))
+            self.run = ThreadPoolExecutor(1).submit(run_team, work, self.placement)
         self.mailbox.send.remote(self.ranks, order)
         answer = self.mailbox.receive.remote(_DRIVER)
         while not ray.wait([answer], timeout=_POLL_SECONDS)[0]:
             if self.run.done():
                 ray.kill(self.mailbox)
                 self.run.result()
-        report: Report = ray.get(answer)
-        return report
+        try:
+            return cast("Report", ray.get(answer))
+        except ray.exceptions.RayActorError:
+            self.run = None  # Its workers fail as they next ask the mailbox.
+            raise WorkerLostError(WORKER_DIED) from None
 
     def dismiss(self) -> None:
         if self.run and not self.run.done():

@@ -16,11 +16,12 @@ from orchestrator.execution.search.actor import TrialActor
 from orchestrator.execution.search.agenda import Agenda
 from orchestrator.execution.search.messages import Order, Report
 from orchestrator.execution.search.packing import find_room
+from orchestrator.execution.session import scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Placement
 
 
-def run_search(folder: RunFolder, scratch: Path) -> None:
+def run_search(folder: RunFolder) -> None:
     agenda = Agenda(folder, find_room(folder))
     desk = _Desk(agenda, folder.manifest().attempts[-1].placement)
     if desk.peek() is None:
@@ -41,7 +42,7 @@ def run_search(folder: RunFolder, scratch: Path) -> None:
         ),
         run_config=tune.RunConfig(
             name="search",
-            storage_path=str(scratch),
+            storage_path=str(scratch_folder()),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
         ),

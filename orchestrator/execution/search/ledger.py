@@ -1,5 +1,7 @@
 """A search's trials as the run folder records them. The driver alone writes these records."""
 
+from orchestrator.locations import Location
+from orchestrator.runs.events import write_events
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Trial
@@ -14,7 +16,7 @@ class Ledger:
         self.trials = {trial.id: trial for trial in folder.trials()}
         self.open = {each.id for each in self.trials.values() if each.status == "running"}
         self.leaders = best_trials(self.trials.values(), self.metric, folder.spec.ensemble)
-        self.checkpoints = set(folder.path.glob("trials/*/epoch-*.safetensors"))
+        self.checkpoints: set[Location] = set(folder.path.glob("trials/*/epoch-*.safetensors"))
         self._drop_unused_checkpoints()
 
     def open_trials(self) -> list[Trial]:
@@ -39,6 +41,8 @@ class Ledger:
             trial = trial.model_copy(update={"history": history})
         write_record(self.folder.trial(trial.id).record_file, trial)
         self.trials[trial.id] = trial
+        if trial.status != "running":
+            write_events(self.folder.events / f"trial-{trial.id:04}", trial.history.epochs)
         for trial_id in outranked:
             self.folder.trial(trial_id).weights_file.unlink(missing_ok=True)
         self._drop_unused_checkpoints()

@@ -1,5 +1,6 @@
 """How many trials run at once. For GPUs, that is measured on the spec's own network."""
 
+import math
 import time
 
 import ray
@@ -17,7 +18,9 @@ def find_room(folder: RunFolder) -> Room:
     if placement.trial_workers > 1:
         return Room(placement.workers, 1, placement.memory)
     if placement.device == "cpu":
-        return Room(1, placement.workers, placement.memory)
+        return Room(
+            placement.nodes, math.ceil(placement.workers / placement.nodes), placement.memory
+        )
     if planned_trials(folder.spec) <= placement.workers:
         return Room(placement.workers, 1, placement.memory)
     # In a process of its own, which takes its CUDA context with it.
@@ -34,12 +37,12 @@ def measure_card(folder: RunFolder) -> tuple[float, int]:
     import torch
     from torch.profiler import ProfilerActivity, profile
 
-    from orchestrator.data.dataset import load_dataset
+    from orchestrator.data.dataset import dataset_of
     from orchestrator.training.engine import Engine
     from orchestrator.training.team import Team
 
     manifest, spec = folder.manifest(), trial_spec(folder.spec, {"train.diagnose": False})
-    dataset, team = load_dataset(spec.data), Team(torch.device("cuda:0"))
+    dataset, team = dataset_of(folder), Team(torch.device("cuda:0"))
     short = dataset.shortened(_PROBE_STEPS * spec.train.batch_size)
     precision = manifest.attempts[-1].placement.precision
     try:

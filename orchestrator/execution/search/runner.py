@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from orchestrator.data.dataset import load_dataset
+from orchestrator.data.dataset import dataset_of
 from orchestrator.errors import CannotLearnError
 from orchestrator.execution.search.messages import Order, Report
 from orchestrator.runs.folder import RunFolder
@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_SAVES = 20
 class TrialRunner:
     def __init__(self, folder: RunFolder, team: Team) -> None:
         self.folder, self.team, self.manifest = folder, team, folder.manifest()
-        self.dataset = load_dataset(folder.spec.data)
+        self.dataset = dataset_of(folder)
         self.order: Order | None = None
 
     def step(self, order: Order) -> Report:
@@ -65,9 +65,8 @@ class TrialRunner:
         share = order.device_share if placement.device == "cuda" else order.slots
         torch.set_num_threads(max(1, int(placement.threads * share)))
         spec, data = Spec.from_document(order.spec), self.manifest.outline.data
-        self.engine = Engine(spec, self.dataset, data, self.team, placement.precision)
-        if order.start:
-            self.engine.restore(Checkpoint.load(self.folder.trial_checkpoint(order.start)))
+        start = Checkpoint.load(self.folder.trial_checkpoint(order.start)) if order.start else None
+        self.engine = Engine(spec, self.dataset, data, self.team, placement.precision, start=start)
         self.progress = ProgressWriter(self.folder.trial(order.trial).progress_file)
         self.order, self.saved_at = order, time.monotonic()
 

@@ -8,12 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data.idx import read_labelled
-from orchestrator.data.images import Decoded, Labelled
+from orchestrator.data.images import Labelled
+from orchestrator.data.sources.idx import read_labelled
 from orchestrator.errors import InputError
-from orchestrator.spec.data import SourceName
 
-BUNDLED = {"mnist": Path(__file__).parent / "mnist"}
+BUNDLED = {"mnist": Path(__file__).parents[1] / "mnist"}
+
+
+@dataclass(frozen=True)
+class Standard:
+    """A published dataset, in its published splits."""
+
+    classes: list[str]
+    train: Labelled
+    test: Labelled
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Source(ABC):
         """The source's files under `root`, or none unless all are there."""
 
     @abstractmethod
-    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+    def decode(self, files: list[Path], scratch: Path) -> Standard:
         """Reads what `find` found, writing only under `scratch`."""
 
     @abstractmethod
@@ -60,8 +68,8 @@ class IdxSource(Source):
                 return [file for file in files if file]
         return []
 
-    def decode(self, files: list[Path], scratch: Path) -> Decoded:
-        return Decoded(self.classes, read_labelled(*files[:2]), read_labelled(*files[2:]))
+    def decode(self, files: list[Path], scratch: Path) -> Standard:
+        return Standard(self.classes, read_labelled(*files[:2]), read_labelled(*files[2:]))
 
     def wanted(self) -> str:
         names = ", ".join(f"{name}.gz" for name in self.names)
@@ -78,7 +86,7 @@ class IdxSource(Source):
 class EmnistSource(IdxSource):
     part: str = field(kw_only=True)
 
-    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+    def decode(self, files: list[Path], scratch: Path) -> Standard:
         stored = super().decode(files, scratch)
         # The images are stored transposed, and the letters are numbered from 1.
         first_label = 1 if self.part == "letters" else 0
@@ -86,7 +94,7 @@ class EmnistSource(IdxSource):
             Labelled(split.images.swapaxes(1, 2), split.labels - first_label)
             for split in (stored.train, stored.test)
         )
-        return Decoded(self.classes, train, test)
+        return Standard(self.classes, train, test)
 
     def wanted(self) -> str:
         return f"emnist-{self.part}-*.gz out of {self.torchvision_class.url}"
@@ -106,7 +114,7 @@ class CifarSource(Source):
                 return sorted(folder.iterdir())
         return [root / self.archive] if (root / self.archive).is_file() else []
 
-    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+    def decode(self, files: list[Path], scratch: Path) -> Standard:
         from torchvision.datasets.utils import extract_archive
 
         root = files[0].parent.parent
@@ -115,7 +123,7 @@ class CifarSource(Source):
         # These files are pickles; torchvision opens them only if their checksums are right.
         train, test = (self.torchvision_class(root, train=is_train) for is_train in (True, False))
         splits = (Labelled(each.data, np.array(each.targets, np.int64)) for each in (train, test))
-        return Decoded(train.classes, *splits)
+        return Standard(train.classes, *splits)
 
     def wanted(self) -> str:
         return f"{self.archive} from {self.torchvision_class.url}"
@@ -127,10 +135,10 @@ class SvhnSource(Source):
         files = [root / "train_32x32.mat", root / "test_32x32.mat"]
         return files if all(file.is_file() for file in files) else []
 
-    def decode(self, files: list[Path], scratch: Path) -> Decoded:
+    def decode(self, files: list[Path], scratch: Path) -> Standard:
         read = (self.torchvision_class(files[0].parent, split) for split in ("train", "test"))
         splits = (Labelled(each.data.transpose(0, 2, 3, 1), each.labels) for each in read)
-        return Decoded(list(string.digits), *splits)
+        return Standard(list(string.digits), *splits)
 
     def wanted(self) -> str:
         return " and ".join(self.torchvision_class.split_list[s][0] for s in ("train", "test"))
@@ -156,7 +164,7 @@ _HIRAGANA = "o,ki,su,tsu,na,ha,ma,ya,re,wo"
 _DIGITS_AND_CAPITALS = string.digits + string.ascii_uppercase
 _MERGED_CASES = _DIGITS_AND_CAPITALS + "abdefghnqrt"
 
-SOURCES: dict[SourceName, Source] = {
+SOURCES: dict[str, Source] = {
     "mnist": IdxSource("MNIST", list(string.digits)),
     "fashion_mnist": IdxSource("FashionMNIST", _CLOTHES.split(",")),
     "kmnist": IdxSource("KMNIST", _HIRAGANA.split(",")),

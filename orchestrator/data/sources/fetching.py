@@ -1,4 +1,4 @@
-"""Getting a source's files, from the user's folder or by download, and decoding them."""
+"""Getting a built-in dataset's files, from the user's folder or by download, and decoding them."""
 
 import sys
 import tarfile
@@ -7,13 +7,14 @@ from contextlib import redirect_stdout
 from http.client import HTTPException
 from pathlib import Path
 
-from orchestrator.data.images import Decoded
-from orchestrator.data.sources import BUNDLED, SOURCES
+from orchestrator.data.images import SPLITS, Contents, Part, numbered
+from orchestrator.data.sources.built_in import BUNDLED, SOURCES
+from orchestrator.data.values import as_labels
 from orchestrator.errors import InputError, SpecError
 from orchestrator.spec.data import DataSpec
 
 
-def local_files(data: DataSpec) -> list[Path]:
+def built_in_files(data: DataSpec) -> list[Path]:
     """The source's files on this machine, or none if it is to be downloaded."""
     root = Path(data.path) if data.path else BUNDLED.get(data.source)
     if root is None:
@@ -26,7 +27,7 @@ def local_files(data: DataSpec) -> list[Path]:
     raise SpecError("data.path", f"{root} lacks {data.source}. Put there: {source.wanted()}")
 
 
-def decode(data: DataSpec, files: list[Path], scratch: Path) -> Decoded:
+def read_built_in(data: DataSpec, files: list[Path], scratch: Path) -> Contents:
     files = files or _download(data, scratch)
     try:
         decoded = SOURCES[data.source].decode(files, scratch)
@@ -35,8 +36,17 @@ def decode(data: DataSpec, files: list[Path], scratch: Path) -> Decoded:
             f"the {data.source} files in {files[0].parent} are damaged or incomplete. "
             f"Fetch them again: {SOURCES[data.source].wanted()}"
         ) from None
-    _check(decoded, f"{data.source} in {files[0].parent}")
-    return decoded
+    what, train, test = f"{data.source} in {files[0].parent}", decoded.train, decoded.test
+    parts = [
+        Part(
+            split,
+            each.images,
+            as_labels(each.labels, decoded.classes, what),
+            numbered(split, len(each.labels)),
+        )
+        for split, each in zip(SPLITS, (train, test), strict=False)
+    ]
+    return Contents(parts, decoded.classes)
 
 
 def _download(data: DataSpec, root: Path) -> list[Path]:
@@ -52,12 +62,3 @@ def _download(data: DataSpec, root: Path) -> list[Path]:
             f"Put the files in any folder, and name that folder in data.path."
         ) from None
     return source.find(root)
-
-
-def _check(decoded: Decoded, what: str) -> None:
-    sizes = [split.images.shape[1:3] for split in (decoded.train, decoded.test)]
-    if sizes[0] != sizes[1]:
-        raise InputError(f"{what}: the training images are {sizes[0]}, the test images {sizes[1]}")
-    for labels in (decoded.train.labels, decoded.test.labels):
-        if labels.min() < 0 or labels.max() >= len(decoded.classes):
-            raise InputError(f"{what}: some labels lie outside its {len(decoded.classes)} classes")

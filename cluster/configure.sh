@@ -1,0 +1,13 @@
+#!/bin/sh
+# Sets up the shells that `ray up` and users open on a node. Its argument is the run storage.
+set -eu
+chmod 600 ~/.ray/auth_token
+cat > ~/.orchestrator-env <<END
+export PATH="\$HOME/.orchestrator-venv/bin:\$PATH"
+export RAY_AUTH_MODE=token
+export RAY_USAGE_STATS_ENABLED=0
+export ORCHESTRATOR_STORAGE='$1'
+# A plain submit on the head goes to the cluster, and not to the head's own cores.
+export ORCHESTRATOR_ADDRESS=auto
+END
+grep -qs orchestrator-env ~/.bashrc || echo '. ~/.orchestrator-env' >> ~/.bashrc

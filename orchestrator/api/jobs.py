@@ -1,0 +1,101 @@
+"""Runs on a cluster. They go on whether or not anyone is watching."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from orchestrator.api.runs import Place, Run, finished, load_run
+from orchestrator.locations import locate
+from orchestrator.runs.folder import RunFolder, fresh_name
+from orchestrator.spec.loading import SpecSource, load_spec
+
+if TYPE_CHECKING:
+    from orchestrator.execution.cluster.dashboard import Dashboard
+    from orchestrator.execution.cluster.jobs import JobSummary
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    address: str
+
+    def attach(self, *, out: Place | None = None, progress: TextIO | None = None) -> Run:
+        """Waits for the job to end, and brings its run to `out`, or under runs/."""
+        from orchestrator.execution.cluster.jobs import bring_home, follow_job
+        from orchestrator.reporting.live import announcer, watching
+
+        show = partial(watching, stream=progress)
+        folder = follow_job(_dashboard(self.address), self.name, announcer(progress), show)
+        return finished(load_run(bring_home(folder, locate(out) if out else None).path))
+
+    def fetch(self, out: Place | None = None) -> Run:
+        """Brings the run as it stands, without waiting."""
+        from orchestrator.execution.cluster.jobs import bring_home, run_of
+
+        folder = run_of(_dashboard(self.address), self.name)
+        return load_run(bring_home(folder, locate(out) if out else None).path)
+
+    def stop(self) -> bool:
+        """Returns whether it was still under way. Its run can be resumed."""
+        from orchestrator.execution.cluster.jobs import stop_job
+
+        return stop_job(_dashboard(self.address), self.name)
+
+
+def submit_job(
+    spec: SpecSource,
+    address: str,
+    *,
+    overrides: Mapping[str, Any] = {},
+    out: Place | None = None,
+    storage: Place | None = None,
+    progress: TextIO | None = None,
+) -> Job:
+    """Returns as soon as the cluster has the job."""
+    checked, origin = load_spec(spec, overrides)
+    from orchestrator.execution.cluster.jobs import start_job
+    from orchestrator.execution.cluster.parcel import pack_submission
+    from orchestrator.reporting.live import decoding
+
+    target = locate(out) if out else None
+    if isinstance(target, Path):
+        RunFolder(target := target.absolute()).require_empty()
+    dashboard, name = _dashboard(address), fresh_name(checked.name, salted=True)
+    places = (str(each) if each else None for each in (target, storage))
+    with origin.locating(), decoding(progress) as on_progress:
+        parcel = pack_submission(name, checked, origin, next(places), next(places), on_progress)
+    start_job(dashboard, name, parcel)
+    return Job(name, address)
+
+
+def resume_job(
+    run: Place,
+    address: str,
+    *,
+    epochs: int | None = None,
+    trials: int | None = None,
+    overrides: Mapping[str, Any] = {},
+) -> Job:
+    """`run` is an earlier job's name, or a run's folder as the cluster sees it."""
+    from orchestrator.execution.cluster.jobs import start_job
+    from orchestrator.execution.cluster.messages import Request, Resumption
+    from orchestrator.execution.cluster.parcel import pack
+
+    name = fresh_name("resume", salted=True)
+    task = Resumption(run=str(run), epochs=epochs, trials=trials, overrides=dict(overrides))
+    start_job(_dashboard(address), name, pack(Request(job=name, task=task), {}))
+    return Job(name, address)
+
+
+def list_jobs(address: str) -> "list[JobSummary]":
+    from orchestrator.execution.cluster import jobs
+
+    return jobs.list_jobs(_dashboard(address))
+
+
+def _dashboard(address: str) -> "Dashboard":
+    from orchestrator.execution.cluster.dashboard import Dashboard
+
+    return Dashboard(address)

@@ -1,0 +1,99 @@
+"""From data to a spec, and from a spec to a run."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from orchestrator.api.jobs import resume_job, submit_job
+from orchestrator.api.runs import Place, Run, finished
+from orchestrator.locations import locate
+from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.runs.records import Outline
+from orchestrator.spec.loading import SpecSource, load_spec
+from orchestrator.spec.schema import json_schema
+
+if TYPE_CHECKING:
+    from orchestrator.data.cache import Cached
+    from orchestrator.execution.launch import Launcher
+
+
+def init(data: Place, *, overrides: Mapping[str, Any] = {}, out: Place | None = None) -> Path:
+    """Writes a spec that suits a folder of pictures, or a CSV, npz or IDX file."""
+    from orchestrator.execution.starter import write_starter
+
+    return write_starter(locate(data), overrides, locate(out) if out else None)
+
+
+def check(
+    spec: SpecSource, *, overrides: Mapping[str, Any] = {}, progress: TextIO | None = None
+) -> Outline:
+    """Checks a spec against its data, without training."""
+    checked, origin = load_spec(spec, overrides)
+    return _launcher(progress).outline(checked, origin)
+
+
+def submit(
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] = {},
+    out: Place | None = None,
+    storage: Place | None = None,
+    address: str | None = None,
+    progress: TextIO | None = None,
+) -> Run:
+    """Trains or searches. `spec` is a file or a mapping; `progress` gets the live console.
+
+    `out` is the run's folder, by default a new one under `storage`. `address` names a cluster.
+    """
+    if address:
+        job = submit_job(
+            spec, address, overrides=overrides, out=out, storage=storage, progress=progress
+        )
+        return job.attach(out=out, progress=progress)
+    checked, origin = load_spec(spec, overrides)
+    places = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
+    folder, result = _launcher(progress).submit(checked, origin, *places)
+    return finished(Run(folder.path, result))
+
+
+def resume(
+    run: Place,
+    *,
+    epochs: int | None = None,
+    trials: int | None = None,
+    overrides: Mapping[str, Any] = {},
+    address: str | None = None,
+    progress: TextIO | None = None,
+) -> Run:
+    """Carries on a run that did not finish, or takes it up to a total of `epochs` or `trials`."""
+    if address:
+        job = resume_job(run, address, epochs=epochs, trials=trials, overrides=overrides)
+        return job.attach(progress=progress)
+    folder = RunFolder.open(locate(run))
+    return finished(Run(folder.path, _launcher(progress).resume(folder, epochs, trials, overrides)))
+
+
+def schema() -> dict[str, Any]:
+    return json_schema()
+
+
+def list_cache() -> "list[Cached]":
+    from orchestrator.data import cache
+
+    return cache.list_cache()
+
+
+def clear_cache() -> None:
+    from orchestrator.data import cache
+
+    cache.clear_cache()
+
+
+def _launcher(progress: TextIO | None) -> "Launcher":
+    from orchestrator.execution.launch import Launcher
+    from orchestrator.reporting.live import decoding, watching
+
+    return Launcher(
+        decoding=partial(decoding, progress), watching=partial(watching, stream=progress)
+    )

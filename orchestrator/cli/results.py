@@ -1,0 +1,161 @@
+"""The commands that look at runs and use their models."""
+
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from orchestrator import api
+from orchestrator.cli.shared import (
+    Address,
+    AsJson,
+    RunPath,
+    RunPaths,
+    Settings,
+    console,
+    overrides,
+    print_json,
+    print_text,
+)
+from orchestrator.errors import InputError, UnreadableError
+from orchestrator.locations import is_url
+from orchestrator.reporting import predictions
+from orchestrator.reporting.classes import describe_scores, show_classes
+from orchestrator.reporting.comparison import show_comparison
+from orchestrator.reporting.console import TextConsole, long_table
+from orchestrator.reporting.summary import show_run
+from orchestrator.reporting.tables import runs_table
+from orchestrator.runs.answers import Prediction
+from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+
+
+def list_runs(
+    folder: Annotated[
+        str | None, typer.Argument(help="The folder that holds the runs. Default: runs/.")
+    ] = None,
+    storage: Annotated[str | None, typer.Option(envvar="ORCHESTRATOR_STORAGE", hidden=True)] = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, or a cluster's jobs, oldest first."""
+    if address and not folder:
+        _list_jobs(address, as_json)
+        return
+    runs, problems = api.list_runs(parent := folder or storage or DEFAULT_PARENT)
+    if as_json:
+        print_json([{"path": run.path, **run.result.model_dump(mode="json")} for run in runs])
+    elif runs:
+        print_text(runs_table((run.path, run.result) for run in runs))
+    else:
+        console().say(f"There are no runs in {parent}.")
+    for problem in problems:
+        TextConsole(sys.stderr).say(("Skipped: ", "yellow"), problem)
+
+
+def show(run: RunPath, as_json: AsJson = False) -> None:
+    """Show a run's network, curves, classes, trials and scores."""
+    found = api.load_run(run)
+    if as_json:
+        print_json(found.result.model_dump(mode="json"))
+    else:
+        show_run(console(), RunFolder(found.path), found.result)
+
+
+def compare(runs: RunPaths, as_json: AsJson = False) -> None:
+    """Rank runs by validation accuracy, and show what differs between their specs."""
+    comparison = api.compare(runs)
+    if as_json:
+        print_json(comparison.model_dump(mode="json"))
+    else:
+        show_comparison(console(), comparison)
+
+
+def report(
+    runs: RunPaths,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Default: in the run's folder.")
+    ] = None,
+) -> None:
+    """Write one HTML file about a run, or a comparison of several."""
+    console().say("Wrote ", (str(api.report(runs, out)), "bold"))
+
+
+def fetch(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run on S3 or, with --address, a job.")
+    ],
+    address: Address = None,
+    out: Annotated[str | None, typer.Option(metavar="RUN", help="Default: in runs/.")] = None,
+) -> None:
+    """Copy a run to this machine."""
+    is_job = address and not is_url(run) and "/" not in run
+    copy = api.Job(run, str(address)).fetch(out) if is_job else api.load_run(run).copy(out)
+    console().say("The run is in ", (str(copy.path), "bold"))
+
+
+def evaluate(
+    run: RunPath,
+    data: Annotated[
+        str | None, typer.Argument(help="Labelled images. Default: the run's test set.")
+    ] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's model."""
+    found = api.load_run(run)
+    scores = found.evaluate(data, overrides=overrides(settings))
+    if as_json:
+        print_json(scores.model_dump(mode="json"))
+        return
+    show_classes(shown := console(), scores, found.result.classes, "test")
+    shown.say("Accuracy  ", *describe_scores(scores, found.result.metric))
+
+
+def predict(
+    run: RunPath,
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Pictures, folders, CSV or npz.")
+    ],
+    top: Annotated[int, typer.Option(min=1, help="How many classes to give for each image.")] = 1,
+    settings: Settings = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Label images with a run's model."""
+    if as_csv and as_json:
+        raise InputError("choose one of --csv and --json")
+
+    def answer(found: list[Prediction]) -> None:
+        if as_json:
+            print_json(predictions.as_data(found))
+        elif found:
+            print_text(predictions.as_csv(found) if as_csv else predictions.as_table(found))
+
+    try:
+        answer(api.load_run(run).predict(paths, top=top, overrides=overrides(settings)))
+    except UnreadableError as error:
+        answer(error.predictions)
+        raise
+
+
+def export(
+    run: RunPath,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Default: in the run's folder.")
+    ] = None,
+    format: Annotated[
+        Literal["onnx", "pt2"] | None, typer.Option(help="pt2 is torch.export's.")
+    ] = None,
+) -> None:
+    """Write the model as ONNX or for torch.export, and check that file against the run."""
+    file = api.load_run(run).export(out, format=format)
+    console().say("Wrote ", (str(file), "bold"), ". Loaded back, it answers as the run does.")
+
+
+def _list_jobs(address: str, as_json: bool) -> None:
+    jobs = api.list_jobs(address)
+    if as_json:
+        print_json(list(map(vars, jobs)))
+    else:
+        rows = ((job.name, job.status, f"{job.started:%Y-%m-%d %H:%M}") for job in jobs)
+        print_text(long_table(("Job", "Status", "Started"), rows))

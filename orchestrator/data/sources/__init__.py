@@ -1,0 +1,1 @@
+"""Each source finds its files, and says which images and labels they hold."""

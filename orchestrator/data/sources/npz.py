@@ -1,0 +1,87 @@
+"""NumPy's npz, under the key names that Keras, MedMNIST and most scripts use."""
+
+import re
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.data.images import Contents, Part, SplitName, numbered
+from orchestrator.data.sources.folder import split_named
+from orchestrator.data.values import Values, as_images, as_labels, as_text
+from orchestrator.errors import InputError, some_of
+from orchestrator.spec.data import DataSpec
+
+_ROLES = {
+    "images": ("x", "images", "image", "imgs", "data", "arr0"),
+    "labels": ("y", "labels", "label", "targets", "target", "arr1"),
+}
+_CLASS_NAMES = ("classes", "class_names", "label_names")
+
+
+def read_npz(file: Path, data: DataSpec, *, labelled: bool = True) -> Contents:
+    keys: dict[SplitName, dict[str, str]] = {}
+    arrays = _load(file)
+    for key in arrays:
+        if meaning := _meaning(key):
+            roles = keys.setdefault(meaning[0], {})
+            if roles.setdefault(meaning[1], key) != key:
+                raise InputError(
+                    f"{file}: '{roles[meaning[1]]}' and '{key}' mean the same; keep one"
+                )
+    needed = {"images", "labels"} if labelled else {"images"}
+    usable = {split: roles for split, roles in keys.items() if needed <= roles.keys()}
+    if not usable:
+        raise InputError(
+            f"{file} has the arrays {some_of(list(arrays))}, but needs x and y, x_train and "
+            f"y_train, or train_images and train_labels"
+        )
+    classes = next((as_text(arrays[key]) for key in _CLASS_NAMES if key in arrays), None)
+    parts = []
+    for split, roles in usable.items():
+        images = as_images(arrays[roles["images"]], data.sides, f"{file}: {roles['images']}")
+        labels = [""] * len(images)
+        if labelled:
+            labels = as_labels(arrays[roles["labels"]], classes, f"{file}: {roles['labels']}")
+        if len(labels) != len(images):
+            raise InputError(
+                f"{file} has {len(images):,} {split} images, but {len(labels):,} labels"
+            )
+        parts.append(
+            Part(split, images, labels, numbered(f"{file.name}:{roles['images']}", len(images)))
+        )
+    unpaired = [
+        key for split, roles in keys.items() if split not in usable for key in roles.values()
+    ]
+    notes = (
+        [f"Left out, as images and labels must pair up: {some_of(unpaired)}."] if unpaired else []
+    )
+    return Contents(parts, classes, notes)
+
+
+def _load(file: Path) -> dict[str, Values]:
+    try:
+        with np.lib.npyio.NpzFile(file.open("rb"), own_fid=True) as archive:
+            return {
+                key: archive[key] for key in archive if _meaning(key) or key in _CLASS_NAMES
+            } or dict.fromkeys(archive, np.empty(0))
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        raise InputError(f"{file} is not an npz file, or is damaged") from None
+    except ValueError as error:
+        hint = (
+            "it holds Python objects; save arrays of numbers or text"
+            if "pickle" in str(error)
+            else error
+        )
+        raise InputError(f"cannot read {file}: {hint}") from None
+
+
+def _meaning(key: str) -> tuple[SplitName, str] | None:
+    name = re.sub(r"[\W_]", "", key.lower())
+    for role, words in _ROLES.items():
+        for word in words:
+            rest = name.removeprefix(word) if name.startswith(word) else name.removesuffix(word)
+            if rest != name and (split := split_named(rest or "train")):
+                return split, role
+    return None

@@ -1,0 +1,78 @@
+"""A CSV as spreadsheets save it: its header, and its rows with their line numbers."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from orchestrator.errors import InputError, some_of
+
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_ROWS = 50
+
+
+def plain(name: str) -> str:
+    """`File Name`, `file_name` and `filename` are one header."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    header: list[str]
+    header_line: int
+
+    @classmethod
+    def find(cls, path: Path, is_header: Callable[[list[str]], bool]) -> "Table | None":
+        """At the first row that, under some separator, is a header."""
+        candidates = [
+            cls(path, separator, row, line)
+            for separator in _SEPARATORS
+            for line, row in islice(_rows(path, separator), _MOST_TITLE_ROWS)
+            if is_header(row)
+        ]
+        return min(candidates, key=lambda each: (each.header_line, -len(each.header)), default=None)
+
+    def column(self, names: Sequence[str], stated: str | None, key: str) -> int | None:
+        """The column that the spec states, or else the only one with a usual name."""
+        wanted = [plain(stated)] if stated else names
+        found = [index for index, name in enumerate(self.header) if plain(name) in wanted]
+        if stated and not found:
+            raise InputError(
+                f"{self.path} has no column '{stated}' (data.{key}), only {some_of(self.header)}"
+            )
+        if len(found) > 1:
+            rivals = " or ".join(f"'{self.header[index]}'" for index in found)
+            raise InputError(f"{self.path}: is it {rivals}? Name the column in data.{key}")
+        return found[0] if found else None
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        width = len(self.header)
+        for line, row in _rows(self.path, self.separator):
+            if line <= self.header_line or row == self.header:
+                continue
+            if len(row) > width:
+                raise InputError(
+                    f"{self.path}:{line}: {len(row)} values, but the header has {width}"
+                )
+            yield line, row + [""] * (width - len(row))
+
+
+def _rows(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Without empty rows, spaces around values, and empty cells at the end."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t")
+            for cells in reader:
+                row = list(map(str.strip, cells))
+                while row and not row[-1]:
+                    row.pop()
+                if row:
+                    yield reader.line_num, row
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+    except csv.Error as error:
+        raise InputError(f"{path}:{reader.line_num}: {error}; is a quote left open?") from None

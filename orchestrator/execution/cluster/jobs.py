@@ -1,0 +1,121 @@
+"""A job as its user sees it: started, followed, stopped, and its run brought home."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+
+from orchestrator.errors import InputError, RunError
+from orchestrator.execution.cluster.dashboard import Dashboard, LogFolder
+from orchestrator.execution.cluster.messages import BOARD, Bulletin
+from orchestrator.execution.session import RAY_SETTINGS
+from orchestrator.locations import Location, Remote, is_url, locate
+from orchestrator.runs.copies import copy_run
+from orchestrator.runs.files import read_record
+from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+
+_ENTRYPOINT = "python -m orchestrator.cli.head"
+_MARK = {"made_by": "orchestrator"}
+_UNDER_WAY = ("PENDING", "RUNNING")
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.5, 60
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    name: str
+    status: str
+    started: datetime
+
+
+def start_job(dashboard: Dashboard, name: str, parcel: bytes) -> None:
+    dashboard.start_job(name, _ENTRYPOINT, parcel, RAY_SETTINGS, _MARK)
+
+
+def list_jobs(dashboard: Dashboard) -> list[JobSummary]:
+    ours = (job for job in dashboard.jobs() if job.get("metadata") == _MARK)
+    found = [
+        JobSummary(
+            job["submission_id"],
+            job["status"].lower(),
+            datetime.fromtimestamp(job["start_time"] / 1e3),
+        )
+        for job in ours
+    ]
+    return sorted(found, key=lambda job: job.started)
+
+
+def stop_job(dashboard: Dashboard, name: str) -> bool:
+    """Returns whether it was still under way."""
+    if was_going := dashboard.job(name)["status"] in _UNDER_WAY:
+        dashboard.stop_job(name)
+    while dashboard.job(name)["status"] in _UNDER_WAY:
+        time.sleep(_POLL_SECONDS)
+    return was_going
+
+
+def follow_job(
+    dashboard: Dashboard,
+    name: str,
+    say: Callable[[str], None],
+    watching: Callable[[RunFolder], AbstractContextManager[None]],
+) -> RunFolder:
+    """Shows the job until it ends, and returns its run where it lies."""
+    folder, notice, heard_at, is_over = None, "", time.monotonic(), False
+    with ExitStack() as shown:
+        while not is_over:
+            try:
+                job = dashboard.job(name)
+                bulletin = _bulletin(dashboard, name)
+                if bulletin.notice and bulletin.notice != notice:
+                    say(notice := bulletin.notice)
+                if bulletin.run and not folder:
+                    shown.enter_context(watching(found := run_of(dashboard, name)))
+                    folder = found
+                heard_at, is_over = time.monotonic(), job["status"] not in _UNDER_WAY
+            except OSError as error:
+                if time.monotonic() > heard_at + _PATIENCE_SECONDS:
+                    raise RunError(
+                        f"lost touch with the job {name}, which goes on: {error}"
+                    ) from None
+            time.sleep(0 if is_over else _POLL_SECONDS)
+    if bulletin.refusal:
+        raise InputError(bulletin.refusal)
+    if folder is None:
+        last_lines = dashboard.job_log(name).strip().splitlines()[-1:] or [job["message"]]
+        why = "was stopped" if job["status"] == "STOPPED" else f"failed: {last_lines[0]}"
+        raise RunError(f"before it had a run, the job {name} {why}")
+    return folder
+
+
+def run_of(dashboard: Dashboard, name: str) -> RunFolder:
+    """Read directly if this machine can, and otherwise through the dashboard."""
+    if (place := _bulletin(dashboard, name).run) is None:
+        raise InputError(f"the job {name} has no run yet")
+    if is_url(place):
+        return RunFolder.open(locate(place))
+    through_head = RunFolder.open(_board(dashboard, name) / name / PurePosixPath(place).name)
+    with suppress(InputError, OSError):
+        here = RunFolder.open(Path(place))
+        if here.manifest().attempts[0].started == through_head.manifest().attempts[0].started:
+            return here
+    return through_head
+
+
+def bring_home(folder: RunFolder, out: Location | None) -> RunFolder:
+    """Copies a run to `out`, or under runs/, unless it is in reach where it is wanted."""
+    if out is None and isinstance(folder.path, Path):
+        return folder
+    return copy_run(folder, out or DEFAULT_PARENT / folder.path.name)
+
+
+def _board(dashboard: Dashboard, name: str) -> Remote:
+    node = dashboard.job(name)["driver_node_id"]
+    return Remote(LogFolder(dashboard, node), PurePosixPath(BOARD), f"{dashboard.address}/")
+
+
+def _bulletin(dashboard: Dashboard, name: str) -> Bulletin:
+    if not dashboard.job(name).get("driver_node_id"):
+        return Bulletin()
+    return read_record(_board(dashboard, name) / f"{name}.json", Bulletin) or Bulletin()

@@ -1,0 +1,109 @@
+"""A run's model as one file that needs none of our code. Each is loaded back and checked."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
+from orchestrator.inference.stored import StoredModel
+from orchestrator.locations import Location
+from orchestrator.runs.files import replacing
+from orchestrator.runs.folder import RunFolder
+
+_TOLERANCE = 1e-3
+_CHECKED_BATCHES = (1, 5)
+_TRACED_BATCH = 3
+
+Runner = Callable[[Tensor], Tensor]
+
+
+class _Exported(nn.Module):
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, images: Tensor) -> Tensor:
+        log_probs: Tensor = self.classifier(images)
+        return log_probs.exp()
+
+
+def export(folder: RunFolder, target: Location, format: str | None) -> None:
+    suffix = target.name.rpartition(".")[2].lower()
+    if suffix not in _WRITERS or format not in (None, suffix):
+        raise InputError(f"an export's name ends in .{format or 'onnx or .pt2'}, unlike {target}")
+    if suffix == "onnx":
+        for package in ("onnxscript", "onnxruntime"):
+            require_extra(package, "onnx", "exporting to ONNX")
+    # Two, as tracing needs the plain layout, and the check needs the run's own model.
+    model, traced = (StoredModel(folder, torch.device("cpu")) for _ in range(2))
+    card, generator = model.card, torch.Generator().manual_seed(0)
+    facts = {
+        "classes": json.dumps(card.classes),
+        "input_shape": json.dumps(card.shape),
+        "input": "float32 (batch, channel, height, width); grey or RGB, from 0 to 255",
+        "resize": card.resize,
+    }
+    example, *checks = (
+        torch.rand(count, *card.shape, generator=generator) * 255
+        for count in (_TRACED_BATCH, *_CHECKED_BATCHES)
+    )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as draft, _quietly(suffix), torch.no_grad():
+        batch = {0: torch.export.Dim("batch")}
+        program = torch.export.export(
+            _Exported(traced.in_plain_layout()).eval(), (example,), dynamic_shapes=(batch,)
+        )
+        run = _WRITERS[suffix](program, facts, draft)
+        for images in checks:
+            if not (gap := (run(images) - model.probabilities(images)).abs().max()) <= _TOLERANCE:
+                raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
+
+
+def _write_onnx(program: torch.export.ExportedProgram, facts: dict[str, str], file: Path) -> Runner:
+    import onnxruntime
+
+    names = {"input_names": ["images"], "output_names": ["probabilities"]}
+    converted = torch.onnx.export(program, dynamic_shapes=({0: "batch"},), verbose=False, **names)  # type: ignore[arg-type]
+    assert converted
+    converted.model.metadata_props.update(facts)
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    file.write_bytes(converted.model_proto.SerializeToString())
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def _write_pt2(program: torch.export.ExportedProgram, facts: dict[str, str], file: Path) -> Runner:
+    with file.open("w+b") as opened:
+        torch.export.save(program, opened, extra_files=facts)
+        opened.seek(0)
+        return torch.export.load(opened).module()
+
+
+_WRITERS = {"onnx": _write_onnx, "pt2": _write_pt2}
+
+
+@contextmanager
+def _quietly(suffix: str) -> Iterator[None]:
+    """The exporters print pages, of which the first line of a failure is what counts."""
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(StringIO()),
+            redirect_stderr(StringIO()),
+        ):
+            yield
+    except (OrchestratorError, OSError):
+        raise
+    except Exception as error:
+        raise RunError(f"this network cannot be exported to {suffix}: {explain(error)}") from error
+    finally:
+        logging.disable(logging.NOTSET)

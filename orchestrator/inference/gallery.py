@@ -1,0 +1,89 @@
+"""The pictures of a run's report: samples, augmented samples, answers and mistakes."""
+
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from orchestrator.data.dataset import Dataset, Split, dataset_of
+from orchestrator.data.feed import Feed, Preparation
+from orchestrator.data.images import Indices
+from orchestrator.data.sampling import shuffled, stratified_split
+from orchestrator.data.scaling import PixelScaler
+from orchestrator.errors import InputError
+from orchestrator.inference.stored import StoredModel, best_device
+from orchestrator.runs.answers import Gallery, Shown
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.results import read_result
+from orchestrator.spec.loading import load_spec
+from orchestrator.training.evaluation import evaluation_batch
+
+_COUNT = 24
+_LARGEST_SIDE = 160
+_CPU = torch.device("cpu")
+
+
+def make_gallery(folder: RunFolder) -> Gallery:
+    try:
+        dataset = dataset_of(folder)
+    except InputError as error:
+        return Gallery(absence=f"The pictures are left out, as the data cannot be read: {error}")
+    train = dataset.train
+    _, chosen = stratified_split(train.pool.labels[train.rows], _COUNT, seed=0)
+    rows = train.rows[chosen]
+    sample = Split(train.pool, rows[np.argsort(train.pool.labels[rows], kind="stable")])
+    gallery = Gallery(
+        samples=_shown(dataset, sample.rows), augmented=_augmented(folder, dataset, sample)
+    )
+    result = read_result(folder)
+    if result.status != "finished":
+        return gallery
+    # A test set that was not scored is not looked at.
+    split = dataset.test if result.test else dataset.validation
+    model = StoredModel(folder, best_device())
+    batches = Feed(split, model.device).in_order(evaluation_batch(model.widest, model.device))
+    best = [model.probabilities(pixels).cpu().max(dim=1) for pixels, _ in batches]
+    confidences, answers = (torch.cat(each).numpy() for each in zip(*best, strict=True))
+    wrong = np.flatnonzero(answers != split.pool.labels[split.rows])
+
+    def answered(positions: Indices) -> list[Shown]:
+        pictures = _shown(dataset, split.rows[positions])
+        return [
+            each._replace(answer=result.classes[answers[at]], confidence=float(confidences[at]))
+            for each, at in zip(pictures, positions, strict=True)
+        ]
+
+    mistakes = answered(wrong[np.argsort(-confidences[wrong])][:_COUNT])
+    return gallery._replace(answers=answered(shuffled(len(split), 0)[:_COUNT]), mistakes=mistakes)
+
+
+def _shown(dataset: Dataset, rows: Indices) -> list[Shown]:
+    pool, classes, names = dataset.decoded.pool, dataset.decoded.classes, dataset.decoded.names()
+    images = torch.from_numpy(np.array(pool.images[rows])).permute(0, 3, 1, 2)
+    return [
+        Shown(_encoded(image), classes[pool.labels[row]], names[row])
+        for image, row in zip(images, rows, strict=True)
+    ]
+
+
+def _augmented(folder: RunFolder, dataset: Dataset, sample: Split) -> list[Shown]:
+    spec = load_spec(folder.best_spec_file)[0] if folder.best_spec_file.exists() else folder.spec
+    if not spec.data.augment:
+        return []
+    classes, unit = dataset.decoded.classes, PixelScaler("unit", [0], [1])
+    how = Preparation(
+        len(sample), spec.data.augment, unit, torch.float32, torch.zeros(len(classes), 1)
+    )
+    (batch,) = Feed(sample, _CPU).shuffled(how, (spec.seed,))
+    order = batch.labels.argsort(stable=True)
+    return [Shown(_encoded(batch.images[at] * 255), classes[batch.labels[at]], "") for at in order]
+
+
+def _encoded(image: Tensor) -> bytes:
+    pixels = image.float().round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2).numpy()
+    picture = Image.fromarray(pixels)
+    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    picture.save(content := io.BytesIO(), "WEBP", lossless=max(picture.size) <= 64, quality=85)
+    return content.getvalue()

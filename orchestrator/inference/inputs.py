@@ -1,0 +1,101 @@
+"""What a user hands to a trained model, in the form that training's own decoding takes."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from orchestrator.data.images import Part, numbered
+from orchestrator.data.pictures import Picture, is_picture
+from orchestrator.data.sources.folder import walk
+from orchestrator.data.sources.idx import read_idx
+from orchestrator.data.sources.listing import read_csv
+from orchestrator.data.sources.npz import read_npz
+from orchestrator.data.sources.reading import kind_of_file
+from orchestrator.data.values import Values, as_images
+from orchestrator.errors import InputError
+from orchestrator.spec.data import DataSpec
+from orchestrator.spec.loading import load_spec
+
+Input = str | os.PathLike[str] | Image.Image | Values
+# How the training data was read holds for more data of its kind.
+_INHERITED = {"pixel_range", "path_column", "label_column", "size"}
+
+
+def reading_options(
+    trained_on: DataSpec, new: dict[str, Any], overrides: Mapping[str, Any]
+) -> DataSpec:
+    for path in overrides:
+        if not path.startswith("data."):
+            raise InputError(
+                f"--set can say only how data is read here, as in data.path_column; not {path}"
+            )
+    inherited = trained_on.model_dump(
+        include=_INHERITED if trained_on.source == new["source"] else {"size"}
+    )
+    document = {"data": inherited | new, "model": {"layers": ["flatten"]}}
+    return load_spec(document, overrides)[0].data
+
+
+def gather(
+    inputs: Input | Iterable[Input], trained_on: DataSpec, overrides: Mapping[str, Any]
+) -> list[tuple[Part, DataSpec]]:
+    """The images in their order, each part with the way to read it."""
+    is_one = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray)
+    items: list[tuple[int, Any]] = list(enumerate([inputs] if is_one else inputs))  # type: ignore[arg-type]
+    found = []
+    for kind, run in groupby(items, key=lambda item: _kind(item[1])):
+        if kind == "pictures":
+            found.append((_pictures(list(run)), trained_on))
+            continue
+        for index, item in run:
+            path = "." if kind == "array" else os.fspath(item)
+            source = {"source": "npz" if kind == "array" else kind, "path": path}
+            data = reading_options(trained_on, source, overrides)
+            found += [(part, data) for part in _parts(kind, index, item, data)]
+    if not any(part.names for part, _ in found):
+        raise InputError("there are no pictures to label")
+    return found
+
+
+def _kind(item: Any) -> str:
+    if isinstance(item, np.ndarray):
+        return "array"
+    if isinstance(item, Image.Image) or Path(item).is_dir():
+        return "pictures"
+    return kind_of_file(Path(item)) or "pictures"
+
+
+def _pictures(items: list[tuple[int, Any]]) -> Part:
+    pictures: list[Picture] = []
+    names = []
+    for index, item in items:
+        if isinstance(item, Image.Image):
+            pictures.append(item)
+            names.append(f"image[{index}]")
+            continue
+        path = os.fspath(item)
+        paths = list(filter(is_picture, walk(path))) if Path(path).is_dir() else [path]
+        if not paths:
+            raise InputError(f"{path} holds no pictures")
+        pictures += paths
+        names += paths
+    return Part("test", pictures, [], names)
+
+
+def _parts(kind: str, index: int, item: Any, data: DataSpec) -> list[Part]:
+    if kind == "array":
+        images = as_images(item, data.sides, "the array")
+        return [Part("test", images, [], numbered("array", len(images)))]
+    if not (file := Path(item)).is_file():
+        raise InputError(f"there is no {file}")
+    if kind == "idx":
+        images = read_idx(file, 3)[..., np.newaxis]
+        return [Part("test", images, [], numbered(file, len(images)))]
+    parts = (read_csv if kind == "csv" else read_npz)(file, data, labelled=False).parts
+    return [replace(part, labels=[]) for part in parts]

@@ -1,0 +1,119 @@
+"""Labels for new images, and scores on labelled ones."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.data.audit import class_name
+from orchestrator.data.dataset import dataset_of
+from orchestrator.data.decoding import decode
+from orchestrator.data.images import Part, Pixels
+from orchestrator.data.pictures import Unreadable
+from orchestrator.data.sources.reading import guess_data, read_source, source_files
+from orchestrator.errors import InputError, UnreadableError, some_of
+from orchestrator.inference.inputs import reading_options
+from orchestrator.inference.stored import StoredModel
+from orchestrator.locations import Location
+from orchestrator.runs.answers import Answer, Prediction
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Scores
+from orchestrator.spec.data import DataSpec
+from orchestrator.training.evaluation import evaluation_batch, score_batches
+from orchestrator.training.team import Team
+
+
+class _Stream:
+    """Batches of decoded images with their positions. It notes the pictures that cannot be read."""
+
+    def __init__(self, model: StoredModel, parts: Sequence[tuple[Part, DataSpec]]) -> None:
+        self.model, self.parts = model, parts
+        self.names = [class_name(name) for part, _ in parts for name in part.names]
+        self.problems: dict[str, str] = {}
+
+    def __iter__(self) -> Iterator[tuple[Tensor, list[int]]]:
+        card, size = self.model.card, evaluation_batch(self.model.widest, self.model.device)
+        blocks: list[Pixels] = []
+        positions: list[int] = []
+        seen = 0
+        for part, data in self.parts:
+            for block in decode([part], card.shape, card.resize, data.pixel_range, part.names[0]):
+                if isinstance(block, Unreadable):
+                    self.problems[self.names[seen]], seen = block.reason, seen + 1
+                    continue
+                blocks.append(block)
+                positions += range(seen, seen := seen + len(block))
+                if len(positions) >= size:
+                    yield from self._batches(blocks, positions, size)
+                    blocks, positions = [], []
+        yield from self._batches(blocks, positions, size)
+
+    def _batches(
+        self, blocks: list[Pixels], positions: list[int], size: int
+    ) -> Iterator[tuple[Tensor, list[int]]]:
+        for first in range(0, len(positions), size):
+            if not first:
+                images = torch.from_numpy(np.concatenate(blocks)).to(self.model.device)
+            yield (
+                images[first : first + size].permute(0, 3, 1, 2).float(),
+                positions[first : first + size],
+            )
+
+
+def predict(
+    model: StoredModel, parts: Sequence[tuple[Part, DataSpec]], top: int
+) -> list[Prediction]:
+    stream, classes, predictions = _Stream(model, parts), model.card.classes, []
+    for pixels, positions in stream:
+        best = model.probabilities(pixels).topk(min(max(top, 1), len(classes)))
+        for position, shares, indices in zip(
+            positions, best.values.tolist(), best.indices.tolist(), strict=True
+        ):
+            answers = list(map(Answer, (classes[index] for index in indices), shares))
+            predictions.append(Prediction(stream.names[position], *answers[0], answers))
+    if stream.problems:
+        raise UnreadableError(stream.problems, predictions)
+    return predictions
+
+
+def evaluate(
+    folder: RunFolder, model: StoredModel, path: Location | None, overrides: Mapping[str, Any]
+) -> Scores:
+    """Of data that has a test split, only that counts."""
+    if not isinstance(path, Path | None):
+        raise InputError(f"copy {path} to this machine to evaluate on it")
+    if path is None or str(path.resolve()) == folder.spec.data.path:
+        if overrides:
+            raise InputError("--set says how other data is read; name that data after the run")
+        return model.evaluate(dataset_of(folder).test)
+    data = reading_options(folder.spec.data, guess_data(path), overrides)
+    with tempfile.TemporaryDirectory() as scratch:
+        source_files(data)
+        parts = read_source(data, Path(scratch)).parts
+    parts = [part for part in parts if part.split == "test"] or parts
+    labels = _label_numbers([label for part in parts for label in part.labels], model.card.classes)
+    stream = _Stream(model, [(part, data) for part in parts])
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        for pixels, positions in stream:
+            yield pixels, labels[positions].to(model.device)
+        if stream.problems and not (data.skip_unreadable and len(stream.problems) < len(labels)):
+            raise UnreadableError(stream.problems, [])
+
+    return score_batches(model.classifier, len(model.card.classes), batches(), Team(model.device))
+
+
+def _label_numbers(labels: list[str], classes: list[str]) -> Tensor:
+    numbers = {name: index for index, name in enumerate(classes)}
+    if not any(name.isdecimal() for name in classes):
+        # Arrays often hold the classes' numbers and not their names.
+        numbers |= {str(index): index for index in range(len(classes))}
+    names = {label: class_name(label) for label in set(labels)}
+    if unknown := sorted(set(names.values()) - numbers.keys()):
+        listed = some_of([f"'{name}'" for name in unknown])
+        raise InputError(f"the model does not know the classes {listed}; it has {some_of(classes)}")
+    return torch.tensor([numbers[names[label]] for label in labels])

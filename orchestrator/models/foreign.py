@@ -1,0 +1,142 @@
+"""A backbone or the user's module: made, fitted to the data, and measured by running it."""
+
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.errors import SpecError
+from orchestrator.models.backbones import Statistics, head_of, make_backbone
+from orchestrator.models.blueprint import Blueprint, Norm
+from orchestrator.models.own_module import blaming, make_module, read_code
+from orchestrator.runs.records import LayerRow, Shape, format_shape
+from orchestrator.spec.model import ModelSpec
+
+_PROBE_IMAGES = 2
+
+
+class Adapter(nn.Module):
+    """Gives a network the size, channels and memory layout that it takes."""
+
+    def __init__(self, shape: Shape, layout: torch.memory_format) -> None:
+        super().__init__()
+        self.shape, self.layout = shape, layout
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != self.shape[1:]:
+            images = F.interpolate(images, self.shape[1:], mode="bilinear")
+        images = images.expand(-1, self.shape[0], -1, -1)
+        return images.clone(memory_format=self.layout)
+
+
+def make_foreign(
+    blueprint: Blueprint, seed: int = 0, *, with_weights: bool = False
+) -> tuple[nn.Sequential, Statistics | None]:
+    model, shape, statistics = blueprint.model, blueprint.shape, None
+    with torch.random.fork_rng(devices=[]), blaming(model), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        if model.backbone:
+            made = make_backbone(model, blueprint.classes, with_weights=with_weights)
+            inner, statistics = made.network, made.statistics if model.pretrained else None
+            shape = 3, *[model.input_size or made.side] * 2
+        else:
+            inner = make_module(model, shape, blueprint.classes)
+        if any(map(nn.parameter.is_lazy, inner.parameters())):
+            inner.eval()(torch.zeros(_PROBE_IMAGES, *shape))
+        layout = torch.channels_last if blueprint.is_channels_last else torch.contiguous_format
+        for weight in (each for each in inner.parameters() if each.ndim == 4):
+            weight.data = weight.data.clone(memory_format=layout)
+    parts = OrderedDict([("adapter", Adapter(shape, layout)), (model.kind, inner)])
+    return nn.Sequential(parts).train(), statistics
+
+
+def freeze_all_but_head(network: nn.Module, classes: int) -> None:
+    network.requires_grad_(False)
+    network.get_submodule(head_of(network, classes)).requires_grad_(True)
+
+
+def backbone_side(model: ModelSpec) -> int:
+    with blaming(model), torch.random.fork_rng(devices=[]):
+        return model.input_size or make_backbone(model, 2, with_weights=False).side
+
+
+def measure(model: ModelSpec, shape: Shape, classes: int) -> Blueprint:
+    code = read_code(model) if model.module else b""
+    return _measure(model.model_dump_json(), shape, classes, code)
+
+
+@lru_cache(maxsize=64)
+def _measure(model_json: str, shape: Shape, classes: int, code: bytes) -> Blueprint:
+    blank = Blueprint(ModelSpec.model_validate_json(model_json), shape, classes)
+    # Channels last is faster, but breaks a network that flattens with `view`.
+    with suppress(SpecError):
+        return _traced(blank)
+    return _traced(replace(blank, is_channels_last=False))
+
+
+def _traced(blank: Blueprint) -> Blueprint:
+    network, statistics = make_foreign(blank)
+    calls: list[tuple[str, nn.Module, Shape]] = []
+
+    def record(name: str, layer: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            calls.append((name, layer, tuple(output.shape[1:])))
+
+    for name, layer in network.named_modules():
+        layer.register_forward_hook(partial(record, name))
+    with torch.random.fork_rng(devices=[]), blaming(blank.model), torch.no_grad():
+        scores = network(torch.randn(_PROBE_IMAGES, *blank.shape))
+    _check_scores(scores, blank)
+    leaves = [(layer, torch.Size(shape)) for _, layer, shape in calls if not any(layer.children())]
+    sizes = [shape.numel() for _, shape in leaves]
+    weighted = ((x.weight, shape) for x, shape in leaves if isinstance(x, nn.Linear | nn.Conv2d))
+    norms = (shape for _, x, shape in calls if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d))
+    path = f"model.{blank.model.kind}"
+    if not (parameters := _trainable(network)):
+        raise SpecError(path, "the network has no weights to train")
+    return replace(
+        blank,
+        parameters=parameters,
+        multiply_adds=sum(weight[0].numel() * shape.numel() for weight, shape in weighted),
+        values=sum(sizes),
+        widest=max(sizes),
+        operations=len(leaves),
+        norms=[Norm(path, all(side == 1 for side in shape[1:])) for shape in norms],
+        rows=_rows(calls, blank.model.kind),
+        pretraining=statistics,
+    )
+
+
+def _check_scores(scores: Any, blank: Blueprint) -> None:
+    path = f"model.{blank.model.kind}"
+    if not isinstance(scores, Tensor) or scores.shape != (_PROBE_IMAGES, blank.classes):
+        is_tensor = isinstance(scores, Tensor)
+        found = format_shape(tuple(scores.shape)) if is_tensor else f"a {type(scores).__name__}"
+        raise SpecError(
+            path,
+            f"for {_PROBE_IMAGES} images it gives {found}, but the data has {blank.classes} "
+            f"classes; a maker with a parameter `classes` is told that",
+        )
+    if scores.min() >= 0 and torch.allclose(scores.sum(dim=1).float(), torch.ones(_PROBE_IMAGES)):
+        raise SpecError(path, "it ends with a softmax, which the loss applies too; leave it out")
+
+
+def _rows(calls: list[tuple[str, nn.Module, Shape]], kind: str) -> list[LayerRow]:
+    """The adapter, the network's own parts as they were first called, and the whole."""
+    rows: dict[str, LayerRow] = {}
+    for name, layer, shape in calls:
+        if name and name.count(".") <= 1:
+            sizes = {"depth": name.count("."), "shape": shape, "parameters": _trainable(layer)}
+            row = {"name": name.rpartition(".")[2], "detail": type(layer).__name__, **sizes}
+            rows.setdefault(name, LayerRow.model_validate(row))
+    adapter, whole = rows.pop("adapter"), rows.pop(kind)
+    return [adapter.model_copy(update={"name": "input", "detail": ""}), whole, *rows.values()]
+
+
+def _trainable(network: nn.Module) -> int:
+    return sum(each.numel() for each in network.parameters() if each.requires_grad)

@@ -1,0 +1,71 @@
+"""The user's own `nn.Module`, from their file."""
+
+import inspect
+import sys
+import traceback
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import ModuleType
+
+from torch import nn
+
+from orchestrator.errors import OrchestratorError, SpecError, explain
+from orchestrator.locations import locate
+from orchestrator.runs.records import Shape
+from orchestrator.spec.base import suggest
+from orchestrator.spec.model import ModelSpec
+
+_PATH = "model.module"
+
+
+def read_code(model: ModelSpec) -> bytes:
+    file = str(model.module).rpartition(":")[0]
+    try:
+        return locate(file).read_bytes()
+    except OSError as error:
+        raise SpecError(_PATH, f"cannot read {file}: {error.strerror or error}") from None
+
+
+def make_module(model: ModelSpec, shape: Shape, classes: int) -> nn.Module:
+    """Its maker gets `model.args`, and those facts about the data that it asks for by name."""
+    file, _, name = str(model.module).rpartition(":")
+    with blaming(model):
+        names = vars(_run(read_code(model), file))
+        if not callable(maker := names.get(name)):
+            own = (key for key, each in names.items() if callable(each) and key[0] != "_")
+            raise SpecError(_PATH, f"{file} has no '{name}'; {suggest(name, own)}")
+        facts = {
+            **dict.fromkeys(("classes", "num_classes", "n_classes"), classes),
+            **dict.fromkeys(("channels", "in_channels", "in_chans"), shape[0]),
+            **dict.fromkeys(("shape", "input_shape"), shape),
+        }
+        asked = {key: facts[key] for key in inspect.signature(maker).parameters if key in facts}
+        network = maker(**asked | model.args)
+    if not isinstance(network, nn.Module):
+        raise SpecError(_PATH, f"{name} gives a {type(network).__name__}, not an nn.Module")
+    return network
+
+
+@contextmanager
+def blaming(model: ModelSpec) -> Iterator[None]:
+    """Retells a failure in code that is not ours, with its line in the user's file."""
+    try:
+        yield
+    except OrchestratorError:
+        raise
+    except (Exception, SystemExit) as error:
+        file = str(model.module).rpartition(":")[0]
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        where = f"{locate(file).name}:{lines[-1]}: " if lines else ""
+        raise SpecError(f"model.{model.kind}", f"{where}{explain(error)}") from None
+
+
+@lru_cache(maxsize=4)
+def _run(code: bytes, file: str) -> ModuleType:
+    module = ModuleType(f"orchestrator_model_{zlib.crc32(code):08x}")
+    module.__file__ = file
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    exec(compile(code, file, "exec"), vars(module))
+    return module

@@ -1,0 +1,148 @@
+"""The report's charts, as SVG or PNG."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
+
+from orchestrator.reporting.console import setting
+from orchestrator.runs.records import Epoch, Scores, Trial
+from orchestrator.spec.train import Metric
+from orchestrator.spec.tune import Choice, Distribution, LogUniform
+
+BLUE, ORANGE, GREY, RED = "#2563eb", "#ea8a0c", "#9aa3b2", "#dc2626"
+_COLOURS = {"finished": BLUE, "running": BLUE, "stopped": GREY, "failed": RED}
+_MOST_CURVES = 300
+_STYLE = {
+    "svg.fonttype": "none",  # The browser's fonts know more scripts.
+    "font.family": "sans-serif",
+    "font.size": 9.5,
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c9ced6",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.labelcolor": "#5b6472",
+    "grid.color": "#eceef2",
+    "xtick.color": "#5b6472",
+    "ytick.color": "#5b6472",
+    "legend.frameon": False,
+}
+
+
+class Chart:
+    svg = b""
+
+    @contextmanager
+    def drawn(self, x: str, y: str) -> Iterator[Axes]:
+        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+            figure = Figure((4.8, 3.1), layout="constrained")
+            axes = figure.add_subplot(xlabel=x, ylabel=y)
+            if x == "Epoch":
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            if "ccuracy" in y:
+                axes.yaxis.set_major_formatter(PercentFormatter(1))
+            yield axes
+            figure.savefig(
+                content := io.BytesIO(), format="svg", transparent=True, metadata={"Date": None}
+            )
+        self.svg = content.getvalue()
+
+
+def learning_curve(history: Sequence[Epoch], what: str, best_epoch: int | None) -> bytes:
+    epochs, marker = [each.epoch for each in history], "o" if len(history) < 25 else ""
+    with (chart := Chart()).drawn("Epoch", what.title()) as axes:
+        for split, name, colour in (("train", "Training", BLUE), ("val", "Validation", ORANGE)):
+            values = [getattr(each, f"{split}_{what}") for each in history]
+            axes.plot(epochs, values, color=colour, marker=marker, markersize=3.5, label=name)
+        if best_epoch:
+            axes.axvline(best_epoch, color=GREY, linestyle=":", label="Kept")
+        axes.legend()
+    return chart.svg
+
+
+def compared_curves(histories: Sequence[Sequence[Epoch]], what: str) -> bytes:
+    with (chart := Chart()).drawn("Epoch", f"Validation {what}") as axes:
+        for rank, history in enumerate(histories, start=1):
+            values = [getattr(each, f"val_{what}") for each in history]
+            axes.plot(range(1, len(values) + 1), values, marker="o", markersize=3, label=f"#{rank}")
+        axes.legend(ncols=1 + len(histories) // 7)
+    return chart.svg
+
+
+def trial_curves(ranked: Sequence[Trial], metric: Metric) -> bytes:
+    """A cross marks where a trial was stopped or failed."""
+    scored = [trial for trial in ranked if trial.history.epochs]
+    with (chart := Chart()).drawn("Epoch", _title(metric)) as axes:
+        for trial in reversed(scored[:: -(-len(scored) // _MOST_CURVES) or 1]):
+            values = [abs(each.merit(metric)) for each in trial.history.epochs]
+            colour, width = (ORANGE, 2.2) if trial is scored[0] else (_COLOURS[trial.status], 1)
+            end = "x" if trial.status in ("stopped", "failed") else "o"
+            epochs = range(1, len(values) + 1)
+            axes.plot(
+                epochs,
+                values,
+                color=colour,
+                linewidth=width,
+                marker=end,
+                markersize=4,
+                markevery=[-1],
+            )
+    return chart.svg
+
+
+def score_against(
+    path: str, distribution: Distribution, ranked: Sequence[Trial], metric: Metric
+) -> bytes:
+    scored = [
+        (trial, best) for trial in ranked if (best := trial.history.best) and path in trial.params
+    ]
+    values = [trial.params[path] for trial, _ in scored]
+    with (chart := Chart()).drawn(path, _title(metric)) as axes:
+        if isinstance(distribution, Choice) or not all(type(v) in (int, float) for v in values):
+            options = [*distribution.values, *(v for v in values if v not in distribution.values)]
+            options = list({repr(each): each for each in options}.values())
+            names = [setting(each)[-14:] for each in options]
+            axes.set_xticks(range(len(options)), names, rotation=30 * (sum(map(len, names)) > 50))
+            axes.set_xlim(-0.5, len(options) - 0.5)
+            values = list(map(options.index, values))
+        elif isinstance(distribution, LogUniform):
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter("")
+        colours = [
+            _COLOURS[trial.status] if rank else ORANGE for rank, (trial, _) in enumerate(scored)
+        ]
+        merits = [abs(best.merit(metric)) for _, best in scored]
+        axes.scatter(values[::-1], merits[::-1], c=colours[::-1], s=22, alpha=0.85, linewidths=0)
+    return chart.svg
+
+
+def importance_bars(shares: Mapping[str, float]) -> bytes:
+    with (chart := Chart()).drawn("Share", "") as axes:
+        axes.barh(list(shares)[::-1], list(shares.values())[::-1], color=BLUE, height=0.55)
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(axis="y", visible=False)
+    return chart.svg
+
+
+def confusion_picture(scores: Scores) -> bytes:
+    """A pixel a cell, for more classes than a table can hold. Hits are blue, mistakes red."""
+    counts = np.array(scores.confusion, float)
+    strength = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[..., None]
+    is_hit = np.eye(len(counts), dtype=bool)[..., None]
+    colours = np.where(is_hit, *(list(bytes.fromhex(each[1:])) for each in (BLUE, RED)))
+    pixels = (255 + (colours - 255) * strength).astype(np.uint8)
+    Image.fromarray(pixels).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def _title(metric: Metric) -> str:
+    return f"Validation {metric.replace('_', ' ')}"

@@ -1,0 +1,75 @@
+"""Fills the report's templates from run folders."""
+
+import base64
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from orchestrator.locations import Location
+from orchestrator.reporting import console, plan, tables
+from orchestrator.reporting.classes import describe_interval
+from orchestrator.reporting.comparison import COLUMNS, comparison_rows, difference_rows
+from orchestrator.reporting.html import charts
+from orchestrator.runs import statistics
+from orchestrator.runs.answers import Gallery
+from orchestrator.runs.comparison import compare_runs
+from orchestrator.runs.files import write_text
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import format_shape
+from orchestrator.runs.results import rank_trials, read_result
+
+
+def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Location) -> None:
+    environment = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {
+        "charts": charts,
+        "plan": plan,
+        "statistics": statistics,
+        "tables": tables,
+    }
+    environment.filters |= {
+        "data_url": lambda content, kind: (
+            f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+        ),
+        "duration": console.duration,
+        "interval": lambda scores: describe_interval(statistics.interval(scores)),
+        "number": "{:,}".format,
+        "percent": console.percent,
+        "setting": console.setting,
+        "shape": format_shape,
+    }
+    if gallery is None:
+        page = environment.get_template("comparison.html").render(_comparison(folders))
+    else:
+        page = environment.get_template("run.html").render(_run(folders[0]), gallery=gallery)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_text(target, page)
+
+
+def _run(folder: RunFolder) -> dict[str, Any]:
+    result = read_result(folder)
+    files = [folder.spec_file, *([folder.best_spec_file] if folder.best_spec_file.exists() else [])]
+    return {
+        "result": result,
+        "manifest": folder.manifest(),
+        "spec": folder.spec,
+        "ranked": rank_trials(folder.trials(), result.metric),
+        "spec_texts": {file.name: file.read_bytes().decode() for file in files},
+    }
+
+
+def _comparison(folders: list[RunFolder]) -> dict[str, Any]:
+    comparison, by_path = compare_runs(folders), {str(each.path): each for each in folders}
+    return {
+        "comparison": comparison,
+        "columns": COLUMNS,
+        "rows": comparison_rows(comparison),
+        "differences": difference_rows(comparison),
+        "histories": [read_result(by_path[entry.path]).history for entry in comparison.entries],
+    }

@@ -1,0 +1,43 @@
+"""A model's answers as a table, as CSV and as plain data."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator.reporting.console import long_table
+from orchestrator.runs.answers import Prediction
+
+# A spreadsheet would run such a cell as a formula, unless it is just a number.
+_FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@\t\r]")
+
+
+def as_table(predictions: Sequence[Prediction]) -> str:
+    rows = (
+        (each.path, *(text for label, share in each.top for text in (label, f"{share:.1%}")))
+        for each in predictions
+    )
+    return long_table(("Path", *("Label", ">Confidence") * len(predictions[0].top)), rows)
+
+
+def as_csv(predictions: Sequence[Prediction]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    ends = ["", *(f"_{rank}" for rank in range(2, len(predictions[0].top) + 1))]
+    writer.writerow(["path", *(f"{name}{end}" for end in ends for name in ("label", "confidence"))])
+    for each in predictions:
+        answers = (cell for label, share in each.top for cell in (_as_text(label), f"{share:.6f}"))
+        writer.writerow([_as_text(each.path), *answers])
+    return text.getvalue()
+
+
+def as_data(predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
+    return [
+        {"path": each.path, "label": each.label, "confidence": each.confidence}
+        | ({"top": [answer._asdict() for answer in each.top]} if len(each.top) > 1 else {})
+        for each in predictions
+    ]
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -1,0 +1,31 @@
+"""Copying a run from one place to another."""
+
+from pathlib import PurePath
+
+from orchestrator.errors import InputError
+from orchestrator.locations import Location, files_under
+from orchestrator.runs.files import write_copy
+from orchestrator.runs.folder import TRANSIENTS, RunFolder
+from orchestrator.runs.locks import LOCK_FILE, claimed
+
+
+def copy_run(source: RunFolder, out: Location) -> RunFolder:
+    """An earlier copy at `out` is brought up to date, unless it has trained on by itself."""
+    if out == source.path:
+        return source
+    target = RunFolder(out)
+    if not target.manifest_file.exists():
+        target.require_empty()
+    else:
+        theirs, ours = ([a.started for a in each.manifest().attempts] for each in (source, target))
+        if ours != theirs[: len(ours)]:
+            raise InputError(f"{out} holds another run, or has been resumed; choose a new folder")
+    RunFolder.create(out, out.name)
+    with claimed(out):
+        target.result_file.unlink(missing_ok=True)
+        # So a copy that is cut short can be finished, and has no result until then.
+        order = {"run.json": -1, "result.json": 1}
+        for name in sorted(files_under(source.path), key=lambda name: order.get(name, 0)):
+            if not any(map(PurePath(name).match, (*TRANSIENTS, LOCK_FILE))):
+                write_copy(source.path / name, out / name)
+    return target

@@ -1,0 +1,109 @@
+"""One writer a folder. However that writer ends, the next one gets in."""
+
+import fcntl
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.errors import InputError, WriteError
+from orchestrator.locations import Location, Remote
+from orchestrator.runs.files import read_record, write_record
+from orchestrator.runs.records import Record
+
+LOCK_FILE = ".lock"
+_CLAIM_SECONDS = 1.0
+_RENEWAL_SECONDS, _LEASE_SECONDS = 3.0, 20.0
+
+
+class _Lease(Record):
+    holder: str
+    renewed: float
+
+
+@contextmanager
+def locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """On a file and not on the folder, as only that reaches other machines over NFS."""
+    flags = os.O_RDWR | os.O_CREAT if operation & fcntl.LOCK_EX else os.O_RDONLY
+    descriptor = os.open(folder / LOCK_FILE, flags, 0o666)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_claimed(folder: Location) -> bool:
+    if isinstance(folder, Remote):
+        return _live_lease(folder) is not None
+    try:
+        with suppress(FileNotFoundError), locked(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            pass
+    except BlockingIOError:
+        return True
+    return False
+
+
+@contextmanager
+def claimed(folder: Location) -> Iterator[None]:
+    refusal = InputError(f"{folder} is running in another process")
+    with ExitStack() as held:
+        # `is_claimed` holds the lock for an instant, so one refusal proves nothing.
+        deadline = time.monotonic() + _CLAIM_SECONDS
+        while True:
+            try:
+                if isinstance(folder, Remote):
+                    held.enter_context(_leased(folder, refusal))
+                else:
+                    held.enter_context(locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise refusal from None
+                time.sleep(0.05)
+            except (OSError, WriteError) as error:
+                reason = getattr(error, "strerror", None) or error.__cause__ or error
+                raise InputError(f"cannot write to {folder}: {reason}") from None
+        yield
+
+
+@contextmanager
+def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
+    """S3 has no locks, so the writer keeps renewing a lease, and a killed one's runs out."""
+    first = _live_lease(folder)
+    while lease := _live_lease(folder):
+        if lease != first:
+            raise refusal
+        time.sleep(0.5)
+    file, holder, ended = folder / LOCK_FILE, secrets.token_hex(8), threading.Event()
+
+    def renew() -> None:
+        write_record(file, _Lease(holder=holder, renewed=time.time()))
+
+    def keep() -> None:
+        while not ended.wait(_RENEWAL_SECONDS):
+            with suppress(WriteError):
+                renew()
+
+    renew()
+    # Of two who found the lease free, the later write stands.
+    time.sleep(_CLAIM_SECONDS)
+    if (lease := _live_lease(folder)) is None or lease.holder != holder:
+        raise refusal
+    keeper = threading.Thread(target=keep, daemon=True)
+    keeper.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        keeper.join()
+        with suppress(OSError):
+            file.unlink()
+
+
+def _live_lease(folder: Remote) -> _Lease | None:
+    lease = read_record(folder / LOCK_FILE, _Lease)
+    return lease if lease and time.time() - lease.renewed < _LEASE_SECONDS else None

@@ -1,0 +1,155 @@
+"""Backbones, the user's own modules, and the spec that `init` writes."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from helpers import cli, make_engine, tiny, untimed, write_pictures
+from PIL import Image
+
+from orchestrator import InputError, check, init, load_run, resume, submit
+from orchestrator.spec.loading import load_spec
+
+FEW = {"data.limit": 60, "train.precision": "fp32", "train.optimizer.lr": 1e-3}
+TUTORIAL_NET = """
+import torch.nn.functional as F
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, num_classes, in_channels, width=4):
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, width, 3, 2)
+        self.unused = nn.Linear(2, 2)
+        self.head = nn.LazyLinear(num_classes)
+
+    def forward(self, x):
+        x = F.relu(self.conv(x))
+        return F.log_softmax(self.head(x.view(x.size(0), -1)), dim=1)
+"""
+
+
+def own(code, name="Net", **args):
+    Path("my nets.py").write_text(code)
+    return tiny({"model": {"module": f"my nets.py:{name}", "args": args}})
+
+
+def test_a_tutorials_module_trains_and_travels_with_its_run():
+    run = submit(own(TUTORIAL_NET, width=8), out="run")
+    assert run.result.validation.accuracy > 0.7
+    assert run.result.parameters == 80 + 6 + 8 * 13 * 13 * 10 + 10
+    Path("my nets.py").unlink()
+    shutil.move("run", "moved")
+    assert len(resume("moved", epochs=3).history) == 3
+    assert load_run("moved").evaluate().accuracy > 0.7
+    # Only commands that need the network run its file.
+    Path("moved/code/my nets.py").write_text("raise SystemExit(9)")
+    assert cli("show", "moved").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def Net(:", "SyntaxError"),
+        ("import missing", r"my nets.py:1: ModuleNotFoundError"),
+        ("class Nett: ...", "has no 'Net'; did you mean 'Nett'"),
+        ("Net = dict", "ValueError|not an nn.Module"),
+        (
+            TUTORIAL_NET.replace("in_channels, width, 3", "3, width, 3"),
+            "my nets.py:13: RuntimeError",
+        ),
+        (
+            TUTORIAL_NET.replace("Linear(num_classes)", "Linear(5)"),
+            "gives 2x5, but the data has 10",
+        ),
+        (TUTORIAL_NET.replace("log_softmax", "softmax"), "ends with a softmax"),
+    ],
+)
+def test_a_mistake_in_a_module_is_found_before_training(code, message):
+    with pytest.raises(InputError, match=f"model.module: .*({message})"):
+        check(own(code))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"backbone": "resnet81"}, "did you mean 'resnet18'"),
+        ({"backbone": "resnet18", "layers": ["flatten"]}, "not layers and backbone"),
+        ({"backbone": "resnet18", "init": "he"}, "model.init: is not an option"),
+        ({"backbone": "resnet18", "pretrained": False, "freeze_epochs": 1}, "random weights"),
+        ({"module": "nets.py"}, "expected a file and a class"),
+    ],
+)
+def test_a_model_that_makes_no_sense_is_refused(model, message):
+    with pytest.raises(InputError, match=message):
+        check(tiny({"model": model}))
+
+
+@pytest.mark.parametrize("name", ["squeezenet1_1", "googlenet", "timm/test_vit"])
+def test_a_backbone_is_fitted_to_the_channels_and_classes(name):
+    size = {} if "vit" in name else {"input_size": 48}
+    engine = make_engine(
+        {**FEW, "data.limit": 20, "model": {"backbone": name, "pretrained": False, **size}}
+    )
+    engine.run_epoch()
+    assert len(engine.history.validation.confusion) == 10
+
+
+def test_torchvisions_weights_and_scaling_are_used_and_frozen_at_first(monkeypatch, tmp_path):
+    """The weights are a stand-in, in the place where torchvision keeps its downloads."""
+    stored = torchvision.models.shufflenet_v2_x0_5().state_dict()
+    (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    url = torchvision.models.get_model_weights("shufflenet_v2_x0_5").DEFAULT.url
+    torch.save(stored, folder / url.rpartition("/")[2])
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    changes = {
+        **FEW,
+        "model": {"backbone": "shufflenet_v2_x0_5", "input_size": 32, "freeze_epochs": 1},
+    }
+    engine = make_engine(changes)
+    assert (engine.preparation.scaler.offset.flatten() / 255).tolist() == pytest.approx(
+        [0.485, 0.456, 0.406]
+    )
+
+    def changed():
+        now = engine.network.backbone.state_dict()
+        return {
+            key
+            for key in stored
+            if now[key].shape != stored[key].shape or not now[key].equal(stored[key])
+        }
+
+    engine.run_epoch()
+    assert changed() == {"fc.weight", "fc.bias"}
+    resumed = make_engine(changes, start=engine.checkpoint())
+    engine.run_epoch(), resumed.run_epoch()
+    assert "conv1.0.weight" in changed()
+    assert untimed(resumed.history.epochs) == untimed(engine.history.epochs)
+
+
+@pytest.mark.online
+def test_init_then_submit_fine_tunes_a_pretrained_backbone_that_beats_scratch():
+    write_pictures(Path("my photos"), 160, "abcd")
+    spec = init("my photos", out="specs/photos.yaml", overrides={"train.epochs": 3})
+    assert load_spec(spec)[0].model.backbone == "timm/resnet18.a1_in1k"
+    tuned = submit(spec)
+    scratch = submit(spec, overrides={"model.pretrained": False, "model.freeze_epochs": 0})
+    assert tuned.result.validation.loss < scratch.result.validation.loss
+    assert tuned.evaluate() == tuned.result.test
+
+
+def test_init_suits_the_recipe_to_the_data_and_overwrites_nothing():
+    write_pictures(Path("digits"), 6000)
+    assert cli("init", "digits").returncode == 0
+    assert load_spec("digits.yaml")[0].model.layers
+    assert cli("init", "digits").returncode == 2
+
+    for index in range(14):
+        (folder := Path("photos", "rare" if index < 2 else "common")).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("RGB", (400, 300 + index), (index, 0, 0)).save(folder / f"{index}.jpg")
+    spec, _ = load_spec(init("photos"))
+    assert [each.kind for each in spec.data.augment] == ["crop", "flip", "jitter"]
+    assert (spec.model.freeze_epochs, spec.train.class_weights) == (1, "balanced")
