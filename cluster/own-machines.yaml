@@ -25,8 +25,9 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
-  # Ray's second autoscaler does not start the workers of this provider.
-  - RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  # Ray's second autoscaler does not start the workers of this provider. The head listens where
+  # SSH reached it; left to itself, Ray takes the address that leads to the internet, or loopback.
+  - RAY_enable_autoscaler_v2=0 ray start --head --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3) --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

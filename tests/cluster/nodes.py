@@ -12,6 +12,7 @@ NETWORK = "10.213.0"
 START = """
 set -e
 mount --bind {root}/home /mnt/home && mount --bind {root}/passwd /etc/passwd
+mount --bind /mnt/nfs /mnt/shared
 mount --bind {root}/tmp /tmp && mount -t tmpfs none /dev/shm && mount -t tmpfs none /run
 mkdir /run/sshd && hostname {name}
 until ip link set eth0 up 2>/dev/null; do sleep 0.05; done
@@ -25,9 +26,9 @@ def run(*command):
 
 
 def make_network():
-    """It has no route to anywhere else. /mnt stands for the disks, and /mnt/shared for NFS."""
+    """It has no route to anywhere else. Only the nodes see /mnt/nfs as /mnt/shared."""
     run("mount", "-t", "tmpfs", "none", "/mnt")
-    for folder in ("home", "shared", "user/.ray"):
+    for folder in ("home", "nfs", "shared", "user/.ray"):
         Path("/mnt", folder).mkdir(parents=True)
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "/mnt/key")
     run("ip", "link", "add", "switch", "type", "bridge")

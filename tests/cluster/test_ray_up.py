@@ -73,6 +73,7 @@ def nodes():
             [RAY, "dashboard", CONFIG], cwd=ROOT, start_new_session=True, **quiet
         )
         wait_until(lambda: cli("list", *ADDRESS).returncode == 0)
+        wait_until(lambda: any("raylet" in each for each in worker.commands()), seconds=60)
         yield head, worker
         os.killpg(tunnel.pid, signal.SIGKILL)
         ray("down", CONFIG, "--yes")
@@ -118,11 +119,11 @@ def test_two_nodes_train_as_one_and_outlive_the_loss_of_one(nodes):
     spec = tiny_file({**changes, "resources.workers": {"min": 1, "max": 2}})
     with started("submit", spec, *ADDRESS, "--out", "run") as process:
         wait_until(
-            lambda: any(saved_epochs(run) >= 2 for run in Path("/mnt/shared/runs").glob("tiny-*"))
+            lambda: any(saved_epochs(run) >= 2 for run in Path("/mnt/nfs/runs").glob("tiny-*"))
         )
         assert any("RayTrainWorker" in each for each in worker.commands())
         worker.pull_the_plug()
-        out, err = process.communicate(timeout=240)
+        out, err = process.communicate(timeout=120)
     worker.boot()
     assert process.returncode == 0, out + err
     assert "A worker was lost" in out
@@ -151,7 +152,7 @@ def test_a_search_takes_its_pictures_along_and_goes_on_when_its_user_leaves(node
 def test_a_job_is_stopped_and_then_resumed_from_the_head_on_both_nodes(nodes):
     head, worker = nodes
     job = job_in(cli("submit", tiny_file({"train.epochs": 10**5}), *ADDRESS, "--detach").stdout)
-    wait_until(lambda: saved_epochs(f"/mnt/shared/runs/{job}"))
+    wait_until(lambda: saved_epochs(f"/mnt/nfs/runs/{job}"))
     assert "Stopped" in cli("stop", job, *ADDRESS).stdout
     assert re.search(rf"{job} +stopped", cli("list", *ADDRESS).stdout)
     assert cli("fetch", job, *ADDRESS, "--out", "run").returncode == 0

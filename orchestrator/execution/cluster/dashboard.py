@@ -3,9 +3,10 @@
 Ray's own client takes a second to import, and lets RAY_ADDRESS override its address.
 """
 
+import glob
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,10 +52,9 @@ class Dashboard:
         response = self.session.request(method, self.address + path, timeout=_TIMEOUTS, **options)
         if response.ok or (may_lack and response.status_code == 404):
             return response
-        text = response.text.strip()
-        kind = FileNotFoundError if "A file is not found" in text else OSError
-        kind = PermissionError if response.status_code in (401, 403) else kind
-        raise kind(f"{self.address} answered {response.status_code}: {text.splitlines()[-1:]}")
+        reason = response.text.strip().rpartition("\n")[2]
+        kind = PermissionError if response.status_code in (401, 403) else OSError
+        raise kind(f"{self.address} answered {response.status_code}: {reason}")
 
     def start_job(
         self,
@@ -92,14 +92,26 @@ class LogFolder(Store):
     node: str
 
     def read(self, key: str) -> Iterator[bytes]:
-        query = {"node_id": self.node, "filename": key, "lines": -1}
-        with self.dashboard.call("GET", "/api/v0/logs/file", params=query, stream=True) as response:
-            yield from response.iter_content(1 << 20)
+        # A file that is not there comes as an empty one, and a record is never empty.
+        has_content = yield from self._content(key)
+        if not has_content and (key.endswith(".json") or not self._matches(glob.escape(key))):
+            raise FileNotFoundError(f"the cluster's head has no {key}")
 
     def files(self, prefix: str) -> dict[str, str]:
-        query = {"node_id": self.node, "glob": f"{prefix}/**/*"}
+        return dict.fromkeys(self._matches(f"{glob.escape(prefix)}/**/*"), "")
+
+    def _content(self, key: str) -> Generator[bytes, None, bool]:
+        """Returns whether there was any."""
+        query, chunk = {"node_id": self.node, "filename": key, "lines": -1}, b""
+        with self.dashboard.call("GET", "/api/v0/logs/file", params=query, stream=True) as response:
+            for chunk in response.iter_content(1 << 20):
+                yield chunk
+        return bool(chunk)
+
+    def _matches(self, pattern: str) -> list[str]:
+        query = {"node_id": self.node, "glob": pattern}
         kinds = self.dashboard.call("GET", "/api/v0/logs", params=query).json()["data"]["result"]
-        return {name: "" for names in kinds.values() for name in names if not name.endswith("/")}
+        return [name for names in kinds.values() for name in names if not name.endswith("/")]
 
 
 def _token() -> str | None:
