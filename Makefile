@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NAME ?= training_speed
 
 .PHONY: run test test-cluster benchmark published
 
@@ -16,8 +17,8 @@ test: .venv/installed
 test-cluster: .venv/installed
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster
 
-benchmark: .venv/installed
-	$(BIN)/python benchmarks/epoch_speed.py
+benchmark: .venv/installed .rivals/installed
+	$(BIN)/python benchmarks/$(NAME).py $(ARGS)
 
 published: .venv/installed
 	$(BIN)/python benchmarks/published.py $(ARGS)
@@ -26,4 +27,10 @@ published: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; name one with make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The rivals get the same PyTorch and Ray.
+.rivals/installed: benchmarks/rivals/requirements.txt
+	$(PYTHON) -m venv .rivals
+	.rivals/bin/python -m pip install --requirement $< $$(grep -E '^(torch|torchvision|ray)==' constraints.txt)
 	touch $@

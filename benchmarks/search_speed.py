@@ -4,14 +4,13 @@ All sides get the same rates in the same order, the same split, and halving afte
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
-from work import LOOPBACK_ONLY, RIVALS, ROOT, ours, ratio, timed, write_work
+from work import ROOT, ours, ratio, rival, write_work
 
 
 def main():
@@ -25,14 +24,13 @@ def main():
     search["tune"] = {"space": {"train.optimizer.lr": {"grid": rates}}}
     with tempfile.TemporaryDirectory() as name:
         write_work(folder := Path(name), ROOT / "specs" / f"{arguments.spec}.yaml", search)
-        on_tune = LOOPBACK_ONLY, sys.executable, RIVALS / "tune_search.py", folder
         sides = {
             "orchestrator": lambda: ours(folder),
-            "Ray Tune": lambda: timed(*on_tune, 1),
-            "Optuna": lambda: timed(sys.executable, RIVALS / "optuna_search.py", folder),
+            "Ray Tune": lambda: rival("tune_search", 1, folder=folder),
+            "Optuna": lambda: rival("optuna_search", folder=folder),
         }
         if torch.cuda.is_available():
-            sides["Ray Tune, 4 a GPU"] = lambda: timed(*on_tune, 0.25)
+            sides["Ray Tune, 4 a GPU"] = lambda: rival("tune_search", 0.25, folder=folder)
         rounds = [{name: run() for name, run in sides.items()} for _ in range(arguments.rounds)]
     own = [each["orchestrator"].seconds for each in rounds]
     for name in sides:

@@ -32,6 +32,7 @@ PLAIN_RECIPE = {
     "train.schedule": {"name": "constant"},
     "train.label_smoothing": 0,
     "train.weight_averaging": None,
+    "train.early_stopping": None,
 }
 
 
@@ -55,6 +56,7 @@ def write_work(folder, source, overrides):
     np.savez(folder / "data.npz", **arrays)
     work = {
         "layers": describe(draw_up(spec.model, data.shape, len(data.classes)).nodes),
+        "backbone": spec.model.backbone,
         "classes": len(data.classes),
         "mean": data.mean,
         "std": data.std,
@@ -89,6 +91,13 @@ def ours(folder, *settings):
     with tempfile.TemporaryDirectory() as out:
         submit = ["-m", "orchestrator", "submit", folder / "spec.json", "--out", out, "--json"]
         return timed(sys.executable, *submit, *options)
+
+
+def rival(script, *arguments, folder):
+    guard = [LOOPBACK_ONLY] if script.startswith(("ray", "tune")) else []
+    return timed(
+        *guard, ROOT / ".rivals" / "bin" / "python", RIVALS / f"{script}.py", folder, *arguments
+    )
 
 
 def timed(*command):

@@ -6,6 +6,8 @@ cat > ~/.orchestrator-env <<END
 export PATH="\$HOME/.orchestrator-venv/bin:\$PATH"
 export RAY_AUTH_MODE=token
 export RAY_USAGE_STATS_ENABLED=0
+# A node that falls silent is given up after about 20 seconds, and not after a minute.
+export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=4000 RAY_health_check_failure_threshold=4
 export ORCHESTRATOR_STORAGE='$1'
 # A plain submit on the head goes to the cluster, and not to the head's own cores.
 export ORCHESTRATOR_ADDRESS=auto

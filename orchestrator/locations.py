@@ -112,6 +112,13 @@ def files_under(folder: Location) -> list[str]:
     return [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
 
 
+def stamp(file: Location) -> str | None:
+    """It changes when the file does."""
+    if isinstance(file, Remote):
+        return file.parent.stamps().get(PurePosixPath(file.name))
+    return str(file.stat().st_mtime_ns) if file.exists() else None
+
+
 def copy(source: Location, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(source, Path):

@@ -1,5 +1,7 @@
 """Splits, batches, scaling and augmentation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.data.augment import augment, draw, views_of
-from orchestrator.data.dataset import Dataset, Split, summarise
+from orchestrator.data.dataset import Split, load_dataset, summarise
 from orchestrator.data.feed import Feed, Preparation
 from orchestrator.data.images import Labelled
 from orchestrator.data.sampling import batch_sizes, shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
-from orchestrator.spec.data import Erase, Flip, Mix, Rotate, Scale, Shift, Translate
+from orchestrator.spec.data import DataSpec, Erase, Flip, Mix, Rotate, Scale, Shift, Translate
 
 UNIT = PixelScaler("unit", [0], [1])
 
@@ -93,7 +95,7 @@ def test_each_epoch_has_its_own_order():
 def test_scaling_uses_each_channels_statistics(scaling):
     split = numbered(30, channels=3)
     split.pool.images[..., 1] //= 4
-    summary = summarise(Dataset("mnist", "", [], split, numbered(2), numbered(2)))
+    summary = summarise(replace(load_dataset(DataSpec(source="mnist")), train=split))
     ((pixels, _),) = feed(split).in_order(30)
     scaled = PixelScaler(scaling, summary.mean, summary.std)(pixels)
     expected = split.pool.images / 255
@@ -167,3 +169,32 @@ def test_views_are_every_combination_of_flips_and_shifts(dot):
     found = set(zip(*(each.tolist() for each in centres(views)), strict=True))
     steps = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2)]
     assert found == {(down, side + right) for side in (6, -6) for down, right in steps}
+
+
+def transformed(transform, images):
+    transforms = DataSpec.model_validate({"source": "mnist", "augment": [transform]}).augment
+    return augment(images, transforms, torch.from_numpy(draw(transforms, len(images), (0,))))
+
+
+def test_a_crop_enlarges_a_part_and_uncovers_nothing():
+    ramp = torch.arange(32.0).expand(200, 1, 32, 32) + 100
+    inner = transformed({"crop": {"area": 0.25, "aspect": 1}}, ramp)[:, 0, 16, 2:-2]
+    slopes = inner.diff().mean(dim=1)
+    assert 0.5 <= slopes.min() < 0.55 < 0.95 < slopes.max() <= 1
+    assert inner.min() >= 100
+
+
+def test_a_bend_moves_no_pixel_further_than_its_share():
+    ramp = torch.arange(40.0).expand(200, 1, 40, 40)
+    moves = (transformed({"elastic": 0.1}, ramp) - ramp)[..., 5:-5, 5:-5].abs()
+    assert 3 < moves.max() <= 4
+
+
+def test_jitter_changes_colours_within_its_strength_and_keeps_greys_grey():
+    grey = transformed({"jitter": {"strength": 0.2, "hue": 0.5}}, torch.full((200, 3, 4, 4), 100.0))
+    torch.testing.assert_close(grey[:, 0], grey[:, 2])
+    assert 80 <= grey.min() < 83 < 117 < grey.max() <= 120
+    reddish = torch.tensor([150.0, 100, 100]).view(1, 3, 1, 1).expand(200, 3, 4, 4)
+    turned = transformed({"jitter": {"strength": 0, "hue": 0.5}}, reddish)
+    assert set(turned[:, :, 0, 0].argmax(dim=1).tolist()) == {0, 1, 2}
+    torch.testing.assert_close(turned.sum(dim=1), reddish.sum(dim=1))

@@ -53,6 +53,7 @@ def test_a_tutorials_module_trains_and_travels_with_its_run():
     [
         ("def Net(:", "SyntaxError"),
         ("import missing", r"my nets.py:1: ModuleNotFoundError"),
+        ("from blocks import Block", "imports its neighbour blocks"),
         ("class Nett: ...", "has no 'Net'; did you mean 'Nett'"),
         ("Net = dict", "ValueError|not an nn.Module"),
         (
@@ -67,6 +68,7 @@ def test_a_tutorials_module_trains_and_travels_with_its_run():
     ],
 )
 def test_a_mistake_in_a_module_is_found_before_training(code, message):
+    Path("blocks.py").touch()
     with pytest.raises(InputError, match=f"model.module: .*({message})"):
         check(own(code))
 

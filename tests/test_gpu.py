@@ -7,6 +7,8 @@ from torch import nn
 
 from orchestrator import RunError, resume, submit
 from orchestrator.data import feed
+from orchestrator.execution.search.packing import measure_card
+from orchestrator.runs.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -111,3 +113,11 @@ def test_a_search_runs_on_the_gpu():
     result = submit(tiny({**GPU, "tune": tune, "data.limit": 5000})).result
     assert {trial.status for trial in result.trials} <= {"finished", "stopped"}
     assert result.validation.accuracy > 0.85
+
+
+def test_a_card_is_measured_and_shared():
+    tune = {"trials": 6, "space": {"train.optimizer.lr": {"loguniform": [1e-3, 3e-2]}}}
+    folder = RunFolder(submit(tiny({**GPU, "tune": tune})).path)
+    busy_share, trial_bytes = measure_card(folder)
+    assert 0 < busy_share < 1
+    assert 10**8 < trial_bytes < folder.manifest().attempts[0].placement.memory

@@ -189,6 +189,7 @@ def test_copies_never_straddle_a_split_that_we_make(seed):
     ("layout", "message"),
     [
         ({"train": "abc", "val": "abd"}, "validation split has classes that training lacks: 'd'"),
+        ({"": ["bus", "car"], "train": ["steam", "diesel"]}, "training split, or a class beside"),
         ({"": "a"}, "only the class 'a'"),
         ({"": ["train", "test"]}, "no training split with class folders"),
         ({"": ["."]}, "has no class folders"),
@@ -220,3 +221,17 @@ def test_the_cache_notices_a_changed_picture_and_can_be_listed_and_cleared(empty
     (theirs := empty_cache / "someone's" / "file").touch()
     clear_cache()
     assert (list_cache(), theirs.exists()) == ([], True)
+
+
+def test_twelve_bits_in_sixteen_are_not_taken_for_black():
+    for file in write_pictures(PHOTOS, 20, "ab"):
+        Image.fromarray(np.array(Image.open(file)).astype(np.uint16) * 16).save(file)
+    with pytest.raises(InputError, match=r"data.bits: .*nearly black.*such as 12"):
+        loaded()
+    assert loaded(bits=12).decoded.pool.images.max() == 254
+
+
+def test_a_stray_picture_beside_an_unpacked_archive_is_noted():
+    (first, *_) = write_pictures(PHOTOS / "archive" / "train", 20, "ab")
+    shutil.copy(first, PHOTOS / "preview.png")
+    assert loaded().decoded.audit.notes == ["Left out, as in no class folder: preview.png."]

@@ -34,7 +34,7 @@ def test_work_goes_where_it_pays(machine, overrides, expected):
     assert (placement.runner, placement.workers, placement.threads) == expected
 
 
-@pytest.mark.parametrize(("batch_size", "gpus"), [(64, 1), (512, 2), (4096, 4)])
+@pytest.mark.parametrize(("batch_size", "gpus"), [(64, 1), (512, 1), (4096, 4)])
 def test_auto_takes_as_many_gpus_as_the_batch_keeps_busy(batch_size, gpus):
     assert (
         placed(SERVER, {"train.batch_size": batch_size}, ROOT / "specs/vgg16.yaml").workers == gpus

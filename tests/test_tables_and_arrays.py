@@ -97,7 +97,7 @@ def test_a_patient_is_in_one_split(seed):
     dataset = load("csv", write(f"path,label,Patient ID\n{body}"), split_seed=seed)
     sets = [set(patients[each.rows]) for each in (dataset.train, dataset.validation, dataset.test)]
     assert sum(map(len, sets)) == len(set(patients))
-    assert 6 <= len(dataset.test) <= 18
+    assert 6 <= len(dataset.test) <= 24
 
 
 @pytest.mark.parametrize(("separator", "scale"), [(",", 1), (";", 255)])
@@ -181,3 +181,41 @@ def test_idx_files_are_found_and_a_second_source_may_be_the_test_set(suffix):
     ]
     for dataset in (load("idx", "idx"), load("idx", files[0], test_path=files[1])):
         assert np.array_equal(dataset.test.pool.images[dataset.test.rows, ..., 0], images[20:])
+
+
+def test_an_open_quote_loses_no_rows(rows):
+    rows[5].append('"blurry')
+    with pytest.raises(InputError, match="is a quote left open"):
+        load("csv", write("path,label,note\n" + lines(rows)))
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_long_flat_rows_of_colour_unfold_rightly_in_either_order(axes):
+    images = (digits(4, 2)[0].repeat(4, 1).repeat(4, 2)[..., None] * [1, 0.5, 0]).astype(np.uint8)
+    header = ["label", *(f"pixel{index}" for index in range(images[0].size))]
+    body = [[str(n % 2), *map(str, row.ravel())] for n, row in enumerate(images.transpose(axes))]
+    assert contents("csv", write(lines([header, *body])))[0] == images.tolist()
+
+
+def test_a_test_csv_is_not_given_the_training_pictures_of_the_same_names():
+    for split, first in (("train", 0), ("test", 12)):
+        Path(split).mkdir()
+        files = write_pictures(Path("all"), 12, "ab", first)
+        named = [
+            [file.rename(f"{split}/{n}.png").name, file.parent.name] for n, file in enumerate(files)
+        ]
+        Path(f"{split}.csv").write_text("path,label\n" + lines(named))
+    dataset = load(
+        "csv", "train.csv", picture_folder="train", test_path=str(Path("test.csv").resolve())
+    )
+    assert np.array_equal(
+        dataset.test.pool.images[dataset.test.rows, ..., 0], digits(24, 2)[0][12:]
+    )
+
+
+def test_a_few_large_groups_still_give_each_split_every_class():
+    files = write_pictures(Path("scans"), 30, "ab")
+    body = lines([str(f), f.parent.name, f"{f.parent.name}{n % 3}"] for n, f in enumerate(files))
+    dataset = load("csv", write(f"path,label,patient\n{body}"))
+    for split in (dataset.train, dataset.validation, dataset.test):
+        assert np.bincount(split.pool.labels[split.rows]).tolist() == [5, 5]

@@ -89,6 +89,8 @@ def test_every_kind_of_input_gets_the_same_answers(home):
     )
     Path("paths.csv").write_text("Image\n" + "\n".join(map(str, files)))
     expected = run.predict(files)
+    for one in (images[0], np.array(Image.open(files[0]).convert("RGB"))):
+        assert [each.label for each in run.predict(one)] == [expected[0].label]
     for inputs in (images, map(Image.open, files), "floats.npz", "pixels.csv", "paths.csv"):
         answers = run.predict(inputs)
         assert [each.label for each in answers] == [each.label for each in expected]

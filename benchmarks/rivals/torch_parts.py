@@ -1,6 +1,7 @@
 """The model, the data and the loop as PyTorch's tutorials write them, for every PyTorch rival."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
+from torchvision import models, transforms
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "gelu": nn.GELU}
@@ -51,6 +52,8 @@ class Residual(nn.Module):
 
 
 def make_model(work):
+    if work["backbone"]:
+        return models.get_model(work["backbone"], num_classes=work["classes"])
     return sequence(work["layers"])
 
 
@@ -111,3 +114,11 @@ def accuracies(work, lr):
     for _ in range(work["epochs"]):
         train_epoch(model, optimizer, training)
         yield accuracy(model, validation)
+
+
+def print_epochs(run_epoch, count):
+    history = []
+    for _ in range(count):
+        started, score = time.perf_counter(), run_epoch()
+        history.append({"seconds": time.perf_counter() - started, "val_accuracy": score})
+    print(json.dumps({"history": history}))

@@ -84,6 +84,8 @@ def resume_job(
     from orchestrator.execution.cluster.parcel import pack
 
     name = fresh_name("resume", salted=True)
+    if "/" in str(run) and isinstance(place := locate(run), Path) and place.exists():
+        run = place.absolute()  # The job starts in another folder.
     task = Resumption(run=str(run), epochs=epochs, trials=trials, overrides=dict(overrides))
     start_job(_dashboard(address), name, pack(Request(job=name, task=task), {}))
     return Job(name, address)

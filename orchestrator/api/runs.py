@@ -50,7 +50,7 @@ class Run:
         from orchestrator.inference.inputs import gather
         from orchestrator.inference.using import predict
 
-        parts = gather(inputs, RunFolder(self.path).spec.data, overrides)
+        parts = gather(inputs, RunFolder(self.path).spec.data, self._model.card.shape, overrides)
         return predict(self._model, parts, top)
 
     def evaluate(self, data: Place | None = None, *, overrides: Mapping[str, Any] = {}) -> Scores:

@@ -77,9 +77,12 @@ def load_entry(key: str, published: Location | None = None) -> Decoded | None:
         for name in FILES if published else ():
             write_copy(published / key / name, entry / name)  # type: ignore[operator]
 
-    if published and (published / key / INDEX_FILE).exists():
-        return _filled(key, fill)
-    return read_entry(cache_root() / key)
+    if decoded := read_entry(cache_root() / key):
+        return decoded
+    with suppress(OSError):  # The cluster's storage may be gone, and the source still here.
+        if published and (published / key / INDEX_FILE).exists():
+            return _filled(key, fill)
+    return None
 
 
 def publish(entry: Path, target: Location) -> None:

@@ -12,7 +12,7 @@ from orchestrator.data.images import Part, Pixels
 from orchestrator.data.pictures import Header, Unreadable, read_each, read_header, read_picture
 from orchestrator.data.values import to_pixels, value_range
 from orchestrator.runs.records import Shape
-from orchestrator.spec.data import DataSpec, Resize
+from orchestrator.spec.data import DataSpec
 
 OnProgress = Callable[[str, int, int], None]
 """Takes what is being done, how many images are done, and how many there are."""
@@ -57,16 +57,16 @@ def choose_shape(headers: Counter[Header], data: DataSpec, largest_side: int) ->
 def decode(
     parts: Sequence[Part],
     shape: Shape,
-    resize: Resize,
-    pixel_range: Sequence[float] | None,
-    what: str,
+    data: DataSpec,
 ) -> Iterator[Pixels | Unreadable]:
     """Blocks of images in the parts' order. Each picture that cannot be read gives its reason."""
     arrays = [part.images for part in parts if not isinstance(part.images, list)]
-    span = value_range(arrays, pixel_range, what) if arrays else (0, 255)
+    stated = [0, 255] if data.is_built_in else data.pixel_range
+    span = value_range(arrays, stated, "the data") if arrays else (0, 255)
+    read = partial(read_picture, shape=shape, resize=data.resize, bits=data.bits)
     for part in parts:
         if not isinstance(part.images, list):
-            yield from to_pixels(part.images, span, shape, resize)
+            yield from to_pixels(part.images, span, shape, data.resize)
             continue
-        for picture in read_each(partial(read_picture, shape=shape, resize=resize), part.images):
+        for picture in read_each(read, part.images):
             yield picture if isinstance(picture, Unreadable) else picture[np.newaxis]

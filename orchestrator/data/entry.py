@@ -27,6 +27,7 @@ INDEX_FILE = "index.json"
 FILES = ("pixels", "columns.npy", "names", INDEX_FILE)
 """In the order that they are written, so an entry that has its index is whole."""
 _BLOCK_BYTES = 1 << 24
+_NEARLY_BLACK = 16
 
 
 class Index(Record):
@@ -66,6 +67,13 @@ def write_entry(
             raise _unreadable(skipped, len(names), what)
 
     kept = np.setdiff1d(np.arange(len(names)), list(unreadable))
+    pixels = _mapped(folder / "pixels", len(kept), shape)
+    if any(header.is_deep for header in headers) and (top := int(pixels.max())) <= _NEARLY_BLACK:
+        raise SpecError(
+            "data.bits",
+            f"as {data.bits}-bit pictures these are nearly black; say how many bits they use, "
+            f"such as {12 if top > 4 else 10 if top > 1 else 8}",
+        )
     names, labels = [names[row] for row in kept], label_numbers(parts, classes)[kept]
     splits = np.concatenate([np.full(len(p.labels), SPLITS.index(p.split)) for p in parts])[kept]
     groups, audit = np.arange(len(kept)), None
@@ -80,7 +88,7 @@ def write_entry(
     with replacing(folder / "columns.npy") as draft, draft.open("wb") as file:
         np.save(file, np.stack([labels, splits, groups]))
     write_text(folder / "names", "\0".join(names))
-    digest = _digest(_mapped(folder / "pixels", len(kept), shape), labels, splits)
+    digest = _digest(pixels, labels, splits)
     if audit:
         digest.update(repr((classes, shape)).encode() + groups.tobytes())
     index = Index(
@@ -100,9 +108,8 @@ def _write_pixels(
     """Returns a fingerprint of each image, and by its row the reason for each that is missing."""
     fingerprints: list[bytes] = []
     unreadable, done, total = {}, 0, sum(len(part.labels) for part in parts)
-    pixel_range = [0, 255] if data.is_built_in else data.pixel_range
     with target.open("wb") as file:
-        for block in decode(parts, shape, data.resize, pixel_range, data.path or data.source):
+        for block in decode(parts, shape, data):
             if isinstance(block, Unreadable):
                 unreadable[done], done = block.reason, done + 1
                 continue

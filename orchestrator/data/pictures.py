@@ -47,6 +47,7 @@ class Header:
     height: int
     width: int
     is_grey: bool
+    is_deep: bool = False
 
 
 def is_picture(name: str) -> bool:
@@ -61,23 +62,23 @@ def read_header(path: Picture) -> Header:
         )
         width, height = picture.size[::-1] if is_turned else picture.size
         is_grey = picture.mode in _GREY_MODES or picture.mode.startswith("I")
-        return Header(height, width, is_grey)
+        return Header(height, width, is_grey, picture.mode.startswith("I"))
 
 
-def read_picture(path: Picture, shape: Shape, resize: Resize) -> Pixels:
+def read_picture(path: Picture, shape: Shape, resize: Resize, bits: int = 16) -> Pixels:
     with _opened(path) as picture:
         # JPEG can decode straight to a fraction of its size.
         picture.draft(None, (2 * max(shape[1:]),) * 2)
         picture.load()
         if picture.format != "PNG" or picture.info:
             ImageOps.exif_transpose(picture, in_place=True)
-        return fitted(picture, shape, resize)
+        return fitted(_in_eight_bits(picture, bits), shape, resize)
 
 
 def fitted(picture: Image.Image, shape: Shape, resize: Resize) -> Pixels:
     """As (height, width, channel)."""
     channels, height, width = shape
-    picture = _flattened(_in_eight_bits(picture))
+    picture = _flattened(picture)
     if picture.mode != (mode := "L" if channels == 1 else "RGB"):
         picture = picture.convert(mode)
     if picture.size != (size := (width, height)):
@@ -139,13 +140,13 @@ def _opened(path: Picture) -> Iterator[Image.Image]:
         yield picture
 
 
-def _in_eight_bits(picture: Image.Image) -> Image.Image:
+def _in_eight_bits(picture: Image.Image, bits: int) -> Image.Image:
     """Pillow's own conversion would clip 16 bits, and so turn nearly everything white."""
     if not picture.mode.startswith(("I", "F")):
         return picture
-    values, top = np.asarray(picture), 1 if picture.mode == "F" else 65535
+    values, top = np.asarray(picture), 1 if picture.mode == "F" else 2**bits - 1
     if not (values.min() >= 0 and values.max() <= top):
-        raise ValueError(f"its values lie outside 0 to {top}; save it with 8 or 16 bits")
+        raise ValueError(f"its values lie outside 0 to {top}")
     return Image.fromarray((values * (255 / top)).round().astype(np.uint8))
 
 

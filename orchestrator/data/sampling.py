@@ -35,7 +35,11 @@ def stratified_split(
     order = _stratified_order(labels[firsts], seed)
     # A group is taken if that brings the count closer.
     ends = np.cumsum(sizes[order])
-    taken = order[: max(1, np.count_nonzero(ends - sizes[order] / 2 < count))]
+    taken = order[: max(min(count, 1), np.count_nonzero(ends - sizes[order] / 2 < count))]
+    if sizes.max() > 1:
+        # A few large groups would fill the count from one class.
+        _, leading, spare = np.unique(labels[firsts][order], return_index=True, return_counts=True)
+        taken = np.union1d(taken, order[leading[spare > 1]])
     is_taken = np.isin(members, taken)
     return np.flatnonzero(~is_taken), np.flatnonzero(is_taken)
 

@@ -29,7 +29,10 @@ def as_images(values: Values, size: tuple[int, int] | None, what: str) -> Values
             f"{what} holds no images: it is {format_shape(values.shape)} of {values.dtype}"
         )
     if values.ndim == 2:
-        return values.reshape(len(values), *_folded(values.shape[1], size, what))
+        height, width, channels = _folded(values.shape[1], size, what)
+        interleaved = values.reshape(-1, height, width, channels)
+        in_planes = values.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
+        return min(interleaved, in_planes, key=_roughness)
     if values.ndim == 3:
         return values[..., np.newaxis]
     is_first, is_last = values.shape[1] in _CHANNELS, values.shape[3] in _CHANNELS
@@ -108,6 +111,12 @@ def as_text(values: Values) -> list[str]:
     return [
         item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in each
     ]
+
+
+def _roughness(images: Values) -> float:
+    """Colours that are unfolded in the wrong order make neighbours differ."""
+    sample = images[:256].astype(np.float32)
+    return sum(float(np.abs(np.diff(sample, axis=axis)).sum()) for axis in (1, 2))
 
 
 def _is_whole(values: Values) -> bool:

@@ -12,9 +12,10 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 
-from orchestrator.errors import WORKER_DIED, OrchestratorError, RunError, WorkerLostError
+from orchestrator.errors import WORKER_DIED, OrchestratorError, RunError, WorkerLostError, explain
 from orchestrator.execution.ray_internals import data_parallel_trainer, is_dead_worker
 from orchestrator.execution.session import restore_user_home, scratch_folder
+from orchestrator.locations import stamp
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Notice, Placement
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from orchestrator.training.team import Team
 
 Work = Callable[["Team"], None]
-_MOST_LOSSES_IN_AN_EPOCH = 6
+_MOST_LOSSES_WITHOUT_A_SAVE = 6
 
 
 class _PeerGpus(Backend):
@@ -48,10 +49,10 @@ def run_data_parallel(folder: RunFolder) -> None:
         try:
             return run_team(partial(_fit, folder), placement)
         except WorkerLostError as error:
-            losses.append(epochs := len(folder.history().epochs))
-            if losses.count(epochs) == _MOST_LOSSES_IN_AN_EPOCH:
-                raise RunError(f"{error} ({losses.count(epochs)} times in one epoch)") from None
-            _record_restart(folder, epochs + 1)
+            losses.append(saved := stamp(folder.checkpoint_file))
+            if (times := losses.count(saved)) == _MOST_LOSSES_WITHOUT_A_SAVE:
+                raise RunError(f"{times} times in a row, {error}") from error
+            _record_restart(folder, len(folder.history().epochs) + 1)
 
 
 def run_team(work: Work, placement: Placement) -> None:
@@ -74,7 +75,7 @@ def run_team(work: Work, placement: Placement) -> None:
         raise _first_cause(list(error.worker_failures.values())) from error
     except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
         # A worker died while the team was forming, or the controller did.
-        raise WorkerLostError(WORKER_DIED) from error
+        raise WorkerLostError(f"{WORKER_DIED} ({explain(error)})") from error
 
 
 def _record_restart(folder: RunFolder, epoch: int) -> None:
@@ -90,7 +91,7 @@ def _first_cause(failures: list[Exception]) -> Exception:
     """When one worker fails, the others only see their connection break."""
     causes = [each for each in failures if not _is_lost_peer(each)]
     causes.sort(key=lambda each: not isinstance(each, OrchestratorError))
-    return causes[0] if causes else WorkerLostError(WORKER_DIED)
+    return causes[0] if causes else WorkerLostError(f"{WORKER_DIED} ({explain(failures[0])})")
 
 
 def _is_lost_peer(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """What the processes of one job on Ray agree on. On a private Ray they form one POSIX session."""
 
 import os
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,9 @@ def restore_user_home() -> None:
 
 
 def scratch_folder() -> Path:
-    """For Ray's own files. It goes when the session does."""
+    """For Ray's own files. A cluster's workers inherit none, so they make their own."""
+    if SCRATCH_VARIABLE not in os.environ:
+        os.environ[SCRATCH_VARIABLE] = tempfile.mkdtemp(prefix="orchestrator-")
     return Path(os.environ[SCRATCH_VARIABLE])
 
 

@@ -1,5 +1,6 @@
 """What a user hands to a trained model, in the form that training's own decoding takes."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -19,12 +20,13 @@ from orchestrator.data.sources.npz import read_npz
 from orchestrator.data.sources.reading import kind_of_file
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
-from orchestrator.spec.data import DataSpec
+from orchestrator.runs.records import Shape
+from orchestrator.spec.data import ONLY_FOR, DataSpec
 from orchestrator.spec.loading import load_spec
 
 Input = str | os.PathLike[str] | Image.Image | Values
 # How the training data was read holds for more data of its kind.
-_INHERITED = {"pixel_range", "path_column", "label_column", "size"}
+_INHERITED = {"size", "bits", "pixel_range", "path_column", "label_column", "split_column"}
 
 
 def reading_options(
@@ -35,15 +37,17 @@ def reading_options(
             raise InputError(
                 f"--set can say only how data is read here, as in data.path_column; not {path}"
             )
-    inherited = trained_on.model_dump(
-        include=_INHERITED if trained_on.source == new["source"] else {"size"}
-    )
+    keys = {key for key in _INHERITED if new["source"] in ONLY_FOR.get(key, [new["source"]])}
+    inherited = trained_on.model_dump(include=keys)
     document = {"data": inherited | new, "model": {"layers": ["flatten"]}}
     return load_spec(document, overrides)[0].data
 
 
 def gather(
-    inputs: Input | Iterable[Input], trained_on: DataSpec, overrides: Mapping[str, Any]
+    inputs: Input | Iterable[Input],
+    trained_on: DataSpec,
+    shape: Shape,
+    overrides: Mapping[str, Any],
 ) -> list[tuple[Part, DataSpec]]:
     """The images in their order, each part with the way to read it."""
     is_one = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray)
@@ -53,11 +57,11 @@ def gather(
         if kind == "pictures":
             found.append((_pictures(list(run)), trained_on))
             continue
-        for index, item in run:
+        for _, item in run:
             path = "." if kind == "array" else os.fspath(item)
             source = {"source": "npz" if kind == "array" else kind, "path": path}
             data = reading_options(trained_on, source, overrides)
-            found += [(part, data) for part in _parts(kind, index, item, data)]
+            found += [(part, data) for part in _parts(kind, _batched(item, shape), data)]
     if not any(part.names for part, _ in found):
         raise InputError("there are no pictures to label")
     return found
@@ -88,7 +92,17 @@ def _pictures(items: list[tuple[int, Any]]) -> Part:
     return Part("test", pictures, [], names)
 
 
-def _parts(kind: str, index: int, item: Any, data: DataSpec) -> list[Part]:
+def _batched(item: Any, shape: Shape) -> Any:
+    """An array may be one image, and not rows of flat ones or a stack of thin ones."""
+    if not isinstance(item, np.ndarray):
+        return item
+    is_grey = item.ndim == 2 and item.shape[1] != math.prod(shape)
+    has_channels = item.ndim == 3 and item.shape[1:] != shape[1:] and item.shape[2] in (1, 3, 4)
+    is_planar = item.shape == shape
+    return item[np.newaxis] if is_grey or has_channels or is_planar else item
+
+
+def _parts(kind: str, item: Any, data: DataSpec) -> list[Part]:
     if kind == "array":
         images = as_images(item, data.sides, "the array")
         return [Part("test", images, [], numbered("array", len(images)))]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.data.audit import class_name
+from orchestrator.data.cache import load_decoded
 from orchestrator.data.dataset import dataset_of
 from orchestrator.data.decoding import decode
 from orchestrator.data.images import Part, Pixels
@@ -41,7 +42,9 @@ class _Stream:
         positions: list[int] = []
         seen = 0
         for part, data in self.parts:
-            for block in decode([part], card.shape, card.resize, data.pixel_range, part.names[0]):
+            for block in decode(
+                [part], card.shape, data.model_copy(update={"resize": card.resize})
+            ):
                 if isinstance(block, Unreadable):
                     self.problems[self.names[seen]], seen = block.reason, seen + 1
                     continue
@@ -83,10 +86,14 @@ def predict(
 def evaluate(
     folder: RunFolder, model: StoredModel, path: Location | None, overrides: Mapping[str, Any]
 ) -> Scores:
-    """Of data that has a test split, only that counts."""
+    """Of data with splits, the test split counts, or else the validation split."""
     if not isinstance(path, Path | None):
         raise InputError(f"copy {path} to this machine to evaluate on it")
-    if path is None or str(path.resolve()) == folder.spec.data.path:
+    trained_on, summary = folder.spec.data, folder.manifest().outline.data
+    is_own = path is not None and str(path.resolve()) == trained_on.path
+    if path is None or (
+        is_own and load_decoded(trained_on, summary.largest_side).digest == summary.digest
+    ):
         if overrides:
             raise InputError("--set says how other data is read; name that data after the run")
         return model.evaluate(dataset_of(folder).test)
@@ -94,7 +101,13 @@ def evaluate(
     with tempfile.TemporaryDirectory() as scratch:
         source_files(data)
         parts = read_source(data, Path(scratch)).parts
-    parts = [part for part in parts if part.split == "test"] or parts
+    held_out = ([part for part in parts if part.split == each] for each in ("test", "validation"))
+    parts = next(filter(None, held_out), [] if is_own else parts)
+    if not parts:
+        raise InputError(
+            f"{path} has changed since the run trained on it, and has no test split; "
+            f"leave it out to score the run's own test set"
+        )
     labels = _label_numbers([label for part in parts for label in part.labels], model.card.classes)
     stream = _Stream(model, [(part, data) for part in parts])
 

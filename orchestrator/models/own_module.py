@@ -1,5 +1,6 @@
 """The user's own `nn.Module`, from their file."""
 
+import ast
 import inspect
 import sys
 import traceback
@@ -7,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 from types import ModuleType
 
 from torch import nn
@@ -64,8 +66,21 @@ def blaming(model: ModelSpec) -> Iterator[None]:
 
 @lru_cache(maxsize=4)
 def _run(code: bytes, file: str) -> ModuleType:
+    _refuse_neighbours(code, Path(file))
     module = ModuleType(f"orchestrator_model_{zlib.crc32(code):08x}")
     module.__file__ = file
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
     exec(compile(code, file, "exec"), vars(module))
     return module
+
+
+def _refuse_neighbours(code: bytes, file: Path) -> None:
+    """Importing one may work today, from this folder, but the run keeps only this file."""
+    for node in ast.walk(ast.parse(code, file)):
+        names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+        for name in [node.module or ""] if isinstance(node, ast.ImportFrom) else names:
+            top = file.with_name(name.partition(".")[0] or "__init__")
+            if top.with_suffix(".py").exists() or (top / "__init__.py").exists():
+                raise SpecError(
+                    _PATH, f"it imports its neighbour {top.name}; move that into {file.name}"
+                )

@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, WriteError
 from orchestrator.locations import Location, files_under
 from orchestrator.runs.files import write_copy
 from orchestrator.runs.folder import TRANSIENTS, RunFolder
@@ -27,5 +27,14 @@ def copy_run(source: RunFolder, out: Location) -> RunFolder:
         order = {"run.json": -1, "result.json": 1}
         for name in sorted(files_under(source.path), key=lambda name: order.get(name, 0)):
             if not any(map(PurePath(name).match, (*TRANSIENTS, LOCK_FILE))):
-                write_copy(source.path / name, out / name)
+                _copy_unless_gone(source.path / name, out / name)
     return target
+
+
+def _copy_unless_gone(source: Location, target: Location) -> None:
+    """A search that is under way deletes the weights that it no longer needs."""
+    try:
+        write_copy(source, target)
+    except WriteError:
+        if source.exists():
+            raise

@@ -1,5 +1,6 @@
 """One writer a folder. However that writer ends, the next one gets in."""
 
+import _thread
 import fcntl
 import os
 import secrets
@@ -83,15 +84,22 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
     def renew() -> None:
         write_record(file, _Lease(holder=holder, renewed=time.time()))
 
+    def is_ours() -> bool:
+        lease = read_record(file, _Lease)
+        return lease is not None and lease.holder == holder
+
     def keep() -> None:
         while not ended.wait(_RENEWAL_SECONDS):
-            with suppress(WriteError):
+            with suppress(OSError, WriteError):
+                if not is_ours():
+                    _thread.interrupt_main()  # We were away for too long, and another took over.
+                    return
                 renew()
 
     renew()
     # Of two who found the lease free, the later write stands.
     time.sleep(_CLAIM_SECONDS)
-    if (lease := _live_lease(folder)) is None or lease.holder != holder:
+    if not is_ours():
         raise refusal
     keeper = threading.Thread(target=keep, daemon=True)
     keeper.start()
@@ -101,7 +109,8 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
         ended.set()
         keeper.join()
         with suppress(OSError):
-            file.unlink()
+            if is_ours():
+                file.unlink()
 
 
 def _live_lease(folder: Remote) -> _Lease | None:

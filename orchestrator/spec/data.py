@@ -127,7 +127,7 @@ WrittenView = Annotated[
 ]
 
 
-_ONLY_FOR = {
+ONLY_FOR = {
     "test_path": get_args(OwnName),
     "pixel_range": ("csv", "npz", "idx"),
     "picture_folder": ("csv",),
@@ -147,6 +147,7 @@ class DataSpec(Section):
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = Field(
         default=None, description="In arrays, the values of black and white."
     )
+    bits: Count = Field(default=16, le=31, description="Those that 16-bit pictures really use.")
     skip_unreadable: bool = False
     label_column: Text | None = None
     path_column: Text | None = None
@@ -190,7 +191,7 @@ class DataSpec(Section):
     def _options_suit_the_source(self) -> Self:
         if not self.is_built_in and self.path is None:
             raise problem(f"source: {self.source} needs a path", "source")
-        for key, sources in _ONLY_FOR.items():
+        for key, sources in ONLY_FOR.items():
             if getattr(self, key) and self.source not in sources:
                 raise problem(f"is only for the sources {', '.join(sources)}", key)
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:

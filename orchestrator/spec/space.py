@@ -85,9 +85,8 @@ def planned_trials(spec: Spec) -> int:
     if tune.trials and not is_all_grid:
         return tune.trials
     if isinstance(tune.scheduler, Pbt):
-        wanted = _POPULATION
-    else:
-        wanted = MAX_TRIALS if tune.time else _TRIALS_FOR_A_TARGET if tune.target else _TRIALS
+        return tune.trials or _POPULATION
+    wanted = MAX_TRIALS if tune.time else _TRIALS_FOR_A_TARGET if tune.target else _TRIALS
     # After the spec's own values come whole passes over the grid.
     points = math.prod(map(len, tune.grid.values()))
     whole = 1 + points * math.ceil((max(wanted, spec.ensemble) - 1) / points)

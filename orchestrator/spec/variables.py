@@ -35,4 +35,4 @@ def evaluate(use: str, variables: Mapping[str, Any], path: str) -> Any:
     if type(value) not in (int, float):
         raise SpecError(path, f"${name} is not a number, so it cannot be multiplied")
     product = value * float(before or 1) * float(after or 1)
-    return round(product) if isinstance(value, int) else product
+    return round(product) if isinstance(value, int) and abs(product) >= 1 else product

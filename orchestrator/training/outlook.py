@@ -22,12 +22,14 @@ class Outlook:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.taken = engine, 0
         self.images = len(engine.train_feed.split)
-        settles = not isinstance(engine.spec.train.schedule, Constant) and not engine.average
-        self.average = WeightAverage(engine.network) if settles else None
+        self.settles = not isinstance(engine.spec.train.schedule, Constant) and not engine.average
+        self.average: WeightAverage | None = None
 
     def observe(self, images_done: int) -> None:
         due = 1 - _SHARE_OF_EPOCH * (1 - (self.taken + 1) / _SNAPSHOTS)
-        if self.average and images_done >= due * self.images:
+        if self.settles and images_done >= due * self.images:
+            # Not sooner, as the epoch may have begun by building the network anew.
+            self.average = self.average or WeightAverage(self.engine.network)
             self.average.update(decay=self.taken / (self.taken + 1))
             self.taken += 1
 

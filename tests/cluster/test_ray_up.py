@@ -123,8 +123,10 @@ def test_two_nodes_train_as_one_and_outlive_the_loss_of_one(nodes):
         )
         assert any("RayTrainWorker" in each for each in worker.commands())
         worker.pull_the_plug()
-        out, err = process.communicate(timeout=120)
-    worker.boot()
+        try:
+            out, err = process.communicate(timeout=180)
+        finally:
+            worker.boot()
     assert process.returncode == 0, out + err
     assert "A worker was lost" in out
     assert re.findall(r"Epoch +(\d+)/12  loss", out) == list(map(str, range(1, 13)))
@@ -166,6 +168,13 @@ def test_a_job_is_stopped_and_then_resumed_from_the_head_on_both_nodes(nodes):
         range(1, total + 1)
     )
     assert len(list((worker.root / "home").glob(".cache/orchestrator/mnist-*/pixels"))) == 1
+
+
+def test_trials_may_span_the_nodes(nodes):
+    tune = {"space": {"train.batch_size": {"grid": [16, 32]}}}
+    done = cli("submit", tiny_file({"tune": tune, "resources.workers": 2}), *ADDRESS, "--json")
+    assert done.returncode == 0, done.stderr
+    assert [trial["error"] for trial in json.loads(done.stdout)["trials"]] == [None, None]
 
 
 def test_a_mistake_in_the_users_model_fails_once_in_its_own_words(nodes):

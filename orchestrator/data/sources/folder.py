@@ -57,7 +57,7 @@ def read_folder(root: Path) -> Contents:
     found: dict[SplitName, list[tuple[str, str]]] = {}
     strays = []
     for path, steps in pictures:
-        split = splits.get(steps[depth]) if splits else "train"
+        split = splits.get("".join(steps[depth : depth + 1])) if splits else "train"
         inside = steps[depth + bool(splits) :]
         if splits and len(inside) > 2 and inside[0] == steps[depth]:
             inside = inside[1:]  # As in train/train/cat, which unpacking an archive leaves.
@@ -99,6 +99,13 @@ def _split_folders(paths: list[list[str]]) -> dict[str, SplitName]:
     splits = {name: split for name in names if (split := split_named(name))}
     has_classes = (len(steps) > 2 and splits.get(steps[0]) == "train" for steps in paths)
     if any(has_classes):
+        others = {steps[0] for steps in paths if len(steps) == 2} - splits.keys()
+        if len(splits) == 1 and others:
+            raise InputError(
+                f"is '{min(splits)}' the training split, or a class beside "
+                f"{some_of(sorted(others))}? "
+                f"Name it in data.path if it is the split, or else rename it"
+            )
         return splits
     if len(splits) == len(names) > 1:
         raise InputError(

@@ -153,7 +153,8 @@ def _resolved(paths: list[str], file: Path, data: DataSpec) -> list[str]:
     paths = [path.replace("\\", "/") for path in paths]
     bases = [file.parent / each for each in ("", file.stem, "images")]
     if data.picture_folder:
-        bases = [Path(data.picture_folder)]
+        # The test set's pictures often have the same names in a folder of their own.
+        bases = [*bases[1:2] * (str(file) == data.test_path), Path(data.picture_folder)]
     # Paths from another machine lose the folders that are not here.
     is_foreign = paths[0].startswith("/") or bool(PureWindowsPath(paths[0]).drive)
     levels = zip(*(path.split("/")[:-1] for path in paths), strict=False) if is_foreign else ()

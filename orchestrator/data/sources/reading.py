@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.data.images import Contents
+from orchestrator.data.images import Contents, Part
 from orchestrator.data.sources.fetching import built_in_files, read_built_in
 from orchestrator.data.sources.folder import read_folder, walk
 from orchestrator.data.sources.idx import find_pairs, read_pairs
@@ -42,7 +42,10 @@ def read_source(data: DataSpec, scratch: Path) -> Contents:
     for other in others:
         if any(part.split == "test" for part in main.parts):
             raise SpecError("data.test_path", f"{data.path} has a test split already")
-        parts = main.parts + [replace(part, split="test") for part in other.parts]
+        tests = [part for part in other.parts if part.split == "test"] or other.parts
+        if (files := _files(tests)) and files <= _files(main.parts):
+            raise SpecError("data.test_path", "its pictures are the very files that are trained on")
+        parts = main.parts + [replace(part, split="test") for part in tests]
         main = Contents(parts, main.classes, list(dict.fromkeys(main.notes + other.notes)))
     return main
 
@@ -61,6 +64,10 @@ def guess_data(path: Path) -> dict[str, str]:
 def kind_of_file(path: Path) -> OwnName | None:
     by_suffix: dict[str, OwnName] = {".npz": "npz", ".csv": "csv", ".tsv": "csv"}
     return "idx" if "idx3-ubyte" in path.name else by_suffix.get(path.suffix.lower())
+
+
+def _files(parts: list[Part]) -> set[str]:
+    return {path for part in parts if isinstance(part.images, list) for path in part.images}
 
 
 def _paths(data: DataSpec) -> dict[str, Path]:

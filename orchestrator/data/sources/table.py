@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,12 +29,13 @@ class Table:
     @classmethod
     def find(cls, path: Path, is_header: Callable[[list[str]], bool]) -> "Table | None":
         """At the first row that, under some separator, is a header."""
-        candidates = [
-            cls(path, separator, row, line)
-            for separator in _SEPARATORS
-            for line, row in islice(_rows(path, separator), _MOST_TITLE_ROWS)
-            if is_header(row)
-        ]
+        candidates: list[Table] = []
+        for separator in _SEPARATORS:
+            with suppress(csv.Error):  # Under the wrong separator, a long row is one huge cell.
+                first = islice(_rows(path, separator, is_strict=False), _MOST_TITLE_ROWS)
+                candidates += islice(
+                    (cls(path, separator, r, n) for n, r in first if is_header(r)), 1
+                )
         return min(candidates, key=lambda each: (each.header_line, -len(each.header)), default=None)
 
     def column(self, names: Sequence[str], stated: str | None, key: str) -> int | None:
@@ -51,7 +53,7 @@ class Table:
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         width = len(self.header)
-        for line, row in _rows(self.path, self.separator):
+        for line, row in _rows(self.path, self.separator, is_strict=True):
             if line <= self.header_line or row == self.header:
                 continue
             if len(row) > width:
@@ -61,11 +63,13 @@ class Table:
             yield line, row + [""] * (width - len(row))
 
 
-def _rows(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, separator: str, *, is_strict: bool) -> Iterator[tuple[int, list[str]]]:
     """Without empty rows, spaces around values, and empty cells at the end."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t")
+            reader = csv.reader(
+                file, delimiter=separator, strict=is_strict, skipinitialspace=separator != "\t"
+            )
             for cells in reader:
                 row = list(map(str.strip, cells))
                 while row and not row[-1]:
@@ -75,4 +79,6 @@ def _rows(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
     except csv.Error as error:
+        if not is_strict:
+            raise
         raise InputError(f"{path}:{reader.line_num}: {error}; is a quote left open?") from None

@@ -18,6 +18,11 @@ from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 
 _ENTRYPOINT = "python -m orchestrator.cli.head"
 _MARK = {"made_by": "orchestrator"}
+_PATIENCE = {
+    "RAY_JOB_STOP_WAIT_TIME_S": "30",  # For writing the result.
+    # An elastic run may ask for a node that has just gone, and counts again only after this.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
+}
 _UNDER_WAY = ("PENDING", "RUNNING")
 _POLL_SECONDS, _PATIENCE_SECONDS = 0.5, 60
 
@@ -30,7 +35,7 @@ class JobSummary:
 
 
 def start_job(dashboard: Dashboard, name: str, parcel: bytes) -> None:
-    dashboard.start_job(name, _ENTRYPOINT, parcel, RAY_SETTINGS, _MARK)
+    dashboard.start_job(name, _ENTRYPOINT, parcel, RAY_SETTINGS | _PATIENCE, _MARK)
 
 
 def list_jobs(dashboard: Dashboard) -> list[JobSummary]:

@@ -49,7 +49,8 @@ def possible_nodes(config: dict[str, Any]) -> Counter[Shape]:
     scalable: Counter[Shape] = Counter()
     for kind in config.get("available_node_types", {}).values():
         scalable[Shape.of(kind["resources"])] += min(kind["max_workers"], config["max_workers"])
-    return possible | scalable
+    largest_first = sorted(scalable.elements(), key=lambda shape: (-shape.gpus, -shape.cores))
+    return possible | Counter(largest_first[: config.get("max_workers", 0)])
 
 
 def _autoscaler_config(announce: Callable[[str], None]) -> dict[str, Any]:

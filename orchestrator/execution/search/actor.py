@@ -1,11 +1,13 @@
 """A Ray Tune actor that trains one trial after another, an epoch a step."""
 
+import os
 import time
 import traceback
 from typing import TYPE_CHECKING, Any
 
 from ray import tune
 
+from orchestrator.errors import explain
 from orchestrator.execution.search.crew import Crew
 from orchestrator.execution.search.messages import Order, Report
 from orchestrator.execution.session import restore_user_home
@@ -25,9 +27,9 @@ class TrialActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         restore_user_home()
-        folder = RunFolder(locate(config["run"]))
-        is_team = folder.manifest().attempts[-1].placement.trial_workers > 1
-        self.worker = Crew(folder) if is_team else _lone_runner(folder)
+        self.folder = RunFolder(locate(config["run"]))
+        self.worker: Crew | TrialRunner | None = None
+        self.has_failed = False
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True
@@ -36,12 +38,18 @@ class TrialActor(tune.Trainable):
         if self.config["order"] is None:
             time.sleep(_IDLE_SECONDS)
             return {"report": None}
+        if self.has_failed and not isinstance(self.worker, Crew | None) and self.worker.is_broken:
+            os._exit(1)  # The trial is tried again in a new process.
         try:
+            self.worker = self.worker or _hire(self.folder)
             report = self.worker.step(Order.model_validate_json(self.config["order"]))
         except Exception as error:
             # Reported and not raised: Tune would discard this warm actor.
             traceback.print_exc()
-            report = Report.of_failure(error)
+            report, self.has_failed = Report.of_failure(error), True
+            if self.worker is None:
+                # No trial is to blame, so the search ends, and can be resumed.
+                report = Report(outcome="unwritable", error=explain(error))
         return {"report": report.model_dump_json()}
 
     def cleanup(self) -> None:
@@ -49,7 +57,9 @@ class TrialActor(tune.Trainable):
             self.worker.dismiss()
 
 
-def _lone_runner(folder: RunFolder) -> "TrialRunner":
+def _hire(folder: RunFolder) -> "Crew | TrialRunner":
+    if folder.manifest().attempts[-1].placement.trial_workers > 1:
+        return Crew(folder)
     # Imported here, so that Ray's driver never loads PyTorch.
     import torch
 

@@ -17,6 +17,10 @@ class Ledger:
         self.open = {each.id for each in self.trials.values() if each.status == "running"}
         self.leaders = best_trials(self.trials.values(), self.metric, folder.spec.ensemble)
         self.checkpoints: set[Location] = set(folder.path.glob("trials/*/epoch-*.safetensors"))
+        for trial in self.open_trials():
+            # A copy that was taken during the search may lack it.
+            if trial.saved and folder.trial_checkpoint(trial.saved) not in self.checkpoints:
+                self.trials[trial.id] = trial.model_copy(update={"saved": None})
         self._drop_unused_checkpoints()
 
     def open_trials(self) -> list[Trial]:

@@ -28,6 +28,15 @@ class TrialRunner:
         self.dataset = dataset_of(folder)
         self.order: Order | None = None
 
+    @property
+    def is_broken(self) -> bool:
+        """Some CUDA errors stay with the process."""
+        try:
+            torch.ones(1, device=self.team.device).item()
+        except RuntimeError:
+            return True
+        return False
+
     def step(self, order: Order) -> Report:
         is_first = order != self.order
         if is_first:

@@ -11,7 +11,7 @@ from orchestrator.spec.tune import TuneSpec
 
 # TPE needs some scores to learn from.
 _RANDOM_TRIALS = 10
-_REDRAWS = 1000
+_REDRAWS, _REDRAWS_A_POINT = 1000, 50
 
 
 class Sampler:
@@ -36,7 +36,9 @@ class Sampler:
             suggested = suggest(self.tune, self.spec.train.metric, trials, point, random)
             if repr(suggested) not in self.seen:
                 return suggested
-        for _ in range(_REDRAWS):
+        for attempt in range(_REDRAWS):
+            # Once a point of the grid has had all the other values, the next takes its turn.
+            point = self.points[(trial_id - 2 + attempt // _REDRAWS_A_POINT) % len(self.points)]
             sample = {path: each.draw(random) for path, each in space.items()} | point
             if repr(sample) not in self.seen:
                 break
