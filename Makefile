@@ -12,7 +12,8 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --ignore tests/cluster
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --ignore tests/cluster -m "not online"
+	$(BIN)/python -m pytest tests/test_foreign_models.py -m online
 
 test-cluster: .venv/installed
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster

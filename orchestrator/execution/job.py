@@ -5,6 +5,7 @@ import shutil
 import sys
 import threading
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 from orchestrator.errors import explain
@@ -15,6 +16,7 @@ from orchestrator.runs.folder import RunFolder
 
 # Only small messages pass through Ray; the images are memory-mapped from the cache.
 _OBJECT_STORE_BYTES = 100 * 2**20
+_TRIAL_MODULES = "orchestrator.execution.search.actor,orchestrator.execution.search.runner"
 
 
 def run_on_ray(folder: RunFolder) -> None:
@@ -36,6 +38,10 @@ def _drive(folder: RunFolder, scratch: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = str(placement.threads)
     processes = placement.workers * placement.trial_workers
     start_without_dashboard()
+    # Loading code is most of the start, so the driver and the workers do it while Ray comes up.
+    if placement.runner == "ray_tune" and placement.trial_workers == 1:
+        os.environ["RAY_preload_python_modules"] = _TRIAL_MODULES  # noqa: SIM112
+    threading.Thread(target=import_module, args=["pandas"], daemon=True).start()
     ray.init(
         address="local",
         num_cpus=processes * placement.threads,

@@ -22,13 +22,13 @@ def write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
     """In a file of their own, as S3 cannot append. TensorBoard reads the files in order."""
     if not epochs:
         return
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import RecordWriter
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
     folder.mkdir(parents=True, exist_ok=True)
     ended = time.time() - sum(epoch.seconds for epoch in epochs)
     with replacing(folder / f"events.out.tfevents.{epochs[0].epoch:010}", durable=False) as draft:
-        writer = RecordWriter(str(draft))
+        writer = RecordWriter(draft.open("wb"))
         for epoch in epochs:
             values = [
                 {"tag": tag, "simple_value": getattr(epoch, key)} for tag, key in _TAGS.items()

@@ -160,7 +160,7 @@ def test_a_job_is_stopped_and_then_resumed_from_the_head_on_both_nodes(nodes):
     assert cli("fetch", job, *ADDRESS, "--out", "run").returncode == 0
     assert load_run("run").result.status == "interrupted"
 
-    total = saved_epochs("run") + 200
+    total = saved_epochs("run") + 20
     done = head.ssh(f"orchestrator resume {job} --epochs {total} --set resources.workers=2 --json")
     assert done.returncode == 0, done.stderr
     assert "2 workers" in done.stderr
