@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NAME ?= training_speed
 
-.PHONY: run test test-cluster benchmark published
+.PHONY: run test test-kills test-cluster benchmark published
 
 run: .venv/installed
 	$(BIN)/python -m orchestrator submit specs/quickstart.yaml
@@ -12,8 +12,11 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --ignore tests/cluster -m "not online"
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --ignore tests/cluster -m "not online and not kills"
 	$(BIN)/python -m pytest tests/test_foreign_models.py -m online
+
+test-kills: .venv/installed
+	tests/loopback-only --if-possible $(BIN)/python -m pytest tests/test_kills.py -m kills
 
 test-cluster: .venv/installed
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster

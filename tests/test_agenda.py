@@ -206,3 +206,20 @@ def test_a_high_rate_is_judged_by_where_it_would_settle_and_its_training_is_unto
     assert outlook.merit() > watched.history.epochs[0].merit("loss")
     watched.run_epoch(), plain.run_epoch(), plain.run_epoch()
     assert untimed(watched.history.epochs) == untimed(plain.history.epochs)
+
+
+def test_four_trials_at_once_get_four_samples_and_the_same_four_next_time():
+    def first_four(name):
+        agenda = Agenda(new_search({"tune": {"space": RATES}}, name), Room(1, 4, 10**10))
+        return [agenda.next_order().spec["train"]["optimizer"]["lr"] for _ in range(4)]
+
+    assert len(set(rates := first_four("a"))) == 4
+    assert first_four("b") == rates
+
+
+def test_two_hundred_trials_stay_within_the_stated_disk_use():
+    tune = {"trials": 200, "searcher": "random", "space": RATES}
+    result = work(folder := new_search({"data.limit": 20, "train.diagnose": False, "tune": tune}))
+    files = (file for part in ("trials", "tensorboard") for file in (folder.path / part).rglob("*"))
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    assert size < 200 * 1000 + 600 * sum(trial.epochs for trial in result.trials)

@@ -10,6 +10,7 @@ from helpers import NOISY_LAYERS, ROOT, cli, make_engine, tiny, trained, write_i
 
 from orchestrator import RunError, load_run, resume, submit
 from orchestrator.data.cache import load_decoded
+from orchestrator.data.images import Labelled
 from orchestrator.spec.data import DataSpec
 from orchestrator.training.signal import Probe
 
@@ -38,7 +39,8 @@ def verdict(changes):
 @pytest.fixture
 def imbalanced(tmp_path):
     """MNIST with 97% zeros."""
-    mnist = load_decoded(DataSpec(source="mnist"))[0].train
+    pool = load_decoded(DataSpec(source="mnist")).pool
+    mnist = Labelled(pool.images[:60_000], pool.labels[:60_000])
     rows = np.r_[np.flatnonzero(mnist.labels == 0)[:1940], np.flatnonzero(mnist.labels)[:60]]
     for stem in ("train", "t10k"):
         write_idx(tmp_path / f"{stem}-images-idx3-ubyte", mnist.images[rows, ..., 0])

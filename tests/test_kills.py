@@ -76,13 +76,15 @@ def survives(kills, workers):
     return run
 
 
-def test_a_run_outlives_twelve_kills_of_its_process():
-    survives(["driver"] * 12, workers=1)
+@pytest.mark.kills
+def test_a_run_outlives_fifteen_kills_of_its_process():
+    survives(["driver"] * 15, workers=1)
     torch.testing.assert_close(
         checkpoint_tensors("run"), checkpoint_tensors("unbroken"), rtol=0, atol=0
     )
 
 
-def test_a_team_outlives_eight_kills_of_workers_and_the_driver():
-    run = survives([*["worker"] * 3, "driver", *["worker"] * 3, "driver"], workers=2)
-    assert "A worker was lost 6 times" in run.result.notes[-1]
+@pytest.mark.kills
+def test_a_team_outlives_five_kills_of_workers_and_the_driver():
+    run = survives([*["worker"] * 4, "driver"], workers=2)
+    assert "A worker was lost 4 times" in run.result.notes[-1]

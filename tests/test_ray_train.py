@@ -1,6 +1,7 @@
 """Several workers on real Ray Train, against one worker in this process."""
 
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ EXACT = {
     "train.precision": "fp32",
     "train.optimizer": {"name": "sgd", "lr": 0.02},
     "train.clip_norm": 2,
+    "data.test": True,
     "data.augment": ["translate"],
 }
 
@@ -48,6 +50,7 @@ def test_several_workers_make_the_same_updates_and_scores_as_one(workers, change
     team = submit(tiny({**EXACT, **changes, "resources.workers": workers}), out="team").result
     assert RunFolder(load_run("team").path).manifest().attempts[0].placement.runner == "ray_train"
     torch.testing.assert_close(checkpoint_tensors("team"), checkpoint_tensors("alone"))
+    assert load_run(Path("team").rename("moved")).evaluate() == team.test
     assert team.validation.count == held_out
     assert team.validation.confusion == alone.validation.confusion
     for ours, theirs in zip(team.history, alone.history, strict=True):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import NOISY_LAYERS, make_engine, tiny, trained
 
-from orchestrator import InputError, check, submit
+from orchestrator import InputError, check, load_run, submit
 from orchestrator.data.dataset import load_dataset
 from orchestrator.data.feed import Feed
 from orchestrator.data.targets import class_weights
@@ -123,6 +123,7 @@ def test_an_ensemble_averages_the_members_that_were_best_on_validation(tune):
         assert own_loss == pytest.approx(trials[member].history.validation.loss, rel=1e-4)
     mean = torch.stack(answers).exp().mean(0)
     assert result.validation.loss == pytest.approx(F.nll_loss(mean.log(), labels).item(), rel=1e-4)
+    assert load_run(run.path.rename("moved")).evaluate() == result.test
 
 
 def test_a_searchs_ensemble_drops_members_that_make_it_worse():

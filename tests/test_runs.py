@@ -91,7 +91,7 @@ def test_a_save_that_runs_out_of_room_leaves_the_checkpoint_before_it():
     assert done.stderr.startswith("error: cannot write run/checkpoint.safetensors: File too large")
     assert len(done.stderr.splitlines()) == 1
     assert Path("run/checkpoint.safetensors").read_bytes() == before
-    assert not list(Path("run").glob(".*"))
+    assert [file.name for file in Path("run").glob(".*")] == [".lock"]
     assert len(resume("run").result.history) == 4
 
 

@@ -17,6 +17,7 @@ from helpers import (
     trained,
     wait_until,
 )
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from orchestrator import InputError, RunError, load_run, resume, submit
 from orchestrator.data.dataset import load_dataset
@@ -63,6 +64,12 @@ def test_asha_stops_weak_trials_and_the_best_one_becomes_the_model():
     with pytest.raises(InputError, match=r"best\.yaml"):
         resume("run", epochs=9)
 
+    moved = load_run(Path("run").rename("moved"))
+    assert moved.evaluate() == result.test
+    assert "behind the others" in moved.report().read_text(encoding="utf-8")
+    events = EventAccumulator("moved/tensorboard/trial-0001").Reload().Scalars("loss/validation")
+    assert [each.step for each in events] == [1, 2, 3, 4]
+
 
 def test_samples_that_cannot_be_built_or_diverge_fail_alone():
     space = {
@@ -70,7 +77,14 @@ def test_samples_that_cannot_be_built_or_diverge_fail_alone():
         "train.optimizer.lr": {"choice": [0.02, 1e30]},
     }
     sgd = {"name": "sgd", "lr": 0.02}
-    run = submit(tiny({"train.optimizer": sgd, "tune": {"searcher": "grid", "space": space}}))
+    run = submit(
+        tiny(
+            {
+                "train.optimizer": sgd,
+                "tune": {"searcher": "grid", "scheduler": "none", "space": space},
+            }
+        )
+    )
     trials = {tuple(trial.params.values()): trial for trial in run.result.trials}
     assert run.result.best_trial == trials[2, 0.02].id
     assert "diverged" in trials[2, 1e30].error

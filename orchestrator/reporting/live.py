@@ -59,8 +59,8 @@ def watching(folder: RunFolder, stream: TextIO | None) -> Iterator[None]:
 
     def refresh() -> None:
         nonlocal last_line, notice
-        lines = list(view.update())
-        if (news := folder.notice().text) not in ("", notice):
+        news, lines = folder.notice().text, list(view.update())
+        if news not in ("", notice):
             lines.append(notice := news)
         if console.is_interactive:
             live.update(view.picture(), refresh=True)

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
-from orchestrator.locations import Location, Remote, locate, on_disk
+from orchestrator.locations import Location, Remote, is_url, locate, on_disk
 from orchestrator.spec.checks import check_variations
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.paths import assign
@@ -107,7 +107,9 @@ def _anchor_paths(document: dict[str, Any], folder: Location) -> None:
             holder[key] = f"{_anchored(path, folder)}{colon}{name}" if path else name
 
 
-def _anchored(path: str, folder: Location) -> Location:
+def _anchored(path: str, folder: Location) -> Location | str:
+    if is_url(path):
+        return path
     place = locate(path)
     if isinstance(place, Path) and not place.is_absolute():
         place = folder / str(place)

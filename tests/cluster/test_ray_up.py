@@ -7,6 +7,7 @@ import secrets
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -77,13 +78,14 @@ def nodes():
         yield head, worker
         os.killpg(tunnel.pid, signal.SIGKILL)
         ray("down", CONFIG, "--yes")
-    for node in (head, worker):
-        wait_until(
-            lambda node=node: (
-                not any(re.search(r"\bray\b|raylet|gcs_", each) for each in node.commands())
-            ),
-            30,
-        )
+
+    def left_behind():
+        commands = head.commands() + worker.commands()
+        return [each for each in commands if re.search(r"\bray\b|raylet|gcs_|orchestrator", each)]
+
+    with suppress(AssertionError):
+        wait_until(lambda: not left_behind(), seconds=150)
+    assert left_behind() == []
 
 
 def job_in(text):

@@ -53,7 +53,8 @@ class Dashboard:
         if response.ok or (may_lack and response.status_code == 404):
             return response
         reason = response.text.strip().rpartition("\n")[2]
-        kind = PermissionError if response.status_code in (401, 403) else OSError
+        kind: type[OSError] = PermissionError if response.status_code in (401, 403) else OSError
+        kind = FileNotFoundError if "A file is not found" in reason else kind
         raise kind(f"{self.address} answered {response.status_code}: {reason}")
 
     def start_job(
@@ -92,7 +93,7 @@ class LogFolder(Store):
     node: str
 
     def read(self, key: str) -> Iterator[bytes]:
-        # A file that is not there comes as an empty one, and a record is never empty.
+        # A file that is not there may come as an empty one, and a record is never empty.
         has_content = yield from self._content(key)
         if not has_content and (key.endswith(".json") or not self._matches(glob.escape(key))):
             raise FileNotFoundError(f"the cluster's head has no {key}")
