@@ -12,7 +12,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --ignore tests/cluster -m "not online and not kills"
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster -m "not online and not kills"
 	$(BIN)/python -m pytest tests/test_foreign_models.py -m online
 
 test-kills: .venv/installed

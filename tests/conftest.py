@@ -26,3 +26,12 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two Rays at once would crawl on a small machine, so their tests take turns."""
+    with_ray = {"privacy", "ray_train", "recipes", "s3", "search", "stored_runs"}
+    for item in items:
+        topic = item.path.stem.removeprefix("test_")
+        item.add_marker(pytest.mark.xdist_group("ray" if topic in with_ray else topic))

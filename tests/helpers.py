@@ -128,7 +128,7 @@ def write_pictures(folder, count, names="0123456789", first=0):
 
 def cli(*arguments, **options):
     command = [*CLI, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 
 
 @contextmanager
@@ -154,7 +154,7 @@ def ray_processes(command, title):
     return found
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"

@@ -128,7 +128,7 @@ def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
         wait_until(
             lambda: (busy := ray_processes(process, "TrialActor.train")) and not busy[0].kill()
         )
-        out, _ = process.communicate(timeout=120)
+        out, _ = process.communicate(timeout=300)
     assert actors
     assert (process.returncode, "4 finished" in out) == (0, True)
     folder = RunFolder(Path("run"))
@@ -159,7 +159,7 @@ def test_weights_that_cannot_be_written_end_the_search_and_fail_no_trial():
         blocked = [RunFolder(Path("run")).trial(number).weights_file for number in (1, 2, 3)]
         for file in blocked:
             file.mkdir(parents=True)
-        out, err = process.communicate(timeout=120)
+        out, err = process.communicate(timeout=300)
     assert process.returncode == 1
     assert err.startswith("error: cannot write")
     assert "orchestrator resume run" in out

@@ -82,6 +82,7 @@ def _environment(scratch: Path) -> dict[str, str]:
         **_PRIVACY,
         **RAY_SETTINGS,
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_worker_niceness": "0",  # Or any other program would starve the training.
         "RAY_COLOR_PREFIX": "0",
         "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
         "HOME": str(scratch),

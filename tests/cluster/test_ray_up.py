@@ -126,7 +126,7 @@ def test_two_nodes_train_as_one_and_outlive_the_loss_of_one(nodes):
         assert any("RayTrainWorker" in each for each in worker.commands())
         worker.pull_the_plug()
         try:
-            out, err = process.communicate(timeout=180)
+            out, err = process.communicate(timeout=300)
         finally:
             worker.boot()
     assert process.returncode == 0, out + err
