@@ -30,4 +30,5 @@ head_start_ray_commands:
   - RAY_enable_autoscaler_v2=0 ray start --head --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3) --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  # The log monitor alone would outlive `ray down`.
+  - ray start --address=$RAY_HEAD_IP:6379 --include-log-monitor=false

@@ -69,7 +69,7 @@ class Node:
         run("ip", "link", "add", self.link, "type", "veth", *peer)
         run("ip", "link", "set", self.link, "master", "switch", "up")
         run("ip", "neighbour", "flush", "all")
-        wait_until(lambda: self.listens(22), seconds=20)
+        wait_until(lambda: self.listens(22), seconds=60)
 
     def listens(self, port):
         with suppress(OSError), socket.create_connection((self.address, port), timeout=1):

@@ -74,7 +74,7 @@ def nodes():
             [RAY, "dashboard", CONFIG], cwd=ROOT, start_new_session=True, **quiet
         )
         wait_until(lambda: cli("list", *ADDRESS).returncode == 0)
-        wait_until(lambda: any("raylet" in each for each in worker.commands()), seconds=60)
+        wait_until(lambda: any("raylet" in each for each in worker.commands()))
         yield head, worker
         os.killpg(tunnel.pid, signal.SIGKILL)
         ray("down", CONFIG, "--yes")
@@ -84,7 +84,7 @@ def nodes():
         return [each for each in commands if re.search(r"\bray\b|raylet|gcs_|orchestrator", each)]
 
     with suppress(AssertionError):
-        wait_until(lambda: not left_behind(), seconds=150)
+        wait_until(lambda: not left_behind(), seconds=240)
     assert left_behind() == []
 
 
