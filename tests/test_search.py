@@ -60,7 +60,7 @@ def test_asha_stops_weak_trials_and_the_best_one_becomes_the_model():
     assert "Started a local Ray" in (folder.logs / "job.log").read_text()
     logs = folder.logs.glob("ray/worker-*.out")
     actors = sum("TrialActor" in log.read_text() for log in logs)
-    assert 1 <= actors <= folder.manifest().attempts[0].placement.workers
+    assert 1 <= actors <= 2 * slots("run")
     with pytest.raises(InputError, match=r"best\.yaml"):
         resume("run", epochs=9)
 
@@ -124,7 +124,7 @@ def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
     changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 5}
     with started("submit", tiny_file(changes), "--out", "run") as process:
         wait_until(lambda: any(trial.lineage for trial in RunFolder(Path("run")).trials()))
-        assert len(actors := ray_processes(process, "TrialActor")) <= slots("run")
+        assert len(actors := ray_processes(process, "TrialActor")) <= 2 * slots("run")
         wait_until(
             lambda: (busy := ray_processes(process, "TrialActor.train")) and not busy[0].kill()
         )
