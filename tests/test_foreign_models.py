@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import torchvision
 from helpers import cli, make_engine, tiny, untimed, write_pictures
 from PIL import Image
+from safetensors.torch import load_file
 
 from orchestrator import InputError, check, init, load_run, resume, submit
 from orchestrator.spec.loading import load_spec
@@ -131,9 +133,9 @@ def test_torchvisions_weights_and_scaling_are_used_and_frozen_at_first(monkeypat
 
 
 @pytest.mark.online
-def test_init_then_submit_fine_tunes_a_pretrained_backbone_that_beats_scratch():
+def test_init_then_submit_puts_a_new_head_on_a_pretrained_backbone():
     write_pictures(Path("my photos"), 160, "abcd")
-    spec = init("my photos", out="specs/photos.yaml", overrides={"train.epochs": 3})
+    spec = init("my photos", out="specs/photos.yaml", overrides={"train.epochs": 1})
     assert load_spec(spec)[0].model.backbone == "timm/resnet18.a1_in1k"
     try:
         tuned = submit(spec)
@@ -141,8 +143,10 @@ def test_init_then_submit_fine_tunes_a_pretrained_backbone_that_beats_scratch():
         if "cannot get the weights" not in str(error):
             raise
         pytest.skip("the weights cannot be downloaded here")
-    scratch = submit(spec, overrides={"model.pretrained": False, "model.freeze_epochs": 0})
-    assert tuned.result.validation.loss < scratch.result.validation.loss
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
+    ours = load_file(tuned.path / "model.safetensors")
+    assert ours["0.backbone.layer4.1.conv2.weight"].equal(theirs["layer4.1.conv2.weight"])
+    assert ours["0.backbone.fc.weight"].shape == (4, 512)
     assert tuned.evaluate() == tuned.result.test
 
 

@@ -20,6 +20,7 @@ from orchestrator import RunError, load_run, resume, submit
 from orchestrator.data.dataset import load_dataset
 from orchestrator.inference.stored import StoredModel
 from orchestrator.runs.folder import RunFolder
+from orchestrator.training.checkpoints import Checkpoint
 
 EXACT = {
     "train.precision": "fp32",
@@ -71,7 +72,8 @@ def test_a_stopped_team_leaves_no_process_and_resumes(number, status):
     wait_until(lambda: not any(map(is_alive, family)), seconds=15)
     assert load_run("run").result.status == "interrupted"
     if number == signal.SIGKILL:
-        run = resume("run", epochs=(total := saved_epochs("run") + 2))
+        total = len(Checkpoint.load(Path("run/checkpoint.safetensors")).history.epochs) + 2
+        run = resume("run", epochs=total)
         assert [epoch.epoch for epoch in run.result.history] == list(range(1, total + 1))
         # Each worker had its own batch-norm statistics, yet the score is the stored model's.
         folder = RunFolder(run.path)

@@ -7,6 +7,7 @@ from orchestrator.locations import Location
 from orchestrator.runs.files import replacing
 from orchestrator.runs.records import Epoch
 
+_ALL_BITS = 0xFFFFFFFF
 _TAGS = {
     "loss/train": "train_loss",
     "loss/validation": "val_loss",
@@ -23,17 +24,25 @@ def write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
     if not epochs:
         return
     from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
 
+    records, ended = [], time.time() - sum(epoch.seconds for epoch in epochs)
+    for epoch in epochs:
+        values = [{"tag": tag, "simple_value": getattr(epoch, key)} for tag, key in _TAGS.items()]
+        ended += epoch.seconds
+        event = Event(wall_time=ended, step=epoch.epoch, summary={"value": values})
+        content = event.SerializeToString()
+        records += map(_with_checksum, (len(content).to_bytes(8, "little"), content))
     folder.mkdir(parents=True, exist_ok=True)
-    ended = time.time() - sum(epoch.seconds for epoch in epochs)
     with replacing(folder / f"events.out.tfevents.{epochs[0].epoch:010}", durable=False) as draft:
-        writer = RecordWriter(draft.open("wb"))
-        for epoch in epochs:
-            values = [
-                {"tag": tag, "simple_value": getattr(epoch, key)} for tag, key in _TAGS.items()
-            ]
-            ended += epoch.seconds
-            event = Event(wall_time=ended, step=epoch.epoch, summary={"value": values})
-            writer.write(event.SerializeToString())
-        writer.close()
+        draft.write_bytes(b"".join(records))
+
+
+def _with_checksum(data: bytes) -> bytes:
+    """TFRecord's masked CRC-32C. TensorBoard's own writer is slow to import."""
+    crc = _ALL_BITS
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= _ALL_BITS
+    return data + ((crc >> 15 | crc << 17) + 0xA282EAD8 & _ALL_BITS).to_bytes(4, "little")

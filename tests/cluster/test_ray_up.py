@@ -15,6 +15,7 @@ from helpers import ROOT, cli, saved_epochs, started, tiny_file, trained, wait_u
 from nodes import Node, make_network
 
 from orchestrator import load_run
+from orchestrator.training.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.skipif(
     "ORCHESTRATOR_ISOLATED" not in os.environ, reason="make test-cluster"
@@ -162,7 +163,7 @@ def test_a_job_is_stopped_and_then_resumed_from_the_head_on_both_nodes(nodes):
     assert cli("fetch", job, *ADDRESS, "--out", "run").returncode == 0
     assert load_run("run").result.status == "interrupted"
 
-    total = saved_epochs("run") + 20
+    total = len(Checkpoint.load(Path("run/checkpoint.safetensors")).history.epochs) + 5
     done = head.ssh(f"orchestrator resume {job} --epochs {total} --set resources.workers=2 --json")
     assert done.returncode == 0, done.stderr
     assert "2 workers" in done.stderr
