@@ -25,7 +25,8 @@ def write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
         return
     from tensorboard.compat.proto.event_pb2 import Event
 
-    records, ended = [], time.time() - sum(epoch.seconds for epoch in epochs)
+    records: list[bytes] = []
+    ended = time.time() - sum(epoch.seconds for epoch in epochs)
     for epoch in epochs:
         values = [{"tag": tag, "simple_value": getattr(epoch, key)} for tag, key in _TAGS.items()]
         ended += epoch.seconds
