@@ -1,7 +1,6 @@
 """Shows a run as it goes, by watching its folder from a thread."""
 
 import io
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from typing import TextIO
 
 from rich.live import Live
 
+from orchestrator.background import repeating
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.plan import describe_placement, show_outline
 from orchestrator.reporting.views import SearchView, TrainingView, bars
@@ -70,33 +70,23 @@ def watching(folder: RunFolder, stream: TextIO | None) -> Iterator[None]:
             console.say(line)
             last_line = time.monotonic()
 
-    with _live(console) as live, _repeating(refresh):
-        yield
+    def attempt() -> None:
+        with suppress(OSError):  # A folder on another machine may be out of reach for a while.
+            refresh()
+
+    with _live(console) as live:
+        try:
+            with repeating(attempt, _REFRESH_SECONDS):
+                yield
+        finally:
+            attempt()
 
 
 def _live(console: TextConsole) -> Live:
-    redirects = {"redirect_stdout": False, "redirect_stderr": console.is_interactive}
-    return Live(console=console, auto_refresh=False, transient=True, **redirects)  # type: ignore[arg-type]
-
-
-@contextmanager
-def _repeating(action: Callable[[], None]) -> Iterator[None]:
-    """Calls `action` throughout the block, and once more at its end."""
-    ended = threading.Event()
-
-    def attempt() -> None:
-        with suppress(OSError):  # A folder on another machine may be out of reach for a while.
-            action()
-
-    def repeat() -> None:
-        while not ended.wait(_REFRESH_SECONDS):
-            attempt()
-
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
-        attempt()
+    return Live(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=console.is_interactive,
+    )

@@ -4,12 +4,12 @@ import _thread
 import fcntl
 import os
 import secrets
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from orchestrator.background import repeating
 from orchestrator.errors import InputError, WriteError
 from orchestrator.locations import Location, Remote
 from orchestrator.runs.files import read_record, write_record
@@ -79,7 +79,7 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
         if lease != first:
             raise refusal
         time.sleep(0.5)
-    file, holder, ended = folder / LOCK_FILE, secrets.token_hex(8), threading.Event()
+    file, holder, is_lost = folder / LOCK_FILE, secrets.token_hex(8), False
 
     def renew() -> None:
         write_record(file, _Lease(holder=holder, renewed=time.time()))
@@ -89,11 +89,13 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
         return lease is not None and lease.holder == holder
 
     def keep() -> None:
-        while not ended.wait(_RENEWAL_SECONDS):
-            with suppress(OSError, WriteError):
-                if not is_ours():
-                    _thread.interrupt_main()  # We were away for too long, and another took over.
-                    return
+        nonlocal is_lost
+        if is_lost:
+            return
+        with suppress(OSError, WriteError):
+            if is_lost := not is_ours():
+                _thread.interrupt_main()  # We were away for too long, and another took over.
+            else:
                 renew()
 
     renew()
@@ -101,13 +103,10 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
     time.sleep(_CLAIM_SECONDS)
     if not is_ours():
         raise refusal
-    keeper = threading.Thread(target=keep, daemon=True)
-    keeper.start()
     try:
-        yield
+        with repeating(keep, _RENEWAL_SECONDS):
+            yield
     finally:
-        ended.set()
-        keeper.join()
         with suppress(OSError):
             if is_ours():
                 file.unlink()

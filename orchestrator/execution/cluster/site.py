@@ -3,9 +3,8 @@
 import os
 import secrets
 import shutil
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.background import repeating
 from orchestrator.data.cache import cache_root, load_entry, publish
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import Decoded
@@ -173,25 +173,19 @@ def _conclude(folder: RunFolder) -> Result:
     return conclude(folder)
 
 
-@contextmanager
-def _reporting_waits(placement: Placement, announce: Callable[[str], None]) -> Iterator[None]:
-    ended = threading.Event()
+def _reporting_waits(
+    placement: Placement, announce: Callable[[str], None]
+) -> AbstractContextManager[None]:
+    said, before = "", ""
 
-    def watch() -> None:
-        said, before = "", ""
-        while not ended.wait(_WATCH_SECONDS):
-            # Only what lasts for two looks is a wait.
-            if (now := _wait_for(placement)) == before != said:
-                announce((said := now) or "The workers are there")
-            before = now
+    def look() -> None:
+        nonlocal said, before
+        # Only what lasts for two looks is a wait.
+        if (now := _wait_for(placement)) == before != said:
+            announce((said := now) or "The workers are there")
+        before = now
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+    return repeating(look, _WATCH_SECONDS)
 
 
 def _wait_for(placement: Placement) -> str:

@@ -58,7 +58,8 @@ class TrialActor(tune.Trainable):
 
 
 def _hire(folder: RunFolder) -> "Crew | TrialRunner":
-    if folder.manifest().attempts[-1].placement.trial_workers > 1:
+    placement = folder.manifest().attempts[-1].placement
+    if placement.trial_workers > 1:
         return Crew(folder)
     # Imported here, so that Ray's driver never loads PyTorch.
     import torch
@@ -66,5 +67,6 @@ def _hire(folder: RunFolder) -> "Crew | TrialRunner":
     from orchestrator.execution.search.runner import TrialRunner
     from orchestrator.training.team import Team
 
-    device = folder.manifest().attempts[-1].placement.device
-    return TrialRunner(folder, Team(torch.device("cuda:0" if device == "cuda" else "cpu")))
+    return TrialRunner(
+        folder, Team(torch.device("cuda:0" if placement.device == "cuda" else "cpu"))
+    )
