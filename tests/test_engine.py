@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from helpers import NOISY_LAYERS, make_engine, trained
 
-from orchestrator.runs.records import Epoch, History, Span
+from orchestrator.runs.records.run import Span
+from orchestrator.runs.records.training import Epoch, History
 from orchestrator.spec.train import TrainSpec
 from orchestrator.training.hardware import fastest_precision
 from orchestrator.training.schedules import rate_shares

@@ -6,7 +6,8 @@ from helpers import tiny
 from orchestrator import InputError
 from orchestrator.execution.search.sampler import Sampler
 from orchestrator.execution.search.study import importances
-from orchestrator.runs.records import Epoch, History, Trial
+from orchestrator.runs.records.search import Trial
+from orchestrator.runs.records.training import Epoch, History
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.space import own_sample, planned_trials, trial_spec
 

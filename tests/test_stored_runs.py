@@ -12,7 +12,7 @@ from orchestrator import load_run, resume
 from orchestrator.data.dataset import load_dataset
 from orchestrator.inference.stored import StoredModel
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import FORMAT
+from orchestrator.runs.records.run import FORMAT
 
 STORED = ROOT / "tests" / "stored_runs"
 pytestmark = pytest.mark.parametrize("version", range(1, FORMAT + 1))

@@ -13,7 +13,9 @@ from orchestrator.runs.answers import Prediction
 from orchestrator.runs.comparison import Comparison, compare_runs
 from orchestrator.runs.copies import copy_run
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
-from orchestrator.runs.records import Epoch, Result, Scores, TrialSummary
+from orchestrator.runs.records.run import Result
+from orchestrator.runs.records.search import TrialSummary
+from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.results import read_result
 
 if TYPE_CHECKING:

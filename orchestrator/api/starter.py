@@ -14,7 +14,7 @@ from orchestrator.data.sources.reading import guess_data, read_own
 from orchestrator.errors import InputError
 from orchestrator.locations import Location
 from orchestrator.runs.files import write_text
-from orchestrator.runs.records import Shape, format_shape
+from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.paths import assign

@@ -9,7 +9,7 @@ from orchestrator.api.jobs import resume_job, submit_job
 from orchestrator.api.runs import Place, Run, finished
 from orchestrator.locations import locate
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
-from orchestrator.runs.records import Outline
+from orchestrator.runs.records.run import Outline
 from orchestrator.spec.loading import SpecSource, load_spec
 
 if TYPE_CHECKING:

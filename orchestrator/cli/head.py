@@ -29,7 +29,7 @@ from orchestrator.reporting.live import watching
 from orchestrator.reporting.summary import show_closing
 from orchestrator.runs.files import read_record, write_record
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Result
+from orchestrator.runs.records.run import Result
 from orchestrator.spec.loading import Origin, load_spec
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from orchestrator.data.images import SPLITS, Contents, Indices, Part
 from orchestrator.data.pictures import Header
 from orchestrator.errors import InputError, some_of
-from orchestrator.runs.records import Audit, Listed
+from orchestrator.runs.records.data import Audit, Listed
 
 MAX_CLASSES = 5_000
 _MOST_LISTED = 1_000

@@ -11,7 +11,7 @@ from orchestrator.data.sampling import stratified_split
 from orchestrator.errors import InputError, SpecError
 from orchestrator.locations import locate
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import DataSummary
+from orchestrator.runs.records.data import DataSummary
 from orchestrator.spec.data import DataSpec
 
 _BLOCK_PIXELS = 1 << 20

@@ -11,7 +11,7 @@ import numpy as np
 from orchestrator.data.images import Part, Pixels
 from orchestrator.data.pictures import Header, Unreadable, read_each, read_header, read_picture
 from orchestrator.data.values import to_pixels, value_range
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.base import Shape
 from orchestrator.spec.data import DataSpec
 
 OnProgress = Callable[[str, int, int], None]

@@ -20,7 +20,8 @@ from orchestrator.data.images import SPLITS, Contents, Decoded, Indices, Labelle
 from orchestrator.data.pictures import Unreadable
 from orchestrator.errors import InputError, SpecError
 from orchestrator.runs.files import read_record, replacing, write_record, write_text
-from orchestrator.runs.records import Audit, Record, Shape, format_shape
+from orchestrator.runs.records.base import Record, Shape, format_shape
+from orchestrator.runs.records.data import Audit
 from orchestrator.spec.data import DataSpec
 
 INDEX_FILE = "index.json"

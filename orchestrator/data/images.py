@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.runs.records import Audit
+from orchestrator.runs.records.data import Audit
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]

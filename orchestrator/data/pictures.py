@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orchestrator.data.images import Pixels
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.base import Shape
 from orchestrator.spec.data import Resize
 
 MAX_PIXELS = 250_000_000

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.errors import SpecError
-from orchestrator.runs.records import DataSummary
+from orchestrator.runs.records.data import DataSummary
 from orchestrator.spec.base import suggest
 from orchestrator.spec.train import TrainSpec
 

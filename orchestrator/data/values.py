@@ -11,7 +11,7 @@ from PIL import Image
 from orchestrator.data.images import Pixels
 from orchestrator.data.pictures import fitted
 from orchestrator.errors import InputError
-from orchestrator.runs.records import Shape, format_shape
+from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.spec.data import Resize
 
 Values = NDArray[Any]

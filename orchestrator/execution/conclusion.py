@@ -8,7 +8,8 @@ from orchestrator.data.dataset import Split, dataset_of
 from orchestrator.errors import RunError
 from orchestrator.inference.stored import StoredModel, store_model
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Result, Trial
+from orchestrator.runs.records.run import Result
+from orchestrator.runs.records.search import Trial
 from orchestrator.runs.results import best_trials, gather_result, spec_of_trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.tune import Pbt

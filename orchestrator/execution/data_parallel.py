@@ -22,7 +22,7 @@ from orchestrator.execution.session import restore_user_home, scratch_folder
 from orchestrator.locations import stamp
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Notice, Placement
+from orchestrator.runs.records.run import Notice, Placement
 
 if TYPE_CHECKING:
     from orchestrator.training.team import Team

@@ -13,7 +13,7 @@ from orchestrator.execution.site import Site
 from orchestrator.locations import Location
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.locks import claimed
-from orchestrator.runs.records import Outline, Result
+from orchestrator.runs.records.run import Outline, Result
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import Origin, load_spec
 from orchestrator.spec.root import Spec, is_within

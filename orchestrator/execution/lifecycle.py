@@ -12,7 +12,7 @@ from orchestrator.errors import InputError, OrchestratorError, RunError, WriteEr
 from orchestrator.execution.site import Site
 from orchestrator.runs.files import write_record, write_text
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Attempt, Manifest, Outline, Placement, Result, Span
+from orchestrator.runs.records.run import Attempt, Manifest, Outline, Placement, Result, Span
 from orchestrator.runs.results import gather_result
 from orchestrator.spec.loading import Origin
 from orchestrator.spec.root import Spec

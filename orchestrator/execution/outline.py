@@ -11,7 +11,8 @@ from orchestrator.data.targets import class_weights
 from orchestrator.errors import SpecError
 from orchestrator.models.blueprint import Blueprint
 from orchestrator.models.drawing import draw_up
-from orchestrator.runs.records import DataSummary, Outline
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.run import Outline
 from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import TrainSpec

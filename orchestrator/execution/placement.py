@@ -8,7 +8,8 @@ from orchestrator.execution.memory import images_per_pass, least_bytes, require_
 from orchestrator.execution.outline import trainable_blueprint
 from orchestrator.execution.step_time import step_seconds
 from orchestrator.models.blueprint import Blueprint
-from orchestrator.runs.records import DataSummary, Placement
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.run import Placement
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.train import Precision, WorkerRange

@@ -7,7 +7,8 @@ from orchestrator.execution.outline import decode_data
 from orchestrator.execution.placement import place
 from orchestrator.locations import Location
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import DataSummary, Outline, Placement, Result
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.run import Outline, Placement, Result
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import searched_models
 

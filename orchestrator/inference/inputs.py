@@ -20,7 +20,7 @@ from orchestrator.data.sources.npz import read_npz
 from orchestrator.data.sources.reading import kind_of_file
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
-from orchestrator.runs.records import DataSummary
+from orchestrator.runs.records.data import DataSummary
 from orchestrator.spec.data import ONLY_FOR, DataSpec
 from orchestrator.spec.loading import load_spec
 

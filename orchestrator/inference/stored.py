@@ -16,7 +16,8 @@ from orchestrator.models.network import build_network
 from orchestrator.models.weights import load_weights
 from orchestrator.runs.files import read_record, write_record
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Member, ModelCard, Scores
+from orchestrator.runs.records.run import Member, ModelCard
+from orchestrator.runs.records.training import Scores
 from orchestrator.spec.root import Spec
 from orchestrator.training.checkpoints import Tensors
 from orchestrator.training.evaluation import score

@@ -22,7 +22,7 @@ from orchestrator.inference.stored import StoredModel
 from orchestrator.locations import Location
 from orchestrator.runs.answers import Answer, Prediction
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Scores
+from orchestrator.runs.records.training import Scores
 from orchestrator.spec.data import DataSpec
 from orchestrator.training.evaluation import evaluation_batch, score_batches
 from orchestrator.training.team import Team

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.runs.records import LayerRow, Shape
+from orchestrator.runs.records.base import Shape
+from orchestrator.runs.records.run import LayerRow
 from orchestrator.spec.model import BatchNorm, Conv, ModelSpec, Primitive, Residual, Weighted
 
 

@@ -8,7 +8,7 @@ from orchestrator.errors import SpecError
 from orchestrator.models.blueprint import Blueprint, Node, Norm, walk
 from orchestrator.models.shapes import output_shape
 from orchestrator.models.table import layer_rows
-from orchestrator.runs.records import Shape, format_shape
+from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.spec.model import (
     Activation,
     BatchNorm,

@@ -15,7 +15,8 @@ from orchestrator.models.backbones import Statistics, heads_of, make_backbone
 from orchestrator.models.blueprint import Blueprint, Norm
 from orchestrator.models.convolution import adopt_convolutions
 from orchestrator.models.own_module import blaming, make_module, read_code
-from orchestrator.runs.records import LayerRow, Shape, format_shape
+from orchestrator.runs.records.base import Shape, format_shape
+from orchestrator.runs.records.run import LayerRow
 from orchestrator.spec.model import ModelSpec
 
 _PROBE_IMAGES = 2

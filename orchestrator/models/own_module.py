@@ -15,7 +15,7 @@ from torch import nn
 
 from orchestrator.errors import OrchestratorError, SpecError, explain
 from orchestrator.locations import locate
-from orchestrator.runs.records import Shape
+from orchestrator.runs.records.base import Shape
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
 

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.errors import SpecError
-from orchestrator.runs.records import Shape, format_shape
+from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.spec.model import Conv, Dense, Flatten, GlobalPool, Pool, Primitive
 
 _NEED_AN_IMAGE = {"conv", "max_pool", "avg_pool", "global_pool", "channel_dropout"}

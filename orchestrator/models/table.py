@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from orchestrator.models.blueprint import Node
-from orchestrator.runs.records import LayerRow
+from orchestrator.runs.records.run import LayerRow
 from orchestrator.spec.model import Activation, Conv, Dropout, GlobalPool, Pool
 
 

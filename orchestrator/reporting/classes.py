@@ -4,7 +4,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.reporting.console import TextConsole, counted, new_table, percent
-from orchestrator.runs.records import Scores
+from orchestrator.runs.records.training import Scores
 from orchestrator.runs.statistics import class_scores, commonest_confusions, interval, weakest_first
 from orchestrator.spec.train import Metric
 

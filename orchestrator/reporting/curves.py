@@ -7,7 +7,7 @@ from itertools import pairwise
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.runs.records import Epoch
+from orchestrator.runs.records.training import Epoch
 
 _ROWS, _MOST_COLUMNS, _MARGIN = 8, 40, 10
 _DOTS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))

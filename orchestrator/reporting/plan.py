@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from orchestrator.errors import some_of
 from orchestrator.reporting.console import TextConsole, counted, new_table
-from orchestrator.runs.records import Audit, DataSummary, Outline, Placement, format_shape
+from orchestrator.runs.records.base import format_shape
+from orchestrator.runs.records.data import Audit, DataSummary
+from orchestrator.runs.records.run import Outline, Placement
 
 _MOST_CLASSES_LISTED = 30
 _MOST_EXAMPLES = 5

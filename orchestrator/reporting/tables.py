@@ -9,7 +9,9 @@ from rich.table import Table
 
 from orchestrator.locations import Location
 from orchestrator.reporting.console import duration, long_table, new_table, percent, setting, status
-from orchestrator.runs.records import Epoch, Result, Trial
+from orchestrator.runs.records.run import Result
+from orchestrator.runs.records.search import Trial
+from orchestrator.runs.records.training import Epoch
 from orchestrator.spec.train import Metric
 
 MOST_TRIALS_LISTED = 12

@@ -5,7 +5,9 @@ from operator import or_
 from typing import Any
 
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Record, Result, Scores
+from orchestrator.runs.records.base import Record
+from orchestrator.runs.records.run import Result
+from orchestrator.runs.records.training import Scores
 from orchestrator.runs.results import read_result
 from orchestrator.runs.statistics import interval, is_within_noise
 from orchestrator.spec.model import ModelSpec

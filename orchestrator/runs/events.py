@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from orchestrator.locations import Location
 from orchestrator.runs.files import replacing
-from orchestrator.runs.records import Epoch
+from orchestrator.runs.records.training import Epoch
 
 _ALL_BITS = 0xFFFFFFFF
 _TAGS = {

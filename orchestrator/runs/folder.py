@@ -12,18 +12,10 @@ from orchestrator.errors import InputError
 from orchestrator.locations import Location, Remote, files_under, locate
 from orchestrator.runs.files import read_record, write_copy, write_record, write_text
 from orchestrator.runs.locks import LOCK_FILE, is_claimed
-from orchestrator.runs.records import (
-    FORMAT,
-    History,
-    Manifest,
-    Notice,
-    Progress,
-    Record,
-    Result,
-    Saved,
-    SearchState,
-    Trial,
-)
+from orchestrator.runs.records.base import Record
+from orchestrator.runs.records.run import FORMAT, Manifest, Notice, Result
+from orchestrator.runs.records.search import Saved, SearchState, Trial
+from orchestrator.runs.records.training import History, Progress
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec

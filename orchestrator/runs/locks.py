@@ -14,7 +14,7 @@ from orchestrator.background import repeating
 from orchestrator.errors import InputError, WriteError
 from orchestrator.locations import Location, Remote, forfeited
 from orchestrator.runs.files import read_record, write_record
-from orchestrator.runs.records import Record
+from orchestrator.runs.records.base import Record
 
 LOCK_FILE = ".lock"
 _CLAIM_SECONDS = 1.0

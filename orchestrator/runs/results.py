@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import History, Result, Span, Status, Trial, TrialSummary
+from orchestrator.runs.records.run import Result, Span, Status
+from orchestrator.runs.records.search import Trial, TrialSummary
+from orchestrator.runs.records.training import History
 from orchestrator.spec.root import Change, Spec
 from orchestrator.spec.space import distinct_trials, trial_spec
 from orchestrator.spec.train import Constant, Metric

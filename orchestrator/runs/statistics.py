@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from orchestrator.runs.records import Scores
+from orchestrator.runs.records.training import Scores
 
 _Z = 1.96  # For 95%.
 

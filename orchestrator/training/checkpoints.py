@@ -8,7 +8,8 @@ from torch import Tensor
 
 from orchestrator.errors import InputError
 from orchestrator.locations import Location
-from orchestrator.runs.records import History, Record
+from orchestrator.runs.records.base import Record
+from orchestrator.runs.records.training import History
 from orchestrator.training.step import Tally
 from orchestrator.training.tensors import read_tensors, write_tensors
 

@@ -18,7 +18,10 @@ from orchestrator.models.foreign import freeze_all_but_head
 from orchestrator.models.initialise import initialise
 from orchestrator.models.network import build_network
 from orchestrator.models.weights import load_weights
-from orchestrator.runs.records import DataSummary, Epoch, Finding, History, Scores, Span
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.diagnosis import Finding
+from orchestrator.runs.records.run import Span
+from orchestrator.runs.records.training import Epoch, History, Scores
 from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import Precision

@@ -9,7 +9,7 @@ from torch import Tensor
 from orchestrator.data.feed import Feed
 from orchestrator.models.blueprint import Blueprint
 from orchestrator.models.classifier import Classifier
-from orchestrator.runs.records import Scores
+from orchestrator.runs.records.training import Scores
 from orchestrator.training.hardware import exact_kernels
 from orchestrator.training.team import Team
 

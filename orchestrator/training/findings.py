@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.models.blueprint import Blueprint
-from orchestrator.runs.records import DataSummary, Finding, FindingKind, History, Scores
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.diagnosis import Finding, FindingKind
+from orchestrator.runs.records.training import History, Scores
 from orchestrator.spec.model import Activation, Weighted
 from orchestrator.spec.root import Spec
 from orchestrator.training.signal import FADED, Reading
@@ -68,7 +70,7 @@ class Explainer:
         return _finding("stuck", True, seen, epoch, step, change, layer)
 
     def unlearned(self, scores: Scores, has_spiked: bool, epoch: int, step: int) -> Finding:
-        (answers,) = np.sum(scores.confusion, axis=0).nonzero()
+        answers = np.flatnonzero(scores.answers_per_class())
         what = "is no better than guessing"
         if len(answers) == 1:
             what = f"answers '{self.data.classes[answers[0]]}' for every validation image"

@@ -9,7 +9,9 @@ import math
 
 import numpy as np
 
-from orchestrator.runs.records import DataSummary, Finding, History, Scores
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.diagnosis import Finding
+from orchestrator.runs.records.training import History, Scores
 from orchestrator.training.findings import Explainer, overfitting
 from orchestrator.training.schedules import Timetable
 from orchestrator.training.signal import Probe, Reading
@@ -128,8 +130,7 @@ class Monitor:
         return self.explain.collapsed(reading, self.has_spiked, epoch, step)
 
     def _has_learned(self, scores: Scores) -> bool:
-        confusion = np.array(scores.confusion)
-        truths, answers = confusion.sum(axis=1), confusion.sum(axis=0)
+        truths, answers = np.array([scores.images_per_class(), scores.answers_per_class()])
         if np.count_nonzero(truths) < 2:
             return True  # These images cannot tell.
         # Balanced, since on imbalanced data a good model's accuracy is close to a guesser's.

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from orchestrator.locations import Location
 from orchestrator.runs.files import write_record
-from orchestrator.runs.records import Progress
+from orchestrator.runs.records.training import Progress
 
 _INTERVAL_SECONDS = 0.25
 _SMOOTHING = 0.25

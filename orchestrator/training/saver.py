@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from orchestrator.runs.events import write_events
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import History
+from orchestrator.runs.records.training import History
 from orchestrator.training.checkpoints import Checkpoint
 
 

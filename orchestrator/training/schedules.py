@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.sampling import batch_sizes
-from orchestrator.runs.records import Span
+from orchestrator.runs.records.run import Span
 from orchestrator.spec.train import Constant, Decay, OneCycle, Schedule, Steps, TrainSpec
 
 _ONE_CYCLE_START = 1 / 25

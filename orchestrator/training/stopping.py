@@ -2,7 +2,8 @@
 
 import math
 
-from orchestrator.runs.records import History, Span
+from orchestrator.runs.records.run import Span
+from orchestrator.runs.records.training import History
 from orchestrator.spec.train import TrainSpec
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orchestrator.runs.records import Record
+from orchestrator.runs.records.base import Record
 
 REQUEST_FILE, DATA_ARCHIVE = "request.json", "data.zip"
 STORAGE_VARIABLE = "ORCHESTRATOR_STORAGE"

@@ -27,7 +27,7 @@ from orchestrator.execution.site import Site
 from orchestrator.locations import Location, locate
 from orchestrator.runs.files import write_record, write_text
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Notice, Outline, Placement, Result
+from orchestrator.runs.records.run import Notice, Outline, Placement, Result
 from orchestrator.spec.root import Spec
 
 _DATA_FOLDER = ".orchestrator-data"

@@ -13,7 +13,7 @@ from orchestrator.execution.search.population import Population, saved_epochs
 from orchestrator.execution.search.room import Room
 from orchestrator.execution.search.sampler import Sampler
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Trial
+from orchestrator.runs.records.search import Trial
 from orchestrator.runs.results import spec_of_trial
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.train import TrainSpec

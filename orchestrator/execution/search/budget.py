@@ -4,7 +4,8 @@ import time
 from datetime import datetime
 
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Trial, as_merit
+from orchestrator.runs.records.search import Trial
+from orchestrator.runs.records.training import as_merit
 
 _SECONDS_BETWEEN_RECORDS = 1
 

@@ -18,7 +18,7 @@ from orchestrator.execution.search.messages import Order, Report
 from orchestrator.execution.search.packing import find_room
 from orchestrator.execution.session import scratch_folder
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Placement
+from orchestrator.runs.records.run import Placement
 
 
 def run_search(folder: RunFolder) -> None:

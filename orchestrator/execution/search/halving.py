@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
-from orchestrator.runs.records import Trial
+from orchestrator.runs.records.search import Trial
 from orchestrator.spec.train import TrainSpec
 from orchestrator.spec.tune import Asha
 

@@ -4,7 +4,7 @@ from orchestrator.locations import Location
 from orchestrator.runs.events import write_events
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Trial
+from orchestrator.runs.records.search import Trial
 from orchestrator.runs.results import best_trials
 
 

@@ -3,7 +3,9 @@
 from typing import Any, Literal
 
 from orchestrator.errors import WorkerLostError, WriteError, explain, is_out_of_memory
-from orchestrator.runs.records import History, Record, Saved
+from orchestrator.runs.records.base import Record
+from orchestrator.runs.records.search import Saved
+from orchestrator.runs.records.training import History
 
 
 class Order(Record):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from random import Random
 from typing import Any
 
-from orchestrator.runs.records import Stage, Trial
+from orchestrator.runs.records.search import Stage, Trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.tune import Choice, Distribution, Integer, Pbt, TuneSpec
 

@@ -9,7 +9,7 @@ from orchestrator.data.dataset import dataset_of
 from orchestrator.errors import CannotLearnError
 from orchestrator.execution.search.messages import Order, Report
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import Saved
+from orchestrator.runs.records.search import Saved
 from orchestrator.spec.root import Spec
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.engine import Engine

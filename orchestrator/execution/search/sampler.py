@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import product
 from random import Random
 
-from orchestrator.runs.records import Trial
+from orchestrator.runs.records.search import Trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import Sample, own_sample
 from orchestrator.spec.tune import TuneSpec

@@ -13,7 +13,7 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from orchestrator.runs.records import Trial
+from orchestrator.runs.records.search import Trial
 from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import Sample, lies_in_space
 from orchestrator.spec.train import Metric

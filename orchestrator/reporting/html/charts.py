@@ -12,7 +12,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from orchestrator.reporting.console import setting
-from orchestrator.runs.records import Epoch, Scores, Trial
+from orchestrator.runs.records.search import Trial
+from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.spec.train import Metric
 from orchestrator.spec.tune import Choice, Distribution, LogUniform
 

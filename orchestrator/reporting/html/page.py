@@ -15,7 +15,7 @@ from orchestrator.runs.answers import Gallery
 from orchestrator.runs.comparison import compare_runs
 from orchestrator.runs.files import write_text
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records import format_shape
+from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.results import rank_trials, read_result
 
 

@@ -1,0 +1,34 @@
+"""What the diagnosis records about a run that does not learn well."""
+
+from typing import Literal
+
+from orchestrator.runs.records.base import Record
+
+FindingKind = Literal["vanishing", "stuck", "diverged", "overfitting"]
+
+
+class Finding(Record):
+    """Something wrong with the training, and what to do about it."""
+
+    kind: FindingKind
+    is_fatal: bool
+    seen: str
+    epoch: int
+    step: int
+    """Updates since the run began."""
+    layer: str | None = None
+    path: str
+    """The value of the spec to change."""
+    advice: str
+    place: str | None = None
+    """The file and line of that value, or of the section that should hold it."""
+
+    @property
+    def headline(self) -> str:
+        what = {
+            "vanishing": "the signal vanished through the layers",
+            "stuck": "the network got stuck on one answer",
+            "diverged": "training diverged",
+            "overfitting": "the network overfits",
+        }
+        return f"{what[self.kind]} by step {self.step:,}; change {self.path}: {self.advice}"
