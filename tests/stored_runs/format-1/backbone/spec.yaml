@@ -1,0 +1,54 @@
+name: backbone
+seed: 0
+data:
+  source: mnist
+  path: null
+  test_path: null
+  size: null
+  channels: null
+  resize: stretch
+  pixel_range: null
+  bits: 16
+  skip_unreadable: false
+  label_column: null
+  path_column: null
+  group_column: null
+  split_column: null
+  picture_folder: null
+  test_share: 0.1
+  validation: 0.1
+  split_seed: 0
+  limit: 600
+  test: true
+  scaling: auto
+  augment: []
+  test_augment: []
+model:
+  backbone: timm/test_vit
+  pretrained: false
+  freeze_epochs: 0
+  input_size: 32
+  args: {embed_dim: 8, depth: 1, num_heads: 1, img_size: 32, patch_size: 8, init_values: 0.1}
+train:
+  epochs: 2
+  batch_size: 32
+  accumulate: 1
+  optimizer:
+    name: muon
+    lr: 0.01
+    betas: [0.9, 0.999]
+    eps: 1e-08
+    momentum: 0.9
+    weight_decay: 0.05
+  schedule: {name: cosine, warmup: 0.05, final: 0.0}
+  label_smoothing: 0.0
+  clip_norm: null
+  class_weights: null
+  weight_averaging: null
+  diagnose: true
+  early_stopping: null
+  metric: accuracy
+  precision: auto
+resources: {workers: auto, device: cpu}
+tune: null
+ensemble: 1
