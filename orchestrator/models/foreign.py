@@ -14,6 +14,7 @@ from orchestrator.errors import SpecError
 from orchestrator.models.backbones import Statistics, heads_of, make_backbone
 from orchestrator.models.blueprint import Blueprint, Norm
 from orchestrator.models.convolution import adopt_convolutions
+from orchestrator.models.global_state import seeded
 from orchestrator.models.own_module import blaming, make_module, read_code
 from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.runs.records.run import LayerRow
@@ -41,8 +42,7 @@ def make_foreign(
     blueprint: Blueprint, seed: int = 0, *, with_weights: bool = False
 ) -> tuple[nn.Sequential, Statistics | None]:
     model, shape, statistics = blueprint.model, blueprint.shape, None
-    with torch.random.fork_rng(devices=[]), blaming(model), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed), blaming(model), torch.no_grad():
         if model.backbone:
             made = make_backbone(model, blueprint.classes, with_weights=with_weights)
             inner, statistics = made.network, made.statistics if model.pretrained else None
@@ -66,7 +66,7 @@ def freeze_all_but_head(network: nn.Module, classes: int) -> None:
 
 
 def backbone_side(model: ModelSpec) -> int:
-    with blaming(model), torch.random.fork_rng(devices=[]):
+    with seeded(0), blaming(model):
         return model.input_size or make_backbone(model, 2, with_weights=False).side
 
 
@@ -97,7 +97,7 @@ def _traced(blank: Blueprint) -> Blueprint:
     # Without values, a size that cannot fit is measured, and refused, before it takes memory.
     is_huge = (blank.model.input_size or 0) > _LARGEST_PROBED_SIDE
     device = torch.device("meta" if is_huge else "cpu")
-    with torch.random.fork_rng(devices=[]), blaming(blank.model), torch.no_grad():
+    with seeded(0), blaming(blank.model), torch.no_grad():
         scores = network.to(device)(torch.randn(_PROBE_IMAGES, *blank.shape, device=device))
     _check_scores(scores, blank)
     leaves = [(layer, torch.Size(shape)) for _, layer, shape in calls if not any(layer.children())]

@@ -11,6 +11,7 @@ from orchestrator.models.blueprint import Blueprint, Node
 from orchestrator.models.convolution import Conv2d
 from orchestrator.models.cpu_layers import AvgPool, BitDropout, LayoutKeepingFlatten, MaxPool
 from orchestrator.models.foreign import make_foreign
+from orchestrator.models.global_state import seeded
 from orchestrator.spec.model import (
     Activation,
     BatchNorm,
@@ -69,7 +70,7 @@ def build_network(blueprint: Blueprint, device: torch.device) -> nn.Module:
     """The network, laid out for speed. Its weights are yet to be initialised or loaded."""
     if not blueprint.nodes:
         return make_foreign(blueprint)[0].to(device)
-    with torch.random.fork_rng(devices=[]):
+    with seeded(0):
         network = _sequence(blueprint.nodes)
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from orchestrator.errors import OrchestratorError, SpecError, explain
 from orchestrator.locations import locate
+from orchestrator.models.global_state import seeded
 from orchestrator.runs.records.base import Shape
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
@@ -70,7 +71,9 @@ def _run(code: bytes, file: str) -> ModuleType:
     module = ModuleType(f"orchestrator_model_{zlib.crc32(code):08x}")
     module.__file__ = file
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
-    exec(compile(code, file, "exec"), vars(module))
+    # The file runs only once, so what it draws or seeds must not reach the first weights.
+    with seeded(0):
+        exec(compile(code, file, "exec"), vars(module))
     return module
 
 

@@ -15,6 +15,7 @@ from orchestrator.errors import CannotLearnError, InputError
 from orchestrator.models.classifier import Classifier
 from orchestrator.models.drawing import draw_up
 from orchestrator.models.foreign import freeze_all_but_head
+from orchestrator.models.global_state import seeded
 from orchestrator.models.initialise import initialise
 from orchestrator.models.network import build_network
 from orchestrator.models.weights import load_weights
@@ -30,7 +31,7 @@ from orchestrator.training.checkpoints import Checkpoint, Position, Tensors, sna
 from orchestrator.training.evaluation import score
 from orchestrator.training.findings import Explainer
 from orchestrator.training.graphs import GraphedStep
-from orchestrator.training.hardware import DTYPES, exact_kernels, keep_freed_memory, seeded
+from orchestrator.training.hardware import DTYPES, exact_kernels, keep_freed_memory
 from orchestrator.training.health import Monitor
 from orchestrator.training.schedules import Timetable
 from orchestrator.training.signal import Probe
@@ -187,7 +188,7 @@ class Engine:
         while done < len(rates):
             # Dropout is seeded by the place in the run, so a checkpoint needs no generator's state.
             seeds = random_bits(done + 1, *key, _DROPOUT, self.team.rank)
-            with seeded(self.team.device, int(seeds[done])), exact_kernels(tuned=True):
+            with seeded(int(seeds[done]), self.team.device), exact_kernels(tuned=True):
                 for batch in islice(batches, _STEPS_BETWEEN_TALLIES):
                     self.step.optimizer.lr.fill_(rates[done])
                     self.run_step(batch)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from orchestrator.models.global_state import GLOBAL_STATE_LOCK
 from orchestrator.spec.train import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {
@@ -49,14 +50,8 @@ def return_freed_memory() -> None:
 @contextmanager
 def exact_kernels(*, tuned: bool) -> Iterator[None]:
     """Makes fp32 mean fp32 on a GPU. With `tuned`, cuDNN times its kernels and picks the best."""
-    with torch.backends.cudnn.flags(enabled=True, benchmark=tuned, allow_tf32=False):
-        yield
-
-
-@contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seeds the device's generator for the block, and leaves the caller's own stream as it was."""
-    is_gpu = device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] if is_gpu else []):
-        (torch.cuda if is_gpu else torch.default_generator).manual_seed(seed)
+    with (
+        GLOBAL_STATE_LOCK,
+        torch.backends.cudnn.flags(enabled=True, benchmark=tuned, allow_tf32=False),
+    ):
         yield
