@@ -12,7 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from orchestrator import InputError, check, init, load_run, resume, submit
-from orchestrator.models.backbones import _without_head, heads_of
+from orchestrator.models.backbones import _without_head
+from orchestrator.models.parameters import backbone_heads
 from orchestrator.spec.loading import load_spec
 from orchestrator.training.team import with_shared_norms
 
@@ -137,9 +138,18 @@ def test_sharing_batch_norm_between_gpus_keeps_timms_activations():
     torch.testing.assert_close(shared(images), before)
 
 
-def test_both_heads_of_a_distilled_network_train_while_the_rest_is_frozen():
-    network = timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, depth=1)
-    assert heads_of(network, 3) == ["head", "head_dist"]
+@pytest.mark.parametrize(
+    ("name", "heads"),
+    [
+        ("deit_tiny_distilled_patch16_224", ["head", "head_dist"]),
+        ("levit_128s", ["head.linear", "head_dist.linear"]),
+        ("crossvit_tiny_240", ["head.0", "head.1"]),
+        ("volo_d1_224", ["aux_head", "head"]),
+    ],
+)
+def test_every_head_of_a_network_with_several_is_found(name, heads):
+    with torch.device("meta"):
+        assert backbone_heads(timm.create_model(name, num_classes=3), 3) == heads
 
 
 def test_torchvisions_weights_and_scaling_are_used_and_frozen_at_first(monkeypatch, tmp_path):

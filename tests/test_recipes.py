@@ -22,10 +22,12 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("shape", [(8, 20), (20, 8), (8, 4, 3, 3)])
 def test_muon_makes_the_updates_of_pytorchs_own(shape):
     generator = torch.Generator().manual_seed(0)
-    ours, head = (torch.zeros(each, requires_grad=True) for each in (shape, (2, 2)))
+    ours, head = (torch.nn.Parameter(torch.zeros(each)) for each in (shape, (2, 2)))
+    network = torch.nn.Module()
+    network.hidden_weight, network.head_weight = ours, head
     theirs = torch.zeros(shape).flatten(1).requires_grad_()
     options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.5}
-    optimizer = FusedOptimizer(Muon(**options), {"hidden": ours, "head": head}, torch.bfloat16)
+    optimizer = FusedOptimizer(Muon(**options), network, [], torch.bfloat16)
     reference = torch.optim.Muon([theirs], **options, adjust_lr_fn="match_rms_adamw")
     optimizer.lr.fill_(0.1)
     for _ in range(5):
@@ -34,7 +36,7 @@ def test_muon_makes_the_updates_of_pytorchs_own(shape):
         optimizer.step(None, None)
         reference.step()
     assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
-    assert "head.square" in optimizer.state
+    assert "head_weight.square" in optimizer.state
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])

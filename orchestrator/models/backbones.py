@@ -1,5 +1,6 @@
 """Classifiers from torchvision and timm, with a head for the data's classes."""
 
+import math
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -8,6 +9,8 @@ from torch import nn
 
 from orchestrator.data.downloads import downloading
 from orchestrator.errors import SpecError, explain, require_extra
+from orchestrator.models.global_state import seeded
+from orchestrator.models.parameters import backbone_heads
 from orchestrator.models.weights import load_weights
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
@@ -16,6 +19,9 @@ Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 _PATH = "model.backbone"
 # These have extra heads in training, and rescale their input if their weights expect that.
 _INCEPTIONS = ("googlenet", "inception_v3")
+# The size of the first class scores, relative to the features. It is not zero, because SqueezeNet's
+# head is followed by a ReLU, and the diagnosis takes constant scores for a dead network.
+_HEAD_GAIN = 0.03
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,15 @@ class Backbone:
     """The mean and deviation of each channel in its pretraining."""
 
 
-def make_backbone(model: ModelSpec, classes: int, *, with_weights: bool) -> Backbone:
+def make_backbone(model: ModelSpec, classes: int, seed: int = 0, *, with_weights: bool) -> Backbone:
+    """The named network with a new head. `with_weights` loads its pretrained weights."""
+    with seeded(seed):
+        backbone = _from_library(model, classes, with_weights)
+        _initialise_head(backbone.network, classes)
+    return backbone
+
+
+def _from_library(model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
     import torchvision
 
     library, _, name = str(model.backbone).rpartition("/")
@@ -74,7 +88,7 @@ def _from_torchvision(name: str, model: ModelSpec, classes: int, with_weights: b
 
 def _without_head(stored: dict[str, Any], network: nn.Module, classes: int) -> dict[str, Any]:
     by_letters = {_letters(key): tensor for key, tensor in stored.items()}
-    head = tuple(f"{name}." for name in heads_of(network, classes))
+    head = tuple(f"{name}." for name in backbone_heads(network, classes))
     return {
         key: own
         if key.startswith(head) or key.endswith("num_batches_tracked")
@@ -103,14 +117,17 @@ def _from_timm(name: str, model: ModelSpec, classes: int, with_weights: bool) ->
     )
 
 
-def heads_of(network: nn.Module, classes: int) -> list[str]:
-    """The layer that gives the class scores or, in a distilled network, the two that do."""
-    *others, last = (
-        str(name)
-        for name, layer in network.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == classes
-    )
-    return [*others[-1:], last] if "head_dist" in last else [last]
+def _initialise_head(network: nn.Module, classes: int) -> None:
+    """Starts the class scores near zero, so that the first loss is near ln(classes).
+
+    The libraries' own rules are made for 1,000 classes. Some scale by the number of outputs, and
+    with few classes give scores so large that their gradients damage the pretrained features.
+    """
+    for name in backbone_heads(network, classes):
+        head: Any = network.get_submodule(name)
+        nn.init.normal_(head.weight, std=_HEAD_GAIN / math.sqrt(head.weight[0].numel()))
+        if head.bias is not None:
+            nn.init.zeros_(head.bias)
 
 
 def _no_weights(model: ModelSpec, error: Exception) -> SpecError:

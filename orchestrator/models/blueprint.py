@@ -66,6 +66,8 @@ class Blueprint:
     pretraining: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The mean and deviation of the pixels that its weights were trained on."""
     is_channels_last: bool = True
+    heads: list[str] = field(default_factory=list)
+    """For a backbone or a module, the names of the layers that give the class scores."""
 
     def walk(self) -> Iterator[Node]:
         return walk(self.nodes)

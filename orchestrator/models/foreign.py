@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.errors import SpecError
-from orchestrator.models.backbones import Statistics, heads_of, make_backbone
+from orchestrator.models.backbones import Statistics, make_backbone
 from orchestrator.models.blueprint import Blueprint, Norm
 from orchestrator.models.convolution import adopt_convolutions
 from orchestrator.models.global_state import seeded
 from orchestrator.models.own_module import blaming, make_module, read_code
+from orchestrator.models.parameters import backbone_heads, module_heads
 from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.runs.records.run import LayerRow
 from orchestrator.spec.model import ModelSpec
@@ -44,7 +45,7 @@ def make_foreign(
     model, shape, statistics = blueprint.model, blueprint.shape, None
     with seeded(seed), blaming(model), torch.no_grad():
         if model.backbone:
-            made = make_backbone(model, blueprint.classes, with_weights=with_weights)
+            made = make_backbone(model, blueprint.classes, seed, with_weights=with_weights)
             inner, statistics = made.network, made.statistics if model.pretrained else None
             shape = 3, *[model.input_size or made.side] * 2
             adopt_convolutions(inner)
@@ -59,14 +60,14 @@ def make_foreign(
     return nn.Sequential(parts).train(), statistics
 
 
-def freeze_all_but_head(network: nn.Module, classes: int) -> None:
+def freeze_all_but_head(network: nn.Module, blueprint: Blueprint) -> None:
     network.requires_grad_(False)
-    for name in heads_of(network, classes):
+    for name in blueprint.heads:
         network.get_submodule(name).requires_grad_(True)
 
 
 def backbone_side(model: ModelSpec) -> int:
-    with seeded(0), blaming(model):
+    with blaming(model):
         return model.input_size or make_backbone(model, 2, with_weights=False).side
 
 
@@ -117,7 +118,14 @@ def _traced(blank: Blueprint) -> Blueprint:
         norms=[Norm(path, all(side == 1 for side in shape[1:])) for shape in norms],
         rows=_rows(calls, blank.model.kind),
         pretraining=statistics,
+        heads=_heads(network, [name for name, _, _ in calls], blank),
     )
+
+
+def _heads(network: nn.Sequential, calls: list[str], blank: Blueprint) -> list[str]:
+    if blank.model.module:
+        return module_heads(network, calls, blank.classes)
+    return [f"backbone.{name}" for name in backbone_heads(network.backbone, blank.classes)]
 
 
 def _check_scores(scores: Any, blank: Blueprint) -> None:

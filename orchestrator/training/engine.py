@@ -79,7 +79,7 @@ class Engine:
         if start is None:
             initialise(self.network, self.blueprint, spec.seed)
         if self.is_frozen:
-            freeze_all_but_head(self.network, self.blueprint.classes)
+            freeze_all_but_head(self.network, self.blueprint)
         self.average = WeightAverage(self.network) if spec.train.weight_averaging else None
         self.kept_network = self.average.network if self.average else self.network
 
@@ -90,7 +90,7 @@ class Engine:
         )
         self.classifier = Classifier([(scaler, self.kept_network)], spec.data.test_augment)
 
-        self.step = TrainStep(self.network, spec, self.dtype, team)
+        self.step = TrainStep(self.network, self.blueprint.heads, spec, self.dtype, team)
         # A graph would freeze whatever the user's own Python decides at each step.
         is_graphed = device.type == "cuda" and team.size == 1 and not spec.model.module
         self.run_step: Callable[[Batch], None] = GraphedStep(self.step) if is_graphed else self.step
@@ -166,8 +166,10 @@ class Engine:
     def _load(self, checkpoint: Checkpoint) -> None:
         try:
             load_weights(self.network, checkpoint.weights)
+            regrouped = self.step.optimizer.regrouped_state(checkpoint.optimizer)
             for name, tensor in self._state().items():
-                tensor.copy_(checkpoint.optimizer[name])
+                if name not in regrouped:
+                    tensor.copy_(checkpoint.optimizer[name])
         except (RuntimeError, KeyError):
             raise InputError("the checkpoint does not fit spec.yaml; was that edited?") from None
         self.monitor.take_up(self.history)

@@ -6,15 +6,16 @@ fp16 step both trip over.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from orchestrator.models.parameters import decayed_parameters, head_matrices
 from orchestrator.spec.train import Adam, AdamOptions, Muon, Optimizer, Sgd
 
 # The quintic iteration of Jordan et al.'s Muon, which drives singular values towards 1.
@@ -114,15 +115,23 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class FusedOptimizer:
-    def __init__(self, spec: Optimizer, parameters: dict[str, Tensor], dtype: torch.dtype) -> None:
+    """Updates a network's parameters in up to three groups.
+
+    Only weight matrices are decayed. Muon updates those of them that are not in `heads`, the layers
+    that give the class scores, and leaves all other parameters to AdamW.
+    """
+
+    def __init__(
+        self, spec: Optimizer, network: nn.Module, heads: Sequence[str], dtype: torch.dtype
+    ) -> None:
+        spared: dict[str, Tensor] = dict(network.named_parameters())
         # A tensor, so that a captured step reads the current rate.
-        self.lr = torch.zeros((), device=next(iter(parameters.values())).device)
+        self.lr = torch.zeros((), device=next(iter(spared.values())).device)
         self.rules: list[_Rule] = []
-        matrices = {name: each for name, each in parameters.items() if each.ndim > 1}
-        # Decay pulls weights towards zero; biases and norms' scales are left alone.
-        spared = {name: each for name, each in parameters.items() if name not in matrices}
+        matrices = {name: spared.pop(name) for name in decayed_parameters(network)}
         if isinstance(spec, Muon):
-            hidden = {name: matrices.pop(name) for name in list(matrices)[:-1]}
+            last = head_matrices(network, heads)
+            hidden = {name: matrices.pop(name) for name in list(matrices) if name not in last}
             self.rules.append(_MuonRule(hidden, spec, dtype))
         groups = [(matrices, spec.weight_decay), (spared, 0.0)]
         if not spec.weight_decay:
@@ -133,6 +142,18 @@ class FusedOptimizer:
             elif group and isinstance(spec, AdamOptions):
                 self.rules.append(_AdamRule(group, decay, spec))
         self.state = {name: each for rule in self.rules for name, each in rule.state.items()}
+
+    def regrouped_state(self, stored: Collection[str]) -> set[str]:
+        """The state that a checkpoint lacks because its parameter was under Muon's other rule.
+
+        Earlier releases divided the parameters differently between Muon and AdamW. A parameter that
+        has moved starts its new state from zero, as at the start of a run.
+        """
+        kinds = {name.rpartition(".")[2] for name in stored}
+        is_muon = any(isinstance(rule, _MuonRule) for rule in self.rules)
+        if not is_muon or not {"velocity", "mean"} <= kinds:
+            return set()
+        return set(self.state).difference(stored)
 
     @torch.no_grad()
     def step(self, divisor: Tensor | None, skip: Tensor | None) -> None:

@@ -1,5 +1,6 @@
 """One training step. It never waits for the device, so a CUDA graph can capture it whole."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import astuple, dataclass
 from operator import add
@@ -38,13 +39,13 @@ class Tally:
 
 
 class TrainStep:
-    def __init__(self, network: nn.Module, spec: Spec, dtype: torch.dtype, team: Team) -> None:
+    def __init__(
+        self, network: nn.Module, heads: Sequence[str], spec: Spec, dtype: torch.dtype, team: Team
+    ) -> None:
         self.train, self.dtype, self.team = spec.train, dtype, team
         self.parameters = list(network.parameters())
         self.network = team.exchanging_gradients(network, may_skip_weights=not spec.model.layers)
-        self.optimizer = FusedOptimizer(
-            spec.train.optimizer, dict(network.named_parameters()), dtype
-        )
+        self.optimizer = FusedOptimizer(spec.train.optimizer, network, heads, dtype)
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=team.device)
         self.correct = torch.zeros((), dtype=torch.int64, device=team.device)
         # fp16 rounds small gradients to zero unless the loss is scaled up first.
