@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, cli
+from helpers import ROOT, cli, stored_validation
 
 from orchestrator import load_run, resume
 from orchestrator.data.dataset import load_dataset
@@ -31,7 +31,7 @@ def copy_of(version, name):
     return shutil.copytree(STORED / f"format-{version}" / name, Path(name))
 
 
-@pytest.mark.parametrize("name", ["finished", "interrupted", "search"])
+@pytest.mark.parametrize("name", ["finished", "interrupted", "search", "pbt"])
 def test_a_stored_run_opens_whole(version, name):
     run = copy_of(version, name)
     stored, shown = json.loads((run / "result.json").read_text()), cli("show", run, "--json")
@@ -39,7 +39,7 @@ def test_a_stored_run_opens_whole(version, name):
     assert f"{stored['validation']['accuracy']:.2%}" in cli("show", run).stdout
 
 
-@pytest.mark.parametrize("name", ["finished", "search"])
+@pytest.mark.parametrize("name", ["finished", "search", "pbt"])
 def test_a_stored_model_gives_its_recorded_scores(version, name):
     folder = RunFolder.open(copy_of(version, name))
     result, dataset = load_run(folder.path).result, load_dataset(folder.spec.data)
@@ -49,13 +49,19 @@ def test_a_stored_model_gives_its_recorded_scores(version, name):
         assert scores.accuracy == pytest.approx(getattr(result, split).accuracy, abs=3e-4)
 
 
-@pytest.mark.parametrize("name", ["finished", "search"])
+@pytest.mark.parametrize("name", ["finished", "search", "pbt"])
 def test_a_stored_model_predicts_as_well_as_it_scored(version, name):
     folder = RunFolder.open(copy_of(version, name))
     run, test = load_run(folder.path), load_dataset(folder.spec.data).test
     answers = [int(each.label) for each in run.predict(test.pool.images[test.rows])]
     accuracy = (test.pool.labels[test.rows] == answers).mean()
     assert accuracy == pytest.approx(run.result.test.accuracy, abs=3e-4)
+
+
+def test_a_stored_run_that_was_interrupted_gives_its_best_model(version):
+    folder = RunFolder.open(copy_of(version, "interrupted"))
+    recorded = folder.stored_result().validation
+    assert stored_validation(folder).loss == pytest.approx(recorded.loss, rel=1e-4)
 
 
 @pytest.mark.parametrize(("name", "epochs"), [("interrupted", None), ("finished", 4)])

@@ -1,15 +1,17 @@
 """Runs on a cluster. They go on whether or not anyone is watching."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.runs import Place, Run, finished, load_run
+from orchestrator.api.specs import load_trusted_spec
 from orchestrator.locations import locate
 from orchestrator.runs.folder import RunFolder, fresh_name
-from orchestrator.spec.loading import SpecSource, load_spec
+from orchestrator.runs.trust import trust, trusted_digests
+from orchestrator.spec.loading import SpecSource
 
 if TYPE_CHECKING:
     from orchestrator.execution.cluster.dashboard import Dashboard
@@ -20,28 +22,35 @@ if TYPE_CHECKING:
 class Job:
     name: str
     address: str
+    trust_code: bool = field(default=False, repr=False, compare=False)
+    """Whether the user allowed the run's code, which is remembered once the run is here."""
 
     def attach(self, *, out: Place | None = None, progress: TextIO | None = None) -> Run:
         """Waits for the job to end, and brings its run to `out`, or under runs/."""
-        from orchestrator.execution.cluster.jobs import bring_home, follow_job
+        from orchestrator.execution.cluster.jobs import follow_job
         from orchestrator.reporting.live import announcer, watching
 
         show = partial(watching, stream=progress)
         folder = follow_job(_dashboard(self.address), self.name, announcer(progress), show)
-        return finished(load_run(bring_home(folder, locate(out) if out else None).path))
+        return finished(self._bring_home(folder, out))
 
     def fetch(self, out: Place | None = None) -> Run:
         """Brings the run as it stands, without waiting."""
-        from orchestrator.execution.cluster.jobs import bring_home, run_of
+        from orchestrator.execution.cluster.jobs import run_of
 
-        folder = run_of(_dashboard(self.address), self.name)
-        return load_run(bring_home(folder, locate(out) if out else None).path)
+        return self._bring_home(run_of(_dashboard(self.address), self.name), out)
 
     def stop(self) -> bool:
         """Returns whether it was still under way. Its run can be resumed."""
         from orchestrator.execution.cluster.jobs import stop_job
 
         return stop_job(_dashboard(self.address), self.name)
+
+    def _bring_home(self, folder: RunFolder, out: Place | None) -> Run:
+        from orchestrator.execution.cluster.jobs import bring_home
+
+        here = bring_home(folder, locate(out) if out else None)
+        return load_run(here.path, trust_code=self.trust_code)
 
 
 def submit_job(
@@ -52,9 +61,11 @@ def submit_job(
     out: Place | None = None,
     storage: Place | None = None,
     progress: TextIO | None = None,
+    trust_code: bool = False,
 ) -> Job:
     """Returns as soon as the cluster has the job."""
-    checked, origin = load_spec(spec, overrides)
+    checked, origin = load_trusted_spec(spec, overrides, trust_code)
+    trust([checked.model])  # The run will come back with a copy of this code.
     from orchestrator.execution.cluster.jobs import start_job
     from orchestrator.execution.cluster.parcel import pack_submission
     from orchestrator.reporting.live import decoding
@@ -71,12 +82,13 @@ def submit_job(
 
 
 def resume_job(
-    run: Place,
+    run: Place | Run,
     address: str,
     *,
     epochs: int | None = None,
     trials: int | None = None,
     overrides: Mapping[str, Any] = {},
+    trust_code: bool = False,
 ) -> Job:
     """`run` is an earlier job's name, or a run's folder as the cluster sees it."""
     from orchestrator.execution.cluster.jobs import start_job
@@ -84,11 +96,20 @@ def resume_job(
     from orchestrator.execution.cluster.parcel import pack
 
     name = fresh_name("resume", salted=True)
-    if "/" in str(run) and isinstance(place := locate(run), Path) and place.exists():
+    if isinstance(run, Run):
+        run = run.path.absolute() if isinstance(run.path, Path) else run.path
+    elif "/" in str(run) and isinstance(place := locate(run), Path) and place.exists():
         run = place.absolute()  # The job starts in another folder.
-    task = Resumption(run=str(run), epochs=epochs, trials=trials, overrides=dict(overrides))
+    task = Resumption(
+        run=str(run),
+        epochs=epochs,
+        trials=trials,
+        overrides=dict(overrides),
+        trusted_digests=trusted_digests(),
+        trust_code=trust_code,
+    )
     start_job(_dashboard(address), name, pack(Request(job=name, task=task), {}))
-    return Job(name, address)
+    return Job(name, address, trust_code)
 
 
 def list_jobs(address: str) -> "list[JobSummary]":

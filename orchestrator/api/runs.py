@@ -17,6 +17,7 @@ from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.results import read_result
+from orchestrator.runs.trust import models_of, trust
 
 if TYPE_CHECKING:
     from orchestrator.inference.inputs import Input
@@ -89,6 +90,9 @@ class Run:
         return StoredModel(RunFolder(self.path), best_device())
 
 
+Runs = Iterable[Place | Run] | Place | Run
+
+
 class RunFailedError(RunError):
     def __init__(self, run: Run) -> None:
         super().__init__(run.result.error)
@@ -109,8 +113,16 @@ def finished(run: Run) -> Run:
     return run
 
 
-def load_run(run: Place | Run) -> Run:
+def open_folder(run: Place | Run, trust_code: bool = False) -> RunFolder:
     folder = RunFolder.open(run.path if isinstance(run, Run) else locate(run))
+    if trust_code:
+        trust(models_of(folder))
+    return folder
+
+
+def load_run(run: Place | Run, *, trust_code: bool = False) -> Run:
+    """Opens a stored run. `trust_code` allows its model file to be executed, now and later."""
+    folder = open_folder(run, trust_code)
     return Run(folder.path, read_result(folder))
 
 
@@ -128,15 +140,16 @@ def list_runs(parent: Place = DEFAULT_PARENT) -> tuple[list[Run], list[str]]:
     return sorted(runs, key=lambda run: (run.result.started, run.path.name)), sorted(problems)
 
 
-def compare(runs: Iterable[Place | Run]) -> Comparison:
-    return compare_runs([RunFolder(load_run(run).path) for run in runs])
+def compare(runs: Runs) -> Comparison:
+    """Ranks runs by their `train.metric` on validation data, and lists what differs."""
+    return compare_runs(_open_folders(runs, "compare"))
 
 
-def report(runs: Iterable[Place | Run], out: Place | None = None) -> Location:
+def report(runs: Runs, out: Place | None = None, *, trust_code: bool = False) -> Location:
     """One HTML file. By default it is report.html in a run's folder, or comparison.html here."""
     from orchestrator.reporting.html.page import write_report
 
-    folders = [RunFolder(load_run(run).path) for run in runs]
+    folders = _open_folders(runs, "report on", trust_code)
     target = folders[0].path / "report.html" if len(folders) == 1 else Path("comparison.html")
     target = locate(out) if out else target
     if not target.name.lower().endswith((".html", ".htm")):
@@ -148,3 +161,10 @@ def report(runs: Iterable[Place | Run], out: Place | None = None) -> Location:
         gallery = make_gallery(folders[0])
     write_report(folders, gallery, target)
     return target
+
+
+def _open_folders(runs: Runs, verb: str, trust_code: bool = False) -> list[RunFolder]:
+    several = [runs] if isinstance(runs, str | os.PathLike | Remote | Run) else list(runs)
+    if not several:
+        raise InputError(f"there are no runs to {verb}; name at least one")
+    return [open_folder(run, trust_code) for run in several]

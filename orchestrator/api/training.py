@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.jobs import resume_job, submit_job
-from orchestrator.api.runs import Place, Run, finished
+from orchestrator.api.runs import Place, Run, finished, open_folder
+from orchestrator.api.specs import load_trusted_spec
 from orchestrator.locations import locate
-from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.run import Outline
-from orchestrator.spec.loading import SpecSource, load_spec
+from orchestrator.runs.trust import models_of, require_trusted
+from orchestrator.spec.loading import SpecSource
 
 if TYPE_CHECKING:
     from orchestrator.execution.launch import Launcher
@@ -24,10 +26,14 @@ def init(data: Place, *, overrides: Mapping[str, Any] = {}, out: Place | None = 
 
 
 def check(
-    spec: SpecSource, *, overrides: Mapping[str, Any] = {}, progress: TextIO | None = None
+    spec: SpecSource,
+    *,
+    overrides: Mapping[str, Any] = {},
+    progress: TextIO | None = None,
+    trust_code: bool = False,
 ) -> Outline:
     """Checks a spec against its data, without training."""
-    checked, origin = load_spec(spec, overrides)
+    checked, origin = load_trusted_spec(spec, overrides, trust_code)
     return _launcher(progress).outline(checked, origin)
 
 
@@ -39,36 +45,48 @@ def submit(
     storage: Place | None = None,
     address: str | None = None,
     progress: TextIO | None = None,
+    trust_code: bool = False,
 ) -> Run:
     """Trains or searches. `spec` is a file or a mapping; `progress` gets the live console.
 
     `out` is the run's folder, by default a new one under `storage`. `address` names a cluster.
+    `trust_code` is needed only for a spec that takes its model file from someone else's run.
     """
     if address:
         job = submit_job(
-            spec, address, overrides=overrides, out=out, storage=storage, progress=progress
+            spec,
+            address,
+            overrides=overrides,
+            out=out,
+            storage=storage,
+            progress=progress,
+            trust_code=trust_code,
         )
         return job.attach(out=out, progress=progress)
-    checked, origin = load_spec(spec, overrides)
+    checked, origin = load_trusted_spec(spec, overrides, trust_code)
     places = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
     folder, result = _launcher(progress).submit(checked, origin, *places)
     return finished(Run(folder.path, result))
 
 
 def resume(
-    run: Place,
+    run: Place | Run,
     *,
     epochs: int | None = None,
     trials: int | None = None,
     overrides: Mapping[str, Any] = {},
     address: str | None = None,
     progress: TextIO | None = None,
+    trust_code: bool = False,
 ) -> Run:
     """Carries on a run that did not finish, or takes it up to a total of `epochs` or `trials`."""
     if address:
-        job = resume_job(run, address, epochs=epochs, trials=trials, overrides=overrides)
+        job = resume_job(
+            run, address, epochs=epochs, trials=trials, overrides=overrides, trust_code=trust_code
+        )
         return job.attach(progress=progress)
-    folder = RunFolder.open(locate(run))
+    folder = open_folder(run, trust_code)
+    require_trusted(models_of(folder))
     return finished(Run(folder.path, _launcher(progress).resume(folder, epochs, trials, overrides)))
 
 

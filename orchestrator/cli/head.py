@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.main import BAD_INPUT, FAILED
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, printable
 from orchestrator.execution.cluster.messages import (
     BOARD,
     REQUEST_FILE,
@@ -30,6 +30,7 @@ from orchestrator.reporting.summary import show_closing
 from orchestrator.runs.files import read_record, write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
+from orchestrator.runs.trust import models_of, require_trusted
 from orchestrator.spec.loading import Origin, load_spec
 
 
@@ -69,6 +70,8 @@ class _Job:
         earlier = read_record(self.board / f"{Path(task.run).name}.json", Bulletin)
         place = earlier.run if earlier and earlier.run and "/" not in task.run else task.run
         folder = RunFolder.open(locate(place))
+        if not task.trust_code:
+            require_trusted(models_of(folder), task.trusted_digests)
         return folder, launcher.resume(folder, task.epochs, task.trials, task.overrides)
 
     def _folder_for(self, task: Submission) -> Location:
@@ -91,7 +94,7 @@ def main() -> int:
         try:
             folder, result = job.carry_out(request)
         except InputError as error:
-            print(f"error: {error}")
+            print(printable(f"error: {error}"))
             job.post(refusal=str(error))
             return BAD_INPUT
     job.link(folder)

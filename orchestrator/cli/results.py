@@ -12,6 +12,7 @@ from orchestrator.cli.shared import (
     RunPath,
     RunPaths,
     Settings,
+    TrustCode,
     console,
     overrides,
     print_json,
@@ -24,7 +25,7 @@ from orchestrator.reporting import predictions
 from orchestrator.reporting.classes import describe_scores, show_classes
 from orchestrator.reporting.comparison import show_comparison
 from orchestrator.reporting.console import TextConsole, long_table
-from orchestrator.reporting.summary import show_run
+from orchestrator.reporting.summary import describe_best_epoch, show_run
 from orchestrator.reporting.tables import runs_table
 from orchestrator.runs.answers import Prediction
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
@@ -76,9 +77,10 @@ def report(
     out: Annotated[
         str | None, typer.Option(metavar="FILE", help="Default: in the run's folder.")
     ] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write one HTML file about a run, or a comparison of several."""
-    console().say("Wrote ", (str(api.report(runs, out)), "bold"))
+    console().say("Wrote ", (str(api.report(runs, out, trust_code=trust_code)), "bold"))
 
 
 def fetch(
@@ -101,9 +103,10 @@ def evaluate(
     ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score a run's model."""
-    found = api.load_run(run)
+    found = _load_for_use(run, trust_code)
     scores = found.evaluate(data, overrides=overrides(settings))
     if as_json:
         print_json(scores.model_dump(mode="json"))
@@ -121,6 +124,7 @@ def predict(
     settings: Settings = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Label images with a run's model."""
     if as_csv and as_json:
@@ -133,7 +137,9 @@ def predict(
             print_text(predictions.as_csv(found) if as_csv else predictions.as_table(found))
 
     try:
-        answer(api.load_run(run).predict(paths, top=top, overrides=overrides(settings)))
+        answer(
+            _load_for_use(run, trust_code).predict(paths, top=top, overrides=overrides(settings))
+        )
     except UnreadableError as error:
         answer(error.predictions)
         raise
@@ -147,10 +153,22 @@ def export(
     format: Annotated[
         Literal["onnx", "pt2"] | None, typer.Option(help="pt2 is torch.export's.")
     ] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write the model as ONNX or for torch.export, and check that file against the run."""
-    file = api.load_run(run).export(out, format=format)
+    file = _load_for_use(run, trust_code).export(out, format=format)
     console().say("Wrote ", (str(file), "bold"), ". Loaded back, it answers as the run does.")
+
+
+def _load_for_use(path: str, trust_code: bool) -> api.Run:
+    """Opens a run whose model is about to be used, and says so if that model is not final."""
+    run = api.load_run(path, trust_code=trust_code)
+    if run.result.status != "finished" and run.result.best_epoch:
+        TextConsole(sys.stderr).note(
+            f"{run.path} has not finished ({run.result.status}). Its best model so far is from "
+            f"{describe_best_epoch(run.result)}."
+        )
+    return run
 
 
 def _list_jobs(address: str, as_json: bool) -> None:

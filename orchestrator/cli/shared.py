@@ -20,6 +20,12 @@ Settings = Annotated[
     typer.Option("--set", metavar="PATH=VALUE", help="Change one value of the spec; repeatable."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+TrustCode = Annotated[
+    bool,
+    typer.Option(
+        "--trust-code", help="Allow the Python code of someone else's run, now and later."
+    ),
+]
 Address = Annotated[
     str | None,
     typer.Option(

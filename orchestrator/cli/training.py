@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -15,6 +15,7 @@ from orchestrator.cli.shared import (
     RunPath,
     Settings,
     SpecFile,
+    TrustCode,
     console,
     overrides,
     print_json,
@@ -50,9 +51,16 @@ def init(
     show_next(console(), [command("check", file), command("submit", file)])
 
 
-def check(spec: SpecFile, settings: Settings = None, as_json: AsJson = False) -> None:
+def check(
+    spec: SpecFile,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    trust_code: TrustCode = False,
+) -> None:
     """Show the layers, the data and any problem, without training."""
-    outline = api.check(spec, overrides=overrides(settings), progress=sys.stderr)
+    outline = api.check(
+        spec, overrides=overrides(settings), progress=sys.stderr, trust_code=trust_code
+    )
     if as_json:
         print_json(outline.model_dump(mode="json"))
         return
@@ -75,16 +83,20 @@ def submit(
     address: Address = None,
     detach: Detach = False,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Train the spec's model, or run its search."""
-    values = overrides(settings)
+    options: dict[str, Any] = {
+        "overrides": overrides(settings),
+        "out": out,
+        "storage": storage,
+        "trust_code": trust_code,
+    }
     if address or detach:
-        job = api.submit_job(
-            spec, required(address), overrides=values, out=out, storage=storage, progress=sys.stderr
-        )
+        job = api.submit_job(spec, required(address), progress=sys.stderr, **options)
         _hand_over(job, out, detach, as_json)
     else:
-        _follow(partial(api.submit, spec, overrides=values, out=out, storage=storage), as_json)
+        _follow(partial(api.submit, spec, **options), as_json)
 
 
 def resume(
@@ -99,14 +111,20 @@ def resume(
     address: Address = None,
     detach: Detach = False,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Carry on an interrupted run, or give a finished one more epochs or trials."""
-    values = overrides(settings)
+    options: dict[str, Any] = {
+        "epochs": epochs,
+        "trials": trials,
+        "overrides": overrides(settings),
+        "trust_code": trust_code,
+    }
     if address or detach:
-        job = api.resume_job(run, required(address), epochs=epochs, trials=trials, overrides=values)
+        job = api.resume_job(run, required(address), **options)
         _hand_over(job, None, detach, as_json)
     else:
-        _follow(partial(api.resume, run, epochs=epochs, trials=trials, overrides=values), as_json)
+        _follow(partial(api.resume, run, **options), as_json)
 
 
 def attach(job: JobName, address: Address = None, out: Out = None, as_json: AsJson = False) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from orchestrator.data.dataset import Split, dataset_of
 from orchestrator.errors import RunError
-from orchestrator.inference.stored import StoredModel, store_model
+from orchestrator.inference.stored import StoredModel, read_final_model, store_model
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
@@ -32,7 +32,8 @@ def conclude(folder: RunFolder) -> Result:
     if not spec.data.test:
         return result
     # The only look at the test set. It is taken with the model as it was stored.
-    return result.model_copy(update={"test": StoredModel(folder, device).evaluate(dataset.test)})
+    model = StoredModel(folder, device, read_final_model(folder))
+    return result.model_copy(update={"test": model.evaluate(dataset.test)})
 
 
 def _keep_best_trials(
@@ -53,7 +54,7 @@ def _keep_best_trials(
     if count > 1:
         # Seeds are equals, but a search's weaker trials can drag its winner down.
         least = scores.merit(spec.train.metric) if spec.tune else -math.inf
-        model = StoredModel(folder, device)
+        model = StoredModel(folder, device, read_final_model(folder))
         while (scores := model.evaluate(validation, count)).merit(
             spec.train.metric
         ) < least and count > 1:

@@ -14,6 +14,7 @@ from orchestrator.runs.files import write_record, write_text
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Attempt, Manifest, Outline, Placement, Result, Span
 from orchestrator.runs.results import gather_result
+from orchestrator.runs.trust import models_of, trust
 from orchestrator.spec.loading import Origin
 from orchestrator.spec.root import Spec
 
@@ -28,6 +29,8 @@ def begin(
     published: str | None = None,
 ) -> None:
     folder.write_spec(spec)
+    # The run's copy is what will be executed, and the user may have edited the original since.
+    trust(models_of(folder))
     schedule = Span(first_epoch=1, last_epoch=spec.train.epochs)
     manifest = Manifest(
         outline=outline,
@@ -76,6 +79,7 @@ def reopen(
         "schedules": schedules,
         "outline": manifest.outline.model_copy(update={"data": data}),
         "published_data": published,
+        "earlier_test_scores": manifest.earlier_test_scores + bool(stored and stored.test),
     }
     write_record(folder.manifest_file, manifest.model_copy(update=changes))
     folder.result_file.unlink(missing_ok=True)

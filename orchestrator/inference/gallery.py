@@ -17,6 +17,7 @@ from orchestrator.inference.stored import StoredModel, best_device
 from orchestrator.runs.answers import Gallery, Shown
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.results import read_result
+from orchestrator.runs.trust import UntrustedCodeError
 from orchestrator.training.evaluation import evaluation_batch
 
 _COUNT = 24
@@ -37,11 +38,16 @@ def make_gallery(folder: RunFolder) -> Gallery:
         samples=_shown(dataset, sample.rows), augmented=_augmented(folder, dataset, sample)
     )
     result = read_result(folder)
-    if result.status != "finished":
+    if result.validation is None:
         return gallery
+    try:
+        model = StoredModel(folder, best_device())
+    except InputError as error:
+        if result.status == "finished" and not isinstance(error, UntrustedCodeError):
+            raise
+        return gallery._replace(absence=f"The model's answers are left out, because {error}.")
     # A test set that was not scored is not looked at.
     split = dataset.test if result.test else dataset.validation
-    model = StoredModel(folder, best_device())
     batches = Feed(split, model.device).in_order(evaluation_batch(model.widest, model.device))
     best = [model.probabilities(pixels).cpu().max(dim=1) for pixels, _ in batches]
     confidences, answers = (torch.cat(each).numpy() for each in zip(*best, strict=True))

@@ -1,6 +1,7 @@
 """A run's model on disk: safetensors weights, and a JSON card that says how to use them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from orchestrator.data.dataset import Split
 from orchestrator.data.feed import Feed
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.errors import InputError
+from orchestrator.locations import Location
 from orchestrator.models.classifier import Classifier
 from orchestrator.models.drawing import draw_up
 from orchestrator.models.foreign import Adapter
@@ -18,16 +20,65 @@ from orchestrator.runs.files import read_record, write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Member, ModelCard
 from orchestrator.runs.records.training import Scores
+from orchestrator.runs.results import best_saved_trial, spec_of_trial
+from orchestrator.runs.trust import require_trusted
 from orchestrator.spec.root import Spec
-from orchestrator.training.checkpoints import Tensors
+from orchestrator.training.checkpoints import Checkpoint, Tensors
 from orchestrator.training.evaluation import score
 from orchestrator.training.hardware import exact_kernels, keep_freed_memory
 from orchestrator.training.team import Team
 from orchestrator.training.tensors import read_tensors, write_tensors
 
 
+class SavedModel(NamedTuple):
+    """All that is needed to build a model, and the file that its weights were read from."""
+
+    card: ModelCard
+    weights: Tensors
+    file: Location
+
+
 def store_model(folder: RunFolder, members: Sequence[tuple[Spec, Tensors]]) -> None:
-    """One network, or the several of an ensemble."""
+    """Writes one network, or the several of an ensemble, as the run's final model."""
+    card, weights = _combine(folder, members)
+    write_tensors(folder.weights_file, weights, {"format": "pt"})
+    write_record(folder.card_file, card)
+
+
+def read_final_model(folder: RunFolder) -> SavedModel:
+    """Reads what `store_model` wrote."""
+    card = read_record(folder.card_file, ModelCard)
+    if card is None:
+        raise InputError(f"{folder.path} has no model, as it has not saved any weights")
+    return SavedModel(card, read_tensors(folder.weights_file)[0], folder.weights_file)
+
+
+def read_best_model(folder: RunFolder) -> SavedModel:
+    """Reads the model that the run's result describes, and changes nothing in the run.
+
+    Until a run finishes, that model is in its checkpoint or in its best trial. The final model is
+    either missing then, or is from before the run was extended.
+    """
+    result, spec = folder.stored_result(), folder.spec
+    if result and result.status == "finished" and folder.card_file.exists():
+        return read_final_model(folder)
+    if (file := folder.checkpoint_file).exists():
+        return SavedModel(*_combine(folder, [(spec, Checkpoint.load(file).best_weights)]), file)
+    while trial := best_saved_trial(folder, folder.trials()):
+        file = folder.trial(trial.id).weights_file
+        try:
+            member = spec_of_trial(spec, trial), read_tensors(file)[0]
+            return SavedModel(*_combine(folder, [member]), file)
+        except InputError:
+            # A running search deletes these weights as soon as another trial does better.
+            if file.exists():
+                raise
+    return read_final_model(folder)
+
+
+def _combine(
+    folder: RunFolder, members: Sequence[tuple[Spec, Tensors]]
+) -> tuple[ModelCard, Tensors]:
     data = folder.manifest().outline.data
     card = ModelCard(
         shape=data.shape,
@@ -46,8 +97,7 @@ def store_model(folder: RunFolder, members: Sequence[tuple[Spec, Tensors]]) -> N
         for index, (_, weights) in enumerate(members)
         for name, tensor in weights.items()
     }
-    write_tensors(folder.weights_file, tensors, {"format": "pt"})
-    write_record(folder.card_file, card)
+    return card, tensors
 
 
 def best_device() -> torch.device:
@@ -55,10 +105,18 @@ def best_device() -> torch.device:
 
 
 class StoredModel:
-    def __init__(self, folder: RunFolder, device: torch.device) -> None:
-        card = read_record(folder.card_file, ModelCard)
-        if card is None:
-            raise InputError(f"{folder.path} has no model, as it has not finished")
+    """A run's best model, built on a device. It is refused if its code is not trusted.
+
+    The process that has just trained the model passes it as `trained`. That skips the check, which
+    was made when the run was launched, and which a cluster's worker could not make.
+    """
+
+    def __init__(
+        self, folder: RunFolder, device: torch.device, trained: SavedModel | None = None
+    ) -> None:
+        card, weights, file = trained or read_best_model(folder)
+        if trained is None:
+            require_trusted(folder.anchored(member.model) for member in card.members)
         keep_freed_memory()
         self.card, self.device, self.members = card, device, []
         blueprints = []
@@ -70,9 +128,9 @@ class StoredModel:
         self.widest = max(blueprints, key=lambda each: each.widest)
         self.classifier = Classifier(self.members, card.test_augment).to(device).eval()
         try:
-            load_weights(self.classifier.networks, read_tensors(folder.weights_file)[0])
+            load_weights(self.classifier.networks, weights)
         except RuntimeError:
-            raise InputError(f"{folder.weights_file} does not fit its network any more") from None
+            raise InputError(f"{file} does not fit its network any more") from None
 
     def evaluate(self, split: Split, members: int | None = None) -> Scores:
         """With `members`, only the first so many networks of an ensemble answer."""

@@ -49,6 +49,11 @@ def show_closing(
     show_next(console, look + further)
 
 
+def describe_best_epoch(result: Result) -> str:
+    trial = f"trial {result.best_trial}, " if result.best_trial else ""
+    return f"{trial}epoch {result.best_epoch} of {len(result.history)}"
+
+
 def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> None:
     if result.trials:
         ranked = rank_trials(folder.trials(), result.metric)
@@ -58,13 +63,11 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
     if result.trials:
         _show_search(console, folder, result, result.trials)
     if result.validation:
-        trial = f"trial {result.best_trial}, " if result.best_trial else ""
-        chosen = f"{trial}epoch {result.best_epoch} of {len(result.history)}"
         metric = result.metric.replace("_", " ")
         if result.members and result.status == "finished":
             console.say("  Ensemble    trials ", ", ".join(map(str, result.members)))
         else:
-            console.say(f"  Best model  {chosen}, by validation {metric}")
+            console.say(f"  Best model  {describe_best_epoch(result)}, by validation {metric}")
         console.say("  Validation  ", *describe_scores(result.validation, result.metric))
     if result.test:
         console.say("  Test        ", *describe_scores(result.test, result.metric))

@@ -33,4 +33,4 @@ class Gallery(NamedTuple):
     answers: Sequence[Shown] = ()
     mistakes: Sequence[Shown] = ()
     absence: str | None = None
-    """Why there are no pictures."""
+    """Why some or all of the pictures are left out."""

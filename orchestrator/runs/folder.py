@@ -22,6 +22,7 @@ from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import write_yaml
 
 DEFAULT_PARENT = Path("runs")
+CODE_FOLDER = "code"
 TRANSIENTS = ("progress.json", "notice.json", ".*.draft", ".tmp??????")
 
 
@@ -109,7 +110,7 @@ class RunFolder:
         document = spec.to_document()
         if spec.model.module:
             source = spec.model.module_file
-            if not (own := self.path / "code" / PurePath(source).name).exists():
+            if not (own := self.path / CODE_FOLDER / PurePath(source).name).exists():
                 write_copy(locate(source), own)
             document["model"]["module"] = self.relative(spec.model).module
         write_text(file or self.spec_file, write_yaml(document))
@@ -117,7 +118,7 @@ class RunFolder:
 
     def relative(self, model: ModelSpec) -> ModelSpec:
         """The model as the folder's records name it."""
-        module = model.module and f"code/{PurePath(model.module).name}"
+        module = model.module and f"{CODE_FOLDER}/{PurePath(model.module).name}"
         return model.model_copy(update={"module": module})
 
     def anchored(self, model: ModelSpec) -> ModelSpec:

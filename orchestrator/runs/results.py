@@ -3,35 +3,59 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result, Span, Status
 from orchestrator.runs.records.search import Trial, TrialSummary
 from orchestrator.runs.records.training import History
+from orchestrator.runs.saved_history import matching_weights
+from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Change, Spec
 from orchestrator.spec.space import distinct_trials, trial_spec
 from orchestrator.spec.train import Constant, Metric
 
 _MADE_FROM_THE_MODEL = ("model.onnx", "model.pt2", "report.html")
+_ABOUT_THE_MODEL = ("best_trial", "members", "best_epoch", "validation", "history", "parameters")
 
 
 def read_result(folder: RunFolder) -> Result:
     """The stored result or, for a run that is under way or was killed, the result so far."""
     stored = folder.stored_result()
-    return stored or gather_result(folder, "running" if folder.is_running() else "interrupted")
+    if stored is None:
+        return gather_result(folder, "running" if folder.is_running() else "interrupted")
+    if stored.status == "finished":
+        return stored
+    # Earlier releases could name a model here whose weights are not the ones that were saved.
+    now = gather_result(folder, stored.status)
+    return stored.model_copy(update={field: getattr(now, field) for field in _ABOUT_THE_MODEL})
 
 
 def gather_result(folder: RunFolder, status: Status, members: int | None = None) -> Result:
     """All but what only the end of a run knows: the error, or the stored model's scores."""
     spec, manifest, trials = folder.spec, folder.manifest(), folder.trials()
-    winners = best_trials(trials, spec.train.metric, members or spec.ensemble)
+    if status == "finished":
+        winners = best_trials(trials, spec.train.metric, members or spec.ensemble)
+    else:
+        winners = [best] if (best := best_saved_trial(folder, trials)) else []
     # If every trial failed, the first one's findings say why.
     history = (winners or trials)[0].history if trials else folder.history()
     if trials and not winners:
         history = History(findings=history.findings)
     if not spec.has_trials:
+        if status != "finished":
+            history = matching_weights(history, folder.checkpoint_file)
         notes = _notes(spec, manifest.schedules, history, status)
+    elif status == "finished":
+        notes = list(_search_notes(folder, trials, winners))
     else:
-        notes = list(_search_notes(folder, trials, winners)) if status == "finished" else []
+        is_partial = spec.ensemble > 1 and winners
+        notes = ["Until the ensemble finishes, its best trial is its model."] if is_partial else []
+    if status == "finished" and spec.data.test and (earlier := manifest.earlier_test_scores):
+        times = "twice" if earlier == 1 else f"{earlier + 1} times"
+        notes.append(
+            f"The test set was scored more than once ({times}), as the run was extended. If an "
+            f"earlier test score led you to extend it, this one may be too optimistic."
+        )
     if restarts := sum(attempt.restarts for attempt in manifest.attempts):
         times = "once" if restarts == 1 else f"{restarts} times"
         notes.append(f"A worker was lost {times}; training went on from the last checkpoint.")
@@ -72,6 +96,25 @@ def best_trials(trials: Iterable[Trial], metric: Metric, count: int) -> list[Tri
     return rank_trials(ended, metric)[:count]
 
 
+def best_saved_trial(folder: RunFolder, trials: Iterable[Trial]) -> Trial | None:
+    """Finds the best trial whose weights are on disk, in a search that has not finished.
+
+    Trials that are still open count too, as all of a population's trials are open until its end.
+    """
+
+    def as_saved(trial: Trial) -> Trial:
+        if trial.status != "running":
+            return trial
+        history = matching_weights(trial.history, folder.trial(trial.id).weights_file)
+        return trial.model_copy(update={"history": history})
+
+    candidates = (as_saved(trial) for trial in trials if trial.status != "failed")
+    for trial in rank_trials(candidates, folder.spec.train.metric):
+        if trial.history.validation and folder.trial(trial.id).weights_file.exists():
+            return trial
+    return None
+
+
 def _summarise(trial: Trial, run_status: Status) -> TrialSummary:
     was_cut_off = trial.status == "running" and run_status != "running"
     best = trial.history.best
@@ -88,6 +131,15 @@ def _summarise(trial: Trial, run_status: Status) -> TrialSummary:
 
 def spec_of_trial(spec: Spec, trial: Trial) -> Spec:
     """The plain spec that trains this trial's model."""
+    plain = _with_values_of(spec, trial)
+    # Only the file that spec.yaml names has been checked for trust.
+    stages = [plain, *(spec_at(plain, change.epoch) for change in plain.changes)]
+    if any(each.model.module not in (None, spec.model.module) for each in stages):
+        raise InputError(f"trial {trial.id} names another model.module than the run's spec")
+    return plain
+
+
+def _with_values_of(spec: Spec, trial: Trial) -> Spec:
     if trial.is_own or not trial.lineage:
         return trial_spec(spec, {} if trial.is_own else trial.params)
     first, *later = trial.lineage

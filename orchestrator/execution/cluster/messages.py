@@ -27,6 +27,9 @@ class Resumption(Record):
     epochs: int | None
     trials: int | None
     overrides: dict[str, Any]
+    trusted_digests: frozenset[str] = frozenset()
+    """The code that the user trusts. The head may be new, or shared with other people."""
+    trust_code: bool = False
 
 
 class Request(Record):

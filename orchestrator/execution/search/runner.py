@@ -90,7 +90,9 @@ class TrialRunner:
     def _save(self, order: Order, pauses: bool, is_first: bool) -> Saved | None:
         engine, trial_folder = self.engine, self.folder.trial(order.trial)
         if engine.improved or is_first:
-            write_tensors(trial_folder.weights_file, engine.best_weights, {})
+            # The trial's record is written later by the driver, so a kill can come between them.
+            metadata = {"history": engine.history.model_dump_json()}
+            write_tensors(trial_folder.weights_file, engine.best_weights, metadata)
         is_due = not order.pause_at and time.monotonic() > self.saved_at + _SECONDS_BETWEEN_SAVES
         if engine.is_done or not (pauses or is_due):
             return None

@@ -81,6 +81,8 @@ class Manifest(Record):
     schedules: list[Span]
     published_data: str | None = None
     """Where a cluster's nodes find the decoded data."""
+    earlier_test_scores: int = 0
+    """How often the test set was scored before the run was last extended."""
 
     @property
     def placement(self) -> Placement:
