@@ -20,7 +20,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from orchestrator import InputError, UnreadableError, compare, load_run, report, resume, submit
 from orchestrator.runs.statistics import interval
 
-NAMES = ["[red]one", "=7 <b>", "$x^2$ \x1b[31m"]
+NAMES = ["[red]one", "=7 <b>", "$x^2$ \x1b[31m\nred"]
+SHOWN_NAMES = [*NAMES[:2], "$x^2$ ?[31m?red"]
 WITHOUT_US = """
 import json, sys
 sys.modules["orchestrator"] = sys.modules["torch"] = None
@@ -89,7 +90,7 @@ def test_every_kind_of_input_gets_the_same_answers(home):
         header=",".join(f"pixel{n}" for n in range(784)),
         comments="",
     )
-    Path("paths.csv").write_text("Image\n" + "\n".join(map(str, files)))
+    Path("paths.csv").write_text("Image\n" + "\n".join(f'"{file}"' for file in files))
     expected = run.predict(files)
     for one in (images[0], np.array(Image.open(files[0]).convert("RGB"))):
         assert [each.label for each in run.predict(one)] == [expected[0].label]
@@ -143,14 +144,37 @@ def test_predict_starts_no_ray_and_importing_loads_nothing(home):
 def test_class_names_stay_text(home):
     run = home / "run"
     for shown in (cli("show", run).stdout, cli("predict", run, home / "new").stdout):
-        assert all(name.replace("\x1b", "?") in shown for name in NAMES)
+        assert all(name in shown for name in SHOWN_NAMES)
         assert "\x1b" not in shown
     rows = csv.DictReader(io.StringIO(cli("predict", run, home / "new", "--csv").stdout))
-    assert {row["label"] for row in rows} == {NAMES[0], "'=7 <b>", NAMES[2]}
+    assert {row["label"] for row in rows} == {NAMES[0], "'=7 <b>", SHOWN_NAMES[2]}
     page = Page(report([run], "report.html"))
-    assert all(name in page.text for name in NAMES)
+    assert all(name.replace("\x1b", "?") in page.text for name in NAMES)
+    assert "\x1b" not in page.text
     assert all(link.startswith("data:") for link in page.links)
     assert (len(page.links) > 70, "script" in page.tags) == (True, False)
+
+
+def test_a_path_stays_on_its_line_and_is_exact_in_json(home):
+    name = shutil.copy(new_files(home)[0], "a\n\r\x1b[2J\x9b\u2028.png")
+    done = cli("predict", home / "run", name, f"gone {name}", "--csv")
+    assert done.stdout.splitlines()[1].startswith("a???[2J??.png,")
+    assert done.stderr.splitlines()[1].startswith("  gone a???[2J??.png: No such file")
+    shown = cli("predict", home / "run", name, "--json").stdout
+    assert (json.loads(shown)[0]["path"], shown.isascii(), "\x1b" in shown) == (name, True, False)
+
+
+@pytest.mark.parametrize("name", ["index.html", "theirs.onnx", "theirs.pt2"])
+def test_a_report_or_an_export_replaces_only_its_own_kind(home, name):
+    run = load_run(home / "run")
+    write = run.report if name.endswith("html") else run.export
+    Path(name).write_text("<!doctype html><title>Mine</title>")
+    with pytest.raises(InputError, match=f"{name} exists and is not"):
+        write(name)
+    assert Path(name).read_text() == "<!doctype html><title>Mine</title>"
+    Path(name).unlink()
+    first = write(name).stat().st_ino
+    assert write(name).stat().st_ino != first
 
 
 def test_a_report_does_without_data_that_has_gone(home, empty_cache):

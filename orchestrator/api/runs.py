@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from orchestrator.api.overwriting import require_replaceable
 from orchestrator.errors import InputError, RunError
 from orchestrator.locations import Location, Remote, locate
 from orchestrator.runs.answers import Prediction
@@ -72,6 +73,7 @@ class Run:
         from orchestrator.inference.export import export
 
         target = locate(out) if out else self.path / f"model.{format or 'onnx'}"
+        require_replaceable(target, "an export")
         export(RunFolder(self.path), target, format)
         return target
 
@@ -154,6 +156,7 @@ def report(runs: Runs, out: Place | None = None, *, trust_code: bool = False) ->
     target = locate(out) if out else target
     if not target.name.lower().endswith((".html", ".htm")):
         raise InputError(f"a report's name ends in .html, unlike {target}")
+    require_replaceable(target, "a report")
     gallery = None
     if len(folders) == 1:
         from orchestrator.inference.gallery import make_gallery

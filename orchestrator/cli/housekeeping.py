@@ -19,7 +19,8 @@ def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list"
     elif entries:
         rows = ((each.source, f"{each.images:,}", megabytes(each.size)) for each in entries)
         print_text(long_table(("Data", ">Images", ">Size"), rows))
-        console().say(f"\n{megabytes(size)} in {entries[0].path.parent}")
+        console().line()
+        console().say(f"{megabytes(size)} in {entries[0].path.parent}")
     else:
         console().say("The cache is empty.")
 

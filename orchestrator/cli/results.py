@@ -64,7 +64,7 @@ def show(run: RunPath, as_json: AsJson = False) -> None:
 
 
 def compare(runs: RunPaths, as_json: AsJson = False) -> None:
-    """Rank runs by validation accuracy, and show what differs between their specs."""
+    """Rank runs by their train.metric, and show what differs between their specs."""
     comparison = api.compare(runs)
     if as_json:
         print_json(comparison.model_dump(mode="json"))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, printable
 from orchestrator.reporting.console import TextConsole
 from orchestrator.spec.loading import parse_override
 
@@ -60,7 +60,7 @@ def print_json(value: Any) -> None:
 
 def print_text(text: str) -> None:
     try:
-        print(text.removesuffix("\n"), flush=True)
+        print(printable(text).removesuffix("\n"), flush=True)
     except BrokenPipeError:
         # The reader, such as `head`, has what it wants. Python would flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

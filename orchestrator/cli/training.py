@@ -47,7 +47,8 @@ def init(
     """Write a first spec for your own data."""
     file = api.init(path, overrides=overrides(settings), out=out)
     print_text(file.read_text(encoding="utf-8"))
-    console().say("\nWrote ", (str(file), "bold"))
+    console().line()
+    console().say("Wrote ", (str(file), "bold"))
     show_next(console(), [command("check", file), command("submit", file)])
 
 

@@ -38,7 +38,7 @@ def show_classes(console: TextConsole, scores: Scores, classes: list[str], split
     for row in weakest_first(each)[:_MOST_CLASSES] if is_cut else each:
         table.add_row(row.name, percent(row.precision), percent(row.recall), f"{row.images:,}")
     console.show(table)
-    matrix = None if is_cut else _matrix(scores, classes)
+    matrix = _matrix(scores.confusion, classes) if scores.confusion and not is_cut else None
     if (
         matrix
         and console.measure(matrix, options=console.options.update_width(10**4)).maximum
@@ -53,13 +53,13 @@ def show_classes(console: TextConsole, scores: Scores, classes: list[str], split
     console.line()
 
 
-def _matrix(scores: Scores, classes: list[str]) -> Table:
+def _matrix(confusion: list[list[int]], classes: list[str]) -> Table:
     """Long names would not fit over the columns, so those are numbered."""
     is_short = max(map(len, classes)) <= 4
     heads = classes if is_short else [f"({number})" for number in range(1, len(classes) + 1)]
     table = new_table("True \\ answer", *(f">{head}" for head in heads))
     table.padding = (0, 0, 0, 1)
-    for truth, (name, row) in enumerate(zip(classes, scores.confusion, strict=True)):
+    for truth, (name, row) in enumerate(zip(classes, confusion, strict=True)):
         cells = (
             Text(str(images or "."), "bold" if answer == truth else "red" if images else "dim")
             for answer, images in enumerate(row)

@@ -2,16 +2,28 @@
 
 from orchestrator.reporting.classes import describe_interval
 from orchestrator.reporting.console import TextConsole, duration, new_table, percent, setting
-from orchestrator.runs.comparison import Comparison, Entry
+from orchestrator.runs.comparison import Comparison, Entry, metric_name
 
-COLUMNS = (">#", "Run", ">Validation", ">Test", ">95% interval", ">Parameters", ">Time", "Note")
+
+def comparison_columns(comparison: Comparison) -> tuple[str, ...]:
+    """A metric other than accuracy gets a column of its own, before the accuracies."""
+    scores = [">Validation", ">Test"]
+    if comparison.metric != "accuracy":
+        scores = [f">Val {metric_name(comparison.metric)}", ">Val accuracy", ">Test accuracy"]
+    return ">#", "Run", *scores, ">95% interval", ">Parameters", ">Time", "Note"
 
 
 def comparison_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    def own_column(score: float | None) -> list[str]:
+        if comparison.metric == "loss" and score is not None:
+            return [f"{score:.4f}"]
+        return [] if comparison.metric == "accuracy" else [percent(score)]
+
     return [
         (
             str(rank),
             entry.path,
+            *own_column(entry.validation_score),
             percent(entry.validation_accuracy),
             percent(entry.test_accuracy),
             describe_interval(entry.test_interval),
@@ -32,7 +44,8 @@ def difference_rows(comparison: Comparison) -> list[tuple[str, ...]]:
 
 
 def show_comparison(console: TextConsole, comparison: Comparison) -> None:
-    ranks = new_table(*COLUMNS)
+    console.say(f"Ranked by validation {metric_name(comparison.metric)}")
+    ranks = new_table(*comparison_columns(comparison))
     for row in comparison_rows(comparison):
         ranks.add_row(*row)
     console.show(ranks)
@@ -49,7 +62,7 @@ def show_comparison(console: TextConsole, comparison: Comparison) -> None:
 def _remark(entry: Entry) -> str:
     remarks = {
         entry.status: entry.status != "finished",
-        "other data": not entry.is_comparable,
+        "not comparable": not entry.is_comparable,
         "within noise of #1": entry.is_within_noise,
     }
     return "; ".join(text for text, applies in remarks.items() if applies)

@@ -16,6 +16,7 @@ from orchestrator.errors import printable
 
 _LOG_WIDTH = 200
 _MOST_SETTING_LETTERS = 40
+_LINE_BREAKS = dict.fromkeys(map(ord, "\n\u2028\u2029"), "?")
 _STATUS_STYLES = {
     "finished": "green",
     "running": "cyan",
@@ -23,6 +24,11 @@ _STATUS_STYLES = {
     "interrupted": "yellow",
     "failed": "red",
 }
+
+
+def one_line(text: str) -> str:
+    """Replaces what a name or a path could use to control a terminal, or to start a new line."""
+    return printable(text).translate(_LINE_BREAKS)
 
 
 class TextConsole(Console):
@@ -33,16 +39,23 @@ class TextConsole(Console):
         super().__init__(file=stream, markup=False, emoji=False, highlight=False, width=width)
 
     def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(printable(text), **options)
+        return super().render_str(one_line(text), **options)
 
     def say(self, *parts: str | Text | tuple[str, str], wrap: bool = False) -> None:
         """Prints one line, by default unbroken, so that paths and commands can be copied."""
         line = Text.assemble(*parts)
-        line.plain = printable(line.plain)
+        line.plain = one_line(line.plain)
         self.print(line, soft_wrap=not wrap)
 
     def note(self, text: str) -> None:
-        self.say(("Note: ", "yellow"), text)
+        self.say_lines(("Note: ", "yellow"), text, separator="\n  ")
+
+    def say_lines(self, label: tuple[str, str], text: str, separator: str = "\n") -> None:
+        """Prints a message of several lines, which are broken only at `separator`."""
+        first, *others = text.split(separator)
+        self.say(label, first)
+        for line in others:
+            self.say(separator.removeprefix("\n"), line)
 
     def show(self, table: RenderableType) -> None:
         self.line()
@@ -71,7 +84,7 @@ def long_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Looks like `new_table`, which takes a millisecond for each row."""
     lines = [
         [header.removeprefix(">") for header in headers],
-        *([*map(printable, row)] for row in rows),
+        *([*map(one_line, row)] for row in rows),
     ]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 

@@ -9,6 +9,7 @@ from typing import TextIO
 from rich.live import Live
 
 from orchestrator.background import repeating
+from orchestrator.locations import Remote
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.plan import describe_placement, show_outline
 from orchestrator.reporting.views import SearchView, TrainingView, bars
@@ -16,6 +17,9 @@ from orchestrator.runs.folder import RunFolder
 
 _REFRESH_SECONDS = 0.25
 _QUIET_SECONDS = 30
+# A cluster's dashboard cannot tell whether a file has changed, so each refresh downloads the
+# records. With many classes they are large, and the console refreshes less often.
+_MANY_CLASSES, _SLOW_REFRESH_SECONDS = 100, 3
 
 
 @contextmanager
@@ -74,9 +78,10 @@ def watching(folder: RunFolder, stream: TextIO | None) -> Iterator[None]:
         with suppress(OSError):  # A folder on another machine may be out of reach for a while.
             refresh()
 
+    is_slow = isinstance(folder.path, Remote) and len(manifest.outline.data.classes) > _MANY_CLASSES
     with _live(console) as live:
         try:
-            with repeating(attempt, _REFRESH_SECONDS):
+            with repeating(attempt, _SLOW_REFRESH_SECONDS if is_slow else _REFRESH_SECONDS):
                 yield
         finally:
             attempt()

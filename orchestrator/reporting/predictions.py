@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.reporting.console import long_table
+from orchestrator.reporting.console import long_table, one_line
 from orchestrator.runs.answers import Prediction
 
 # A spreadsheet would run such a cell as a formula, unless it is just a number.
-_FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@\t\r]")
+_FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@]")
 
 
 def as_table(predictions: Sequence[Prediction]) -> str:
@@ -40,4 +40,5 @@ def as_data(predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
 
 
 def _as_text(cell: str) -> str:
+    cell = one_line(cell)
     return f"'{cell}" if _FORMULA.match(cell) else cell

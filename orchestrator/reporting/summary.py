@@ -8,6 +8,7 @@ from orchestrator.reporting.console import TextConsole, command, duration, statu
 from orchestrator.reporting.curves import learning_curves
 from orchestrator.reporting.plan import describe_placement, show_outline
 from orchestrator.reporting.tables import describe_params, history_table, leaderboard, short_names
+from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.diagnosis import Finding
 from orchestrator.runs.records.run import Result
@@ -31,7 +32,7 @@ def show_run(console: TextConsole, folder: RunFolder, result: Result) -> None:
         show_classes(console, scores, result.classes, "test" if result.test else "validation")
     _show_outcome(console, folder, result)
     if result.error:
-        console.say(("error: ", "red"), result.error)
+        console.say_lines(("error: ", "red"), result.error)
     show_next(console, _next_commands(folder, result))
 
 
@@ -63,7 +64,7 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
     if result.trials:
         _show_search(console, folder, result, result.trials)
     if result.validation:
-        metric = result.metric.replace("_", " ")
+        metric = metric_name(result.metric)
         if result.members and result.status == "finished":
             console.say("  Ensemble    trials ", ", ".join(map(str, result.members)))
         else:
@@ -141,6 +142,7 @@ def _next_commands(folder: RunFolder, result: Result) -> list[str]:
 
 def show_next(console: TextConsole, commands: list[str]) -> None:
     if commands:
-        console.say("\nNext:")
+        console.line()
+        console.say("Next:")
     for line in commands:
         console.say(("  " + line, "cyan"))

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from orchestrator.locations import Location
 from orchestrator.reporting.console import duration, long_table, new_table, percent, setting, status
+from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch
@@ -74,7 +75,7 @@ def leaderboard_rows(
     ranked: Sequence[Trial], metric: Metric, *, is_live: bool, in_full: bool = False
 ) -> tuple[list[str], list[list[str]]]:
     paths = list(dict.fromkeys(path for trial in ranked[:2] for path in trial.params))
-    extra = [] if metric == "accuracy" else [f">Val {metric.replace('_', ' ')}"]
+    extra = [] if metric == "accuracy" else [f">Val {metric_name(metric)}"]
     named = (f">{name}" for name in short_names(paths))
 
     def row(trial: Trial) -> list[str]:

@@ -9,9 +9,10 @@ from rich.table import Table
 
 from orchestrator.reporting.console import counted, duration
 from orchestrator.reporting.tables import MOST_TRIALS_LISTED, epoch_line, leaderboard, trial_line
+from orchestrator.runs.files import WatchedRecord
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
-from orchestrator.runs.records.training import Progress
+from orchestrator.runs.records.training import History, Progress
 from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import MAX_TRIALS
@@ -20,7 +21,8 @@ from orchestrator.spec.tune import MAX_TRIALS
 class TrainingView:
     def __init__(self, folder: RunFolder) -> None:
         manifest = folder.manifest()
-        self.folder, self.history = folder, folder.history()
+        self.folder, self.watched = folder, WatchedRecord(folder.history_file, History)
+        self.history = self.watched.read() or History()
         self.images = manifest.outline.data.count("train")
         self.last_epoch = manifest.schedules[-1].last_epoch
         self.progress: Progress | None = None
@@ -28,7 +30,7 @@ class TrainingView:
     def update(self) -> Iterator[str]:
         """Reads the folder, and yields a line for each epoch that has ended since."""
         known = len(self.history.epochs)
-        self.history, self.progress = self.folder.history(), self.folder.progress()
+        self.history, self.progress = self.watched.read() or History(), self.folder.progress()
         for epoch in self.history.epochs[known:]:
             yield epoch_line(epoch, self.last_epoch, self.images)
 
@@ -58,6 +60,7 @@ class SearchView:
         self.images = folder.manifest().outline.data.count("train")
         self.metric, self.state = folder.spec.train.metric, folder.search_state()
         self.running: list[Trial] = []
+        self.watched: dict[int, WatchedRecord[Trial]] = {}
         self.leaders: list[Trial] = []
         self.started = self.ended = self.ended_epochs = 0
         self.ended_seconds = 0.0
@@ -66,11 +69,13 @@ class SearchView:
     def update(self) -> Iterator[str]:
         """Reads the folder, and yields a line for each trial that has ended since."""
         self.state = self.folder.search_state()
-        trials = self.folder.trials([trial.id for trial in self.running])
-        while new := self.folder.trials([self.started + 1]):
-            trials, self.started = trials + new, self.started + 1
+        trials = [self._read_trial(trial.id) or trial for trial in self.running]
+        while new := self._read_trial(self.started + 1):
+            trials.append(new)
+            self.started += 1
         self.running = [trial for trial in trials if trial.status == "running"]
         for trial in (trial for trial in trials if trial.status != "running"):
+            del self.watched[trial.id]
             self.ended += 1
             self.ended_epochs += len(trial.history.epochs)
             self.ended_seconds += sum(epoch.seconds for epoch in trial.history.epochs)
@@ -98,6 +103,10 @@ class SearchView:
                 rows.append((progress.images / self.images, text))
         ranked = rank_trials([*self.leaders, *self.running], self.metric)[:MOST_TRIALS_LISTED]
         return Group("", leaderboard(ranked, self.metric, is_live=True), "", bars(rows))
+
+    def _read_trial(self, trial_id: int) -> Trial | None:
+        record = WatchedRecord(self.folder.trial(trial_id).record_file, Trial)
+        return self.watched.setdefault(trial_id, record).read()
 
     def _seconds_left(self) -> float:
         tune, trials_left = self.folder.spec.tune, self.planned - self.ended

@@ -1,5 +1,7 @@
 """Runs side by side: their ranks, how sure those are, and what differs between their specs."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import or_
 from typing import Any
@@ -7,19 +9,40 @@ from typing import Any
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.run import Result
-from orchestrator.runs.records.training import Scores
 from orchestrator.runs.results import read_result
 from orchestrator.runs.statistics import interval, is_within_noise
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
+from orchestrator.spec.train import Metric
 
 _MOST_LAYER_LINES = 4
 _ABSENT = "-"
+_MIXED_METRICS = (
+    "The runs differ in train.metric ({metrics}), so they are ranked by validation accuracy. Each "
+    "run's best epoch was still chosen by its own metric."
+)
+_OTHER_DATA = (
+    "{others} used other data than {first}, or another split of it, so their scores do not compare."
+)
+_UNKNOWN_SPLIT = (
+    "{others} used the same data as {first}, but under a release that may have split it "
+    "differently, so their scores may not compare."
+)
+_WITHIN_NOISE = (
+    "The gap from {first} to {others} is within noise: there are too few validation images to "
+    "rank them."
+)
+_UNKNOWN_NOISE = (
+    "It is unknown whether the gap from {first} to {others} is within noise, as earlier releases "
+    "did not record how much the loss varies between images."
+)
 
 
 class Entry(Record):
     path: str
     status: str
+    validation_score: float | None
+    """The value of the comparison's metric."""
     validation_accuracy: float | None
     test_accuracy: float | None
     test_interval: tuple[float, float] | None
@@ -34,31 +57,49 @@ class Entry(Record):
 
 
 class Comparison(Record):
+    metric: Metric
+    """What the runs are ranked by: their `train.metric`, or accuracy if they differ in that."""
     entries: list[Entry]
     """The best on validation data comes first."""
     notes: list[str]
 
 
-def compare_runs(folders: list[RunFolder]) -> Comparison:
-    def rank(pair: tuple[RunFolder, Result]) -> float:
-        return -pair[1].validation.accuracy if pair[1].validation else 1
+def metric_name(metric: Metric) -> str:
+    return metric.replace("_", " ")
 
-    ranked = sorted(((folder, read_result(folder)) for folder in folders), key=rank)
-    values, bases = _differences([f for f, _ in ranked]), [_basis(f) for f, _ in ranked]
-    entries = [
-        _entry(folder, result, ranked[0][1].validation if index else None, basis == bases[0], own)
-        for index, ((folder, result), basis, own) in enumerate(
-            zip(ranked, bases, values, strict=True)
-        )
+
+def compare_runs(folders: list[RunFolder]) -> Comparison:
+    runs = [(folder, read_result(folder)) for folder in folders]
+    metrics = sorted({result.metric for _, result in runs})
+    metric: Metric = metrics[0] if len(metrics) == 1 else "accuracy"
+    runs.sort(key=lambda run: -run[1].validation.merit(metric) if run[1].validation else math.inf)
+    (first_folder, first), differences = runs[0], _differences([folder for folder, _ in runs])
+    entries: list[Entry] = []
+    remarks: dict[str, list[RunFolder]] = defaultdict(list)
+    for (folder, result), values in zip(runs, differences, strict=True):
+        is_comparable, is_close = _has_same_validation_images(first_folder, folder), None
+        if not is_comparable:
+            remarks[_OTHER_DATA if is_comparable is False else _UNKNOWN_SPLIT].append(folder)
+        elif entries and first.validation and result.validation:
+            is_close = is_within_noise(first.validation, result.validation, metric)
+            if is_close is not False:
+                remarks[_WITHIN_NOISE if is_close else _UNKNOWN_NOISE].append(folder)
+        entries.append(_entry(folder, result, metric, bool(is_comparable), bool(is_close), values))
+    notes = [
+        text.format(first=first_folder.path, others=", ".join(str(each.path) for each in others))
+        for text, others in remarks.items()
     ]
-    return Comparison(entries=entries, notes=list(_notes(entries)))
+    if len(metrics) > 1:
+        notes.insert(0, _MIXED_METRICS.format(metrics=", ".join(metrics)))
+    return Comparison(metric=metric, entries=entries, notes=notes)
 
 
 def _entry(
     folder: RunFolder,
     result: Result,
-    best: Scores | None,
+    metric: Metric,
     is_comparable: bool,
+    is_close: bool,
     values: dict[str, Any],
 ) -> Entry:
     validation, test = result.validation, result.test
@@ -67,40 +108,37 @@ def _entry(
     return Entry(
         path=str(folder.path),
         status=result.status,
+        validation_score=getattr(validation, metric) if validation else None,
         validation_accuracy=validation.accuracy if validation else None,
         test_accuracy=test.accuracy if test else None,
         test_interval=interval(test) if test else None,
         parameters=result.parameters,
         seconds=max(result.seconds or 0, spent),
         is_comparable=is_comparable,
-        is_within_noise=bool(
-            is_comparable and best and validation and is_within_noise(best, validation)
-        ),
+        is_within_noise=is_close,
         values=values,
     )
 
 
-def _notes(entries: list[Entry]) -> Iterator[str]:
-    if others := [each.path for each in entries if not each.is_comparable]:
-        yield (
-            f"{', '.join(others)} used other data than {entries[0].path}, or another split of it, "
-            f"so their scores do not compare."
-        )
-    if close := [each.path for each in entries if each.is_within_noise]:
-        yield (
-            f"The gap from {entries[0].path} to {', '.join(close)} is within noise: there are too "
-            f"few validation images to rank them."
-        )
-
-
-def _basis(folder: RunFolder) -> tuple[Any, ...]:
-    data = folder.manifest().outline.data
-    return (
-        data.digest,
-        data.class_counts["validation"],
-        folder.spec.data.split_seed,
-        folder.spec.data.limit,
+def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | None:
+    """Tells whether two runs have the same images and split, or gives None if that is unknown."""
+    ours, theirs = first.manifest().outline.data, second.manifest().outline.data
+    specs = first.spec.data, second.spec.data
+    is_built_in = ours.source == theirs.source and all(
+        each.is_built_in and not each.path for each in specs
     )
+    has_same_files = ours.source_digest and ours.source_digest == theirs.source_digest
+    if not (is_built_in or has_same_files or ours.digest == theirs.digest):
+        return False
+    if ours.split_digest and theirs.split_digest:
+        return ours.split_digest == theirs.split_digest
+    # Runs of earlier releases have no digest of their split, so the settings must tell.
+    if ours.class_counts["validation"] != theirs.class_counts["validation"]:
+        return False
+    if len({(each.split_seed, each.limit) for each in specs}) > 1:
+        return False
+    # Those releases split built-in data as this one does, but not always the user's own data.
+    return True if specs[0].is_built_in or ours.split_digest == theirs.split_digest else None
 
 
 def _differences(folders: list[RunFolder]) -> list[dict[str, Any]]:

@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.errors import InputError, WriteError
-from orchestrator.locations import Location, copy
+from orchestrator.locations import Location, copy, stamp
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
 
@@ -66,3 +66,31 @@ def read_record(path: Location, kind: type[RecordT]) -> RecordT | None:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "its text"
         raise InputError(f"{path} is damaged: {where}: {first['msg']}") from None
+
+
+class WatchedRecord(Generic[RecordT]):
+    """A record that is looked at often, and is read again only after its file was replaced."""
+
+    def __init__(self, path: Location, kind: type[RecordT]) -> None:
+        self.path, self.kind = path, kind
+        self._version: object = None
+        self._record: RecordT | None = None
+
+    def read(self) -> RecordT | None:
+        version = _version_of(self.path)
+        # An empty version comes from a store that cannot tell whether a file has changed.
+        if version == "" or version != self._version:
+            self._record, self._version = read_record(self.path, self.kind), version
+        return self._record
+
+
+def _version_of(path: Location) -> object:
+    """Gives a value that changes when the file is replaced, or None if there is no file."""
+    if not isinstance(path, Path):
+        return stamp(path)
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    # Two writes can fall into one tick of the file system's clock.
+    return status.st_mtime_ns, status.st_ino, status.st_size

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from orchestrator.reporting.console import setting
+from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.spec.train import Metric
@@ -69,8 +70,8 @@ def learning_curve(history: Sequence[Epoch], what: str, best_epoch: int | None) 
     return chart.svg
 
 
-def compared_curves(histories: Sequence[Sequence[Epoch]], what: str) -> bytes:
-    with (chart := Chart()).drawn("Epoch", f"Validation {what}") as axes:
+def compared_curves(histories: Sequence[Sequence[Epoch]], what: Metric) -> bytes:
+    with (chart := Chart()).drawn("Epoch", _title(what)) as axes:
         for rank, history in enumerate(histories, start=1):
             values = [getattr(each, f"val_{what}") for each in history]
             axes.plot(range(1, len(values) + 1), values, marker="o", markersize=3, label=f"#{rank}")
@@ -146,4 +147,4 @@ def confusion_picture(scores: Scores) -> bytes:
 
 
 def _title(metric: Metric) -> str:
-    return f"Validation {metric.replace('_', ' ')}"
+    return f"Validation {metric_name(metric)}"

@@ -5,17 +5,19 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from orchestrator.errors import printable
 from orchestrator.locations import Location
 from orchestrator.reporting import console, plan, tables
 from orchestrator.reporting.classes import describe_interval
-from orchestrator.reporting.comparison import COLUMNS, comparison_rows, difference_rows
+from orchestrator.reporting.comparison import comparison_columns, comparison_rows, difference_rows
 from orchestrator.reporting.html import charts
 from orchestrator.runs import statistics
 from orchestrator.runs.answers import Gallery
-from orchestrator.runs.comparison import compare_runs
+from orchestrator.runs.comparison import compare_runs, metric_name
 from orchestrator.runs.files import write_text
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.base import format_shape
+from orchestrator.runs.records.training import MOST_MATRIX_CLASSES
 from orchestrator.runs.results import rank_trials, read_result
 
 
@@ -29,6 +31,7 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
     )
     environment.globals |= {
         "charts": charts,
+        "most_matrix_classes": MOST_MATRIX_CLASSES,
         "plan": plan,
         "statistics": statistics,
         "tables": tables,
@@ -39,6 +42,7 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
         ),
         "duration": console.duration,
         "interval": lambda scores: describe_interval(statistics.interval(scores)),
+        "metric_name": metric_name,
         "number": "{:,}".format,
         "percent": console.percent,
         "setting": console.setting,
@@ -49,7 +53,7 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
     else:
         page = environment.get_template("run.html").render(_run(folders[0]), gallery=gallery)
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_text(target, page)
+    write_text(target, printable(page))
 
 
 def _run(folder: RunFolder) -> dict[str, Any]:
@@ -68,7 +72,7 @@ def _comparison(folders: list[RunFolder]) -> dict[str, Any]:
     comparison, by_path = compare_runs(folders), {str(each.path): each for each in folders}
     return {
         "comparison": comparison,
-        "columns": COLUMNS,
+        "columns": comparison_columns(comparison),
         "rows": comparison_rows(comparison),
         "differences": difference_rows(comparison),
         "histories": [read_result(by_path[entry.path]).history for entry in comparison.entries],

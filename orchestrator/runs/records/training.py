@@ -1,32 +1,76 @@
 """The scores, epochs and progress of one model in training."""
 
+from collections.abc import Iterator
+
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.diagnosis import Finding
 from orchestrator.spec.train import Metric
+
+# A confusion matrix grows with the square of the classes, so larger ones are not recorded.
+MOST_MATRIX_CLASSES = 500
 
 
 def as_merit(value: float, metric: Metric) -> float:
     return -value if metric == "loss" else value
 
 
+class ClassCounts(Record):
+    """What is kept in place of a confusion matrix that would be too large."""
+
+    images: list[int]
+    """For each class, the images that truly belong to it."""
+    answers: list[int]
+    """For each class, how often the model predicted it."""
+    correct: list[int]
+    """For each class, how many of its images the model got right."""
+    confusions: list[tuple[int, int, int]]
+    """The commonest mistakes, each as the true class, the predicted class and the images."""
+
+
 class Scores(Record):
+    """How a model did on some images. It has either `confusion` or `per_class`."""
+
     accuracy: float
     balanced_accuracy: float
     loss: float
     count: int
-    confusion: list[list[int]]
+    confusion: list[list[int]] | None
     """Rows are the true classes, columns the predicted ones."""
+    per_class: ClassCounts | None = None
+    loss_std: float | None = None
+    """The standard deviation of the images' losses. Earlier releases did not record it."""
 
     def merit(self, metric: Metric) -> float:
         return as_merit(getattr(self, metric), metric)
 
     def images_per_class(self) -> list[int]:
         """Counts the images that truly belong to each class."""
-        return list(map(sum, self.confusion))
+        return self.per_class.images if self.per_class else list(map(sum, self._rows))
 
     def answers_per_class(self) -> list[int]:
         """Counts how often the model predicted each class."""
-        return list(map(sum, zip(*self.confusion, strict=True)))
+        if self.per_class:
+            return self.per_class.answers
+        return list(map(sum, zip(*self._rows, strict=True)))
+
+    def correct_per_class(self) -> list[int]:
+        """Counts the images of each class that the model got right."""
+        if self.per_class:
+            return self.per_class.correct
+        return [row[index] for index, row in enumerate(self._rows)]
+
+    def mistakes(self) -> Iterator[tuple[int, int, int]]:
+        """Yields the true class, the predicted class and the images of each recorded mistake."""
+        if self.per_class:
+            yield from self.per_class.confusions
+        for truth, row in enumerate(self._rows):
+            for answer, images in enumerate(row):
+                if images and answer != truth:
+                    yield truth, answer, images
+
+    @property
+    def _rows(self) -> list[list[int]]:
+        return self.confusion or []
 
 
 class Epoch(Record):
