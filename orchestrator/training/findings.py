@@ -18,6 +18,10 @@ _HEAVY_DECAY = 0.01
 _IMBALANCED = 3
 _OVERFIT_RISE = 1.1
 _OVERFIT_GAP = 0.1
+# A fall after unfreezing counts only if it is this large, and this many standard errors.
+_FORGETTING_FALL, _FORGETTING_ERRORS = 0.15, 3
+# A safe rate for fine-tuning every layer with Adam or Muon. At 1e-4, DINOv2 is still damaged.
+_FINE_TUNING_RATE = 3e-5
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,36 @@ class Explainer:
         counts = [count for count in self.data.class_counts["train"] if count]
         if has_spiked:
             change = self._lower_rate()
+        elif self._is_fine_tuning_fast():
+            change = self._fine_tuning_rate()
         elif max(counts) > _IMBALANCED * min(counts) and not self.spec.train.class_weights:
             change = "train.class_weights", "set it to balanced, as some classes are rare."
         else:
             change = _RATE, f"raise it from {self.spec.train.optimizer.lr:g}, or train for longer."
         return _finding("stuck", False, seen, epoch, step, change)
+
+    def forgetting(self, history: History, step: int) -> Finding | None:
+        """Whether validation fell far after the backbone was unfrozen, and has not come back."""
+        frozen = self.spec.model.freeze_epochs
+        if not 0 < frozen < len(history.epochs) or history.validation is None:
+            return None
+        counts = [count for count in history.validation.images_per_class() if count]
+        # Balanced accuracy shows a fall that a common class hides. Its noise is that of a smaller
+        # set, because the images of a rare class weigh more.
+        balanced_count = len(counts) ** 2 / sum(1 / count for count in counts)
+        for metric, images in (("accuracy", sum(counts)), ("balanced_accuracy", balanced_count)):
+            before, *after = (getattr(e, f"val_{metric}") for e in history.epochs[frozen - 1 :])
+            lowest = min(after)
+            if max(after) < before and _is_large_fall(before, lowest, images):
+                seen = (
+                    f"unfreezing the backbone damaged its pretrained features: validation "
+                    f"{metric.replace('_', ' ')} fell from {before:.1%} in epoch {frozen}, when "
+                    f"only the head trained, to {lowest:.1%} in epoch "
+                    f"{frozen + 1 + after.index(lowest)}, and has not recovered."
+                )
+                change = self._fine_tuning_rate()
+                return _finding("forgetting", False, seen, len(history.epochs), step, change)
+        return None
 
     def _state(self, now: Reading, epoch: int, step: int) -> str:
         cause = f"the class scores differ between images by only {now.leaving:.0e}"
@@ -109,6 +138,22 @@ class Explainer:
             _RATE,
             f"lower it from {train.optimizer.lr:g} to {train.optimizer.lr / 10:g}{warmup}.",
         )
+
+    def _fine_tuning_rate(self) -> tuple[str, str]:
+        optimizer = self.spec.train.optimizer
+        lower = optimizer.lr / 10
+        if optimizer.name != "sgd":
+            lower = min(lower, _FINE_TUNING_RATE)
+        return _RATE, (
+            f"lower it from {optimizer.lr:g} to {lower:g}, or raise model.freeze_epochs "
+            f"to {self.spec.train.epochs} to train only the head."
+        )
+
+    def _is_fine_tuning_fast(self) -> bool:
+        model, optimizer = self.spec.model, self.spec.train.optimizer
+        is_unfrozen = model.freeze_epochs < self.spec.train.epochs
+        is_fast = optimizer.name != "sgd" and optimizer.lr > _FINE_TUNING_RATE
+        return self.blueprint.pretraining is not None and is_unfrozen and is_fast
 
     def _restore_signal(self) -> tuple[str, str]:
         nodes = self.blueprint.nodes
@@ -152,6 +197,12 @@ def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
     more = "strengthen it" if spec.data.augment else "add a transform such as translate"
     change = "data.augment", f"{more}; dropout, weight decay and more data also help."
     return _finding("overfitting", False, seen, last.epoch, step, change)
+
+
+def _is_large_fall(before: float, after: float, images: float) -> bool:
+    mean = (before + after) / 2
+    standard_error = math.sqrt(2 * mean * (1 - mean) / images)
+    return before - after > max(_FORGETTING_FALL, _FORGETTING_ERRORS * standard_error)
 
 
 def _when(epoch: int, step: int) -> str:

@@ -84,6 +84,8 @@ class Monitor:
         if is_last and self._is_blown_up(loss := history.epochs[-1].train_loss):
             is_lost = self._is_blown_up(best.loss) and self._is_poor(best.accuracy)
             return self.explain.blown_up(loss, self.probe.at_start, epoch, step, is_fatal=is_lost)
+        if forgetting := self.explain.forgetting(history, step):
+            return forgetting
         if not is_last or self._has_learned(best):
             return overfitting(history, self.explain.spec, step)
         reading, start = self.probe.now(), self.probe.at_start

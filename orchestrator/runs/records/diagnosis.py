@@ -4,7 +4,7 @@ from typing import Literal
 
 from orchestrator.runs.records.base import Record
 
-FindingKind = Literal["vanishing", "stuck", "diverged", "overfitting"]
+FindingKind = Literal["vanishing", "stuck", "diverged", "forgetting", "overfitting"]
 
 
 class Finding(Record):
@@ -29,6 +29,7 @@ class Finding(Record):
             "vanishing": "the signal vanished through the layers",
             "stuck": "the network got stuck on one answer",
             "diverged": "training diverged",
+            "forgetting": "unfreezing damaged the pretrained features",
             "overfitting": "the network overfits",
         }
         return f"{what[self.kind]} by step {self.step:,}; change {self.path}: {self.advice}"
