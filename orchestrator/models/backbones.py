@@ -10,6 +10,7 @@ from torch import nn
 from orchestrator.data.downloads import downloading
 from orchestrator.errors import SpecError, explain, require_extra
 from orchestrator.models.global_state import seeded
+from orchestrator.models.input_size import nearest_sizes, takes_size, timm_size_options
 from orchestrator.models.parameters import backbone_heads
 from orchestrator.models.weights import load_weights
 from orchestrator.spec.base import suggest
@@ -38,6 +39,29 @@ def make_backbone(model: ModelSpec, classes: int, seed: int = 0, *, with_weights
         backbone = _from_library(model, classes, with_weights)
         _initialise_head(backbone.network, classes)
     return backbone
+
+
+def refuse_unfit_size(model: ModelSpec, classes: int, reason: str) -> None:
+    """For a backbone that failed: if the input size is the cause, names sizes that work."""
+
+    def make(side: int | None) -> Backbone:
+        sized = model.model_copy(update={"input_size": side})
+        return make_backbone(sized, classes, with_weights=False)
+
+    def works(side: int) -> bool:
+        return takes_size(lambda: make(side).network, side)
+
+    own = make(None).side
+    side, built_for = model.input_size or own, model.args.get("img_size")
+    if works(side):
+        return
+    known = [own, built_for] if isinstance(built_for, int) else [own]
+    if sizes := sorted({*filter(works, known), *nearest_sizes(side, works)}):
+        raise SpecError(
+            "model.input_size",
+            f"{model.backbone} cannot take images of {side} pixels ({reason}); "
+            f"sizes that work: {', '.join(map(str, sizes))}",
+        )
 
 
 def _from_library(model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
@@ -72,7 +96,7 @@ def _from_torchvision(name: str, model: ModelSpec, classes: int, with_weights: b
         # It learns an embedding for each place in the image.
         options = {"image_size": model.input_size or preset.crop_size[0]}
         if model.pretrained and options["image_size"] != preset.crop_size[0]:
-            raise SpecError("model.input_size", f"{name} was pretrained at {preset.crop_size[0]}")
+            raise SpecError("model.input_size", f"it was pretrained at {preset.crop_size[0]}")
     if name in _INCEPTIONS:
         options = {"aux_logits": False, "init_weights": True, "transform_input": model.pretrained}
     network = torchvision.models.get_model(name, num_classes=classes, **options | model.args)
@@ -105,8 +129,9 @@ def _letters(key: str) -> str:
 def _from_timm(name: str, model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
     import timm
 
+    options = timm_size_options(name, model) | model.args
     try:
-        network: Any = timm.create_model(name, with_weights, num_classes=classes, **model.args)
+        network: Any = timm.create_model(name, with_weights, num_classes=classes, **options)
     except Exception as error:
         if with_weights:
             raise _no_weights(model, error) from None

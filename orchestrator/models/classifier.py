@@ -24,8 +24,9 @@ class Classifier(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """From float images of 0 to 255 (image, channel, height, width) to log-probabilities."""
+        # An older run's module may squeeze away the batch axis of a single image.
         answers = [
-            network(scaler(view)).log_softmax(dim=1)
+            torch.atleast_2d(network(scaler(view))).log_softmax(dim=1)
             for view in views_of(pixels, self.views)
             for scaler, network in zip(self.scalers, self.networks, strict=True)
         ]

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.errors import SpecError
-from orchestrator.models.backbones import Statistics, make_backbone
+from orchestrator.models.backbones import Statistics, make_backbone, refuse_unfit_size
+from orchestrator.models.batch_independence import probe_in_eval_mode
 from orchestrator.models.blueprint import Blueprint, Norm
 from orchestrator.models.convolution import adopt_convolutions
 from orchestrator.models.global_state import seeded
-from orchestrator.models.own_module import blaming, make_module, read_code
+from orchestrator.models.own_module import blaming, is_stored, make_module, read_code
 from orchestrator.models.parameters import backbone_heads, module_heads
 from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.runs.records.run import LayerRow
@@ -73,7 +74,25 @@ def backbone_side(model: ModelSpec) -> int:
 
 def measure(model: ModelSpec, shape: Shape, classes: int) -> Blueprint:
     code = read_code(model) if model.module else b""
-    return _measure(model.model_dump_json(), shape, classes, code)
+    blueprint = _measure(model.model_dump_json(), shape, classes, code)
+    # A run that already has such a module can still be opened and resumed.
+    if model.module and not is_stored(model):
+        require_reliable_predictions(blueprint)
+    return blueprint
+
+
+def require_reliable_predictions(blueprint: Blueprint) -> None:
+    """Refuses a user's module whose answers are random, or depend on the batch or on its size."""
+    if (model := blueprint.model).module:
+        _probe(model.model_dump_json(), blueprint.shape, blueprint.classes, read_code(model))
+
+
+@lru_cache(maxsize=64)
+def _probe(model_json: str, shape: Shape, classes: int, code: bytes) -> None:
+    blueprint = _measure(model_json, shape, classes, code)
+    with seeded(0), blaming(blueprint.model):
+        scores = probe_in_eval_mode(make_foreign(blueprint)[0], blueprint)
+    _check_scores(scores[:_PROBE_IMAGES], blueprint)
 
 
 @lru_cache(maxsize=64)
@@ -82,7 +101,13 @@ def _measure(model_json: str, shape: Shape, classes: int, code: bytes) -> Bluepr
     # Channels last is faster, but breaks a network that flattens with `view`.
     with suppress(SpecError):
         return _traced(blank)
-    return _traced(replace(blank, is_channels_last=False))
+    try:
+        return _traced(replace(blank, is_channels_last=False))
+    except SpecError as error:
+        if blank.model.backbone:
+            with blaming(blank.model):
+                refuse_unfit_size(blank.model, classes, error.problem.rstrip(" .:"))
+        raise
 
 
 def _traced(blank: Blueprint) -> Blueprint:

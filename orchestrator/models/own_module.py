@@ -16,11 +16,12 @@ from torch import nn
 from orchestrator.errors import OrchestratorError, SpecError, explain
 from orchestrator.locations import locate
 from orchestrator.models.global_state import seeded
+from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.base import Shape
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
 
-_PATH = "model.module"
+PATH = "model.module"
 
 
 def read_code(model: ModelSpec) -> bytes:
@@ -28,7 +29,13 @@ def read_code(model: ModelSpec) -> bytes:
     try:
         return locate(file).read_bytes()
     except OSError as error:
-        raise SpecError(_PATH, f"cannot read {file}: {error.strerror or error}") from None
+        raise SpecError(PATH, f"cannot read {file}: {error.strerror or error}") from None
+
+
+def is_stored(model: ModelSpec) -> bool:
+    """Whether the module's file is the copy that a run keeps in its `code` folder."""
+    folder = locate(model.module_file).parent
+    return folder.name == "code" and RunFolder(folder.parent).manifest_file.exists()
 
 
 def make_module(model: ModelSpec, shape: Shape, classes: int) -> nn.Module:
@@ -38,7 +45,7 @@ def make_module(model: ModelSpec, shape: Shape, classes: int) -> nn.Module:
         names = vars(_run(read_code(model), file))
         if not callable(maker := names.get(name)):
             own = (key for key, each in names.items() if callable(each) and key[0] != "_")
-            raise SpecError(_PATH, f"{file} has no '{name}'; {suggest(name, own)}")
+            raise SpecError(PATH, f"{file} has no '{name}'; {suggest(name, own)}")
         facts = {
             **dict.fromkeys(("classes", "num_classes", "n_classes"), classes),
             **dict.fromkeys(("channels", "in_channels", "in_chans"), shape[0]),
@@ -47,7 +54,7 @@ def make_module(model: ModelSpec, shape: Shape, classes: int) -> nn.Module:
         asked = {key: facts[key] for key in inspect.signature(maker).parameters if key in facts}
         network = maker(**asked | model.args)
     if not isinstance(network, nn.Module):
-        raise SpecError(_PATH, f"{name} gives a {type(network).__name__}, not an nn.Module")
+        raise SpecError(PATH, f"{name} gives a {type(network).__name__}, not an nn.Module")
     return network
 
 
@@ -85,5 +92,5 @@ def _refuse_neighbours(code: bytes, file: Path) -> None:
             top = file.with_name(name.partition(".")[0] or "__init__")
             if top.with_suffix(".py").exists() or (top / "__init__.py").exists():
                 raise SpecError(
-                    _PATH, f"it imports its neighbour {top.name}; move that into {file.name}"
+                    PATH, f"it imports its neighbour {top.name}; move that into {file.name}"
                 )

@@ -14,7 +14,7 @@ from orchestrator.data.targets import target_table
 from orchestrator.errors import CannotLearnError, InputError
 from orchestrator.models.classifier import Classifier
 from orchestrator.models.drawing import draw_up
-from orchestrator.models.foreign import freeze_all_but_head
+from orchestrator.models.foreign import freeze_all_but_head, require_reliable_predictions
 from orchestrator.models.global_state import seeded
 from orchestrator.models.initialise import initialise
 from orchestrator.models.network import build_network
@@ -77,6 +77,7 @@ class Engine:
         self.blueprint = draw_up(spec.model, data.shape, len(data.classes))
         self.network = team.synchronise_norms(build_network(self.blueprint, device))
         if start is None:
+            require_reliable_predictions(self.blueprint)
             initialise(self.network, self.blueprint, spec.seed)
         if self.is_frozen:
             freeze_all_but_head(self.network, self.blueprint)
