@@ -89,14 +89,18 @@ def test_a_module_with_unreliable_answers_is_refused_before_training(parts, mess
             "first": "self.layer(x.view(1, -1, 8).repeat(3, 1, 1)).mean(0)",
             "layer": "nn.TransformerEncoderLayer(8, 2)",
         },
-        {
-            "layer": "__import__('torchvision').models.resnet50(num_classes=8)",
-            "first": "self.layer(x.view(-1, 1, 2, 4).expand(-1, 3, -1, -1))",
-        },
     ],
 )
 def test_a_sound_module_is_accepted(parts):
     assert check(module(**parts)).parameters
+
+
+def test_rounding_in_a_deep_network_is_not_taken_for_a_dependence():
+    Path("net.py").write_text(
+        "import timm\n"
+        "def deep(classes): return timm.create_model('resnet50', in_chans=1, num_classes=classes)"
+    )
+    assert check(tiny({"model": {"module": "net.py:deep"}})).parameters
 
 
 def test_a_run_that_was_stored_with_such_a_module_still_predicts_and_resumes():
@@ -104,7 +108,7 @@ def test_a_run_that_was_stored_with_such_a_module_still_predicts_and_resumes():
     expected = submit(module(), out="run").predict(images[:1])[0]
     # An earlier release would have trained and stored this.
     module("x.squeeze()", file="run/code/net.py")
-    assert load_run("run").predict(images[:1])[0] == expected
+    assert load_run("run", trust_code=True).predict(images[:1])[0] == expected
     assert len(resume("run", epochs=3).history) == 3
     with pytest.raises(RunError, match="fails on a batch of one"):
         submit("run/spec.yaml")

@@ -1,4 +1,4 @@
-"""Stored runs of a backbone and of a user's module. They must open and resume, unregenerated."""
+"""Stored runs of a backbone and of a user's module. They must open and resume."""
 
 import json
 
@@ -11,7 +11,7 @@ from orchestrator import load_run, resume
 from orchestrator.data.dataset import load_dataset
 from orchestrator.runs.folder import RunFolder
 
-NAMES = ["backbone"]
+NAMES = ["backbone", "module"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -23,7 +23,7 @@ def test_a_stored_run_opens_whole(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_model_gives_its_recorded_scores(name):
-    run = load_run(copy_of(1, name))
+    run = load_run(copy_of(1, name), trust_code=True)
     scores, recorded = run.evaluate(), run.result.test
     assert scores.count == recorded.count
     assert scores.loss == pytest.approx(recorded.loss, rel=1e-4)
@@ -32,7 +32,7 @@ def test_a_stored_model_gives_its_recorded_scores(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_model_predicts_as_well_as_it_scored(name):
-    run = load_run(copy_of(1, name))
+    run = load_run(copy_of(1, name), trust_code=True)
     test = load_dataset(RunFolder.open(run.path).spec.data).test
     answers = [int(each.label) for each in run.predict(test.pool.images[test.rows])]
     accuracy = (test.pool.labels[test.rows] == answers).mean()
@@ -42,7 +42,7 @@ def test_a_stored_model_predicts_as_well_as_it_scored(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_run_goes_on_from_its_weights(name):
     before = load_run(copy_of(1, name)).result.history
-    after = resume(name, epochs=4).result.history
+    after = resume(name, epochs=4, trust_code=True).result.history
     assert (after[:2], len(after)) == (before, 4)
     assert after[3].train_loss < after[2].train_loss < before[0].train_loss
     assert after[3].train_loss < before[1].train_loss

@@ -16,7 +16,7 @@ from torch import nn
 from orchestrator.errors import OrchestratorError, SpecError, explain
 from orchestrator.locations import locate
 from orchestrator.models.global_state import seeded
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import CODE_FOLDER, RunFolder
 from orchestrator.runs.records.base import Shape
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
@@ -35,7 +35,7 @@ def read_code(model: ModelSpec) -> bytes:
 def is_stored(model: ModelSpec) -> bool:
     """Whether the module's file is the copy that a run keeps in its `code` folder."""
     folder = locate(model.module_file).parent
-    return folder.name == "code" and RunFolder(folder.parent).manifest_file.exists()
+    return folder.name == CODE_FOLDER and RunFolder(folder.parent).manifest_file.exists()
 
 
 def make_module(model: ModelSpec, shape: Shape, classes: int) -> nn.Module:
