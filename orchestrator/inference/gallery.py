@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -48,9 +49,7 @@ def make_gallery(folder: RunFolder) -> Gallery:
         return gallery._replace(absence=f"The model's answers are left out, because {error}.")
     # A test set that was not scored is not looked at.
     split = dataset.test if result.test else dataset.validation
-    batches = Feed(split, model.device).in_order(evaluation_batch(model.widest, model.device))
-    best = [model.probabilities(pixels).cpu().max(dim=1) for pixels, _ in batches]
-    confidences, answers = (torch.cat(each).numpy() for each in zip(*best, strict=True))
+    confidences, answers = _predict(model, split)
     wrong = np.flatnonzero(answers != split.pool.labels[split.rows])
 
     def answered(positions: Indices) -> list[Shown]:
@@ -62,6 +61,18 @@ def make_gallery(folder: RunFolder) -> Gallery:
 
     mistakes = answered(wrong[np.argsort(-confidences[wrong])][:_COUNT])
     return gallery._replace(answers=answered(shuffled(len(split), 0)[:_COUNT]), mistakes=mistakes)
+
+
+def _predict(model: StoredModel, split: Split) -> tuple[NDArray[np.float64], Indices]:
+    """Gives each image's confidence and predicted class."""
+    # A small tensor for each batch would fragment the heap, so the arrays are made beforehand.
+    confidences, answers, seen = np.empty(len(split)), np.empty(len(split), np.int64), 0
+    batch_size = evaluation_batch(model.widest, model.device)
+    for pixels, _ in Feed(split, model.device).in_order(batch_size):
+        best = model.probabilities(pixels).cpu().max(dim=1)
+        first, seen = seen, seen + len(pixels)
+        confidences[first:seen], answers[first:seen] = best.values.numpy(), best.indices.numpy()
+    return confidences, answers
 
 
 def _shown(dataset: Dataset, rows: Indices) -> list[Shown]:

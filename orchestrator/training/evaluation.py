@@ -39,16 +39,20 @@ def score_batches(
     """
     # The sum of the losses, and the sum of their squares.
     sums = torch.zeros(2, dtype=torch.float64, device=team.device)
-    # Each image's cell of the confusion matrix, counted row by row.
-    cells = [torch.zeros(0, dtype=torch.int64, device=team.device)]
+    # Each image's cell of the confusion matrix, counted row by row. They share one buffer, because
+    # a small tensor for each batch would fragment the heap, and memory would grow with every batch.
+    cells, seen = torch.zeros(0, dtype=torch.int64, device=team.device), 0
     classifier.eval()
     with exact_kernels(tuned=False):
         for pixels, labels in batches:
             log_probs = classifier(pixels)
             losses = F.nll_loss(log_probs, labels, reduction="none").double()
             sums += torch.stack([losses.sum(), losses.square().sum()])
-            cells.append(labels.long() * classes + log_probs.argmax(dim=1))
-    all_cells = _all_gather(torch.cat(cells), team).cpu()
+            first, seen = seen, seen + len(labels)
+            if seen > len(cells):
+                cells = F.pad(cells, (0, seen))
+            cells[first:seen] = labels.long() * classes + log_probs.argmax(dim=1)
+    all_cells = _all_gather(cells[:seen], team).cpu()
     count = len(all_cells)
     loss, mean_square = (each / count for each in team.sum(sums).tolist())
     per_class = _count_per_class(all_cells, classes)
