@@ -1,11 +1,13 @@
 """Errors whose message is written for the user, and is shown without a traceback."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 _MOST_NAMED = 3
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n")}, "?")
+_LINE_BREAKS = dict.fromkeys(map(ord, "\n\u2028\u2029"), "?")
 
 
 class OrchestratorError(Exception):
@@ -14,6 +16,21 @@ class OrchestratorError(Exception):
 
 class InputError(OrchestratorError):
     """A spec, an argument, the data or a run folder cannot be used as given."""
+
+
+class AmbiguousError(InputError):
+    """The data can be read in several ways, and the message has the setting for each."""
+
+    @classmethod
+    def between(cls, question: str, choices: Mapping[str, Sequence[str]]) -> "AmbiguousError":
+        """`choices` maps what each way would give to the PATH=VALUE settings that select it."""
+        lines = (
+            f"  {shlex.join(word for each in settings for word in ('--set', each))}  {outcome}"
+            for outcome, settings in choices.items()
+        )
+        return cls(
+            "\n".join(map(one_line, [f"{question} Say which, here or in the spec:", *lines]))
+        )
 
 
 class UnreadableError(InputError):
@@ -81,9 +98,14 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
 def some_of(names: Sequence[str]) -> str:
     more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return one_line(", ".join(names[:_MOST_NAMED])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def printable(text: str) -> str:
     """A name may hold characters that a terminal would take for commands."""
     return text.translate(_CONTROLS)
+
+
+def one_line(text: str) -> str:
+    """Replaces what a name or a path could use to control a terminal, or to start a new line."""
+    return printable(text).translate(_LINE_BREAKS)

@@ -114,7 +114,9 @@ def test_splits_are_kept_and_classes_matched_by_name(splits, wrapper):
 
 def test_a_class_may_be_called_train_and_numbers_sort_as_numbers():
     write_pictures(PHOTOS, 40, ["train", "10", "test", "9"])
-    assert check(folder_spec()).data.classes == ["9", "10", "test", "train"]
+    with pytest.raises(InputError, match="test/ may be no class"):
+        check(folder_spec())
+    assert check(folder_spec(layout="CLASS")).data.classes == ["9", "10", "test", "train"]
 
 
 def test_an_accent_is_one_class_however_it_is_stored():

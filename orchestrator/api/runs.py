@@ -51,16 +51,13 @@ class Run:
 
         If some pictures cannot be read, `UnreadableError` names them, and holds the other answers.
         """
-        from orchestrator.inference.inputs import gather
-        from orchestrator.inference.using import predict
+        from orchestrator.inference.prediction import predict
 
-        folder = RunFolder(self.path)
-        parts = gather(inputs, folder.spec.data, folder.manifest().outline.data, overrides)
-        return predict(self._model, parts, top)
+        return predict(RunFolder(self.path), self._model, inputs, top, overrides)
 
     def evaluate(self, data: Place | None = None, *, overrides: Mapping[str, Any] = {}) -> Scores:
         """On the run's test set, or on labelled data in any form that a spec takes."""
-        from orchestrator.inference.using import evaluate
+        from orchestrator.inference.evaluation import evaluate
 
         return evaluate(
             RunFolder(self.path), self._model, locate(data) if data else None, overrides

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.audit import find_classes
 from orchestrator.data.cache import USUAL_SIDE
-from orchestrator.data.decoding import choose_shape, survey
+from orchestrator.data.decoding import plan_decoding, survey
+from orchestrator.data.labels import find_classes
 from orchestrator.data.sources.reading import guess_data, read_own
 from orchestrator.errors import InputError
 from orchestrator.locations import Location
@@ -40,11 +40,9 @@ def write_starter(source: Location, overrides: Mapping[str, Any], out: Location 
     spec, origin = load_spec(stand_in, of_data)
     with origin.locating():
         contents = read_own(spec.data)
-    classes = find_classes(contents, str(source))
-    shape = choose_shape(survey(contents.parts), spec.data, USUAL_SIDE)
-    counts = Counter(
-        label for part in contents.parts if part.split == "train" for label in part.labels
-    )
+        classes = find_classes(contents, str(source))
+        shape, _ = plan_decoding(contents, survey(contents.parts), spec.data, USUAL_SIDE)
+    counts = Counter(contents.labels("train"))
 
     document = _recipe(shape, counts)
     document["data"] = stand_in["data"] | document["data"]

@@ -24,10 +24,10 @@ from orchestrator.locations import is_url
 from orchestrator.reporting import predictions
 from orchestrator.reporting.classes import describe_scores, show_classes
 from orchestrator.reporting.comparison import show_comparison
-from orchestrator.reporting.console import TextConsole, long_table
+from orchestrator.reporting.console import TextConsole, counted, long_table
 from orchestrator.reporting.summary import describe_best_epoch, show_run
 from orchestrator.reporting.tables import runs_table
-from orchestrator.runs.answers import Prediction
+from orchestrator.runs.answers import Evaluation, Prediction
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 
 
@@ -113,6 +113,15 @@ def evaluate(
         return
     show_classes(shown := console(), scores, found.result.classes, "test")
     shown.say("Accuracy  ", *describe_scores(scores, found.result.metric))
+    if not isinstance(scores, Evaluation):
+        return
+    if scores.left_out:
+        left_out = counted(scores.left_out, "image")
+        shown.say(f"Left out  {left_out} that the run trained or validated on")
+    if scores.unfamiliar:
+        shown.note(predictions.describe_unfamiliar(scores.unfamiliar, scores.count))
+    for note in scores.notes:
+        shown.note(note)
 
 
 def predict(
@@ -135,6 +144,8 @@ def predict(
             print_json(predictions.as_data(found))
         elif found:
             print_text(predictions.as_csv(found) if as_csv else predictions.as_table(found))
+        if unfamiliar := sum(each.unfamiliar for each in found):
+            TextConsole(sys.stderr).note(predictions.describe_unfamiliar(unfamiliar, len(found)))
 
     try:
         answer(

@@ -1,79 +1,85 @@
 """What would make a score dishonest: copies of a picture, across splits or under two labels."""
 
-import re
-import unicodedata
+import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from orchestrator.data.images import SPLITS, Contents, Indices, Part
+from orchestrator.data.duplicates import connected
+from orchestrator.data.images import LEFT_OUT, SPLITS, Indices
 from orchestrator.data.pictures import Header
-from orchestrator.errors import InputError, some_of
-from orchestrator.runs.records.data import Audit, Listed
+from orchestrator.errors import AmbiguousError, InputError
+from orchestrator.runs.records.data import Audit, Listed, Reading
+from orchestrator.spec.data import DataSpec
 
-MAX_CLASSES = 5_000
 _MOST_LISTED = 1_000
-_LEFT_OUT = -1
+# Fewer copies than this under other labels are single mistakes, however small their class is.
+_LEAST_COPIED = 4
 # A picture that is in several splits stays only in the last of these.
 _RISING_TRUST = [SPLITS.index(split) for split in ("train", "validation", "test")]
 
 
-def class_name(label: str) -> str:
-    """macOS spells an accent as two characters, and a file's name need not be text at all."""
-    return unicodedata.normalize("NFC", label.encode(errors="replace").decode())
-
-
-def find_classes(contents: Contents, what: str) -> list[str]:
-    """Those of the training split, which all other splits must keep to."""
-    found: dict[str, set[str]] = defaultdict(set)
-    for part in contents.parts:
-        found[part.split] |= set(map(class_name, set(part.labels)))
-    if not found["train"]:
-        raise InputError(f"{what} has no training images")
-    classes = list(dict.fromkeys(map(class_name, contents.classes or ())))
-    classes = classes or sorted(found["train"], key=_naturally)
-    for split, names in found.items():
-        if unknown := names.difference(classes):
-            listed = some_of([f"'{name}'" for name in sorted(unknown)])
-            raise InputError(f"{what}: the {split} split has classes that training lacks: {listed}")
-    if len(classes) < 2:
-        raise InputError(
-            f"{what} has only the class '{classes[0]}'; a classifier needs two or more"
-        )
-    if len(classes) > MAX_CLASSES:
-        raise InputError(f"{what} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}")
-    return classes
-
-
-def label_numbers(parts: Iterable[Part], classes: Sequence[str]) -> Indices:
-    labels = [label for part in parts for label in part.labels]
-    positions = {name: index for index, name in enumerate(classes)}
-    numbers = {label: positions[class_name(label)] for label in set(labels)}
-    return np.array([numbers[label] for label in labels], np.int64)
-
-
 class Copies:
-    """Images whose decoded pixels are the same, and the groups that must share a split."""
+    """The images that are copies of one another, and the groups that must share a split."""
 
-    def __init__(self, fingerprints: Sequence[bytes], groups: Sequence[str | None]) -> None:
-        self.sets = _shared(fingerprints)
+    def __init__(self, copies: Indices, groups: Sequence[str | None]) -> None:
+        """`copies` has the same number for all copies, and `groups` the source's own groups."""
+        self.sets = _shared(copies.tolist())
         self.named_groups = _shared(groups)
-        self.groups = _merged([*self.sets, *self.named_groups], len(fingerprints))
+        ties = [(rows[0], row) for rows in (*self.sets, *self.named_groups) for row in rows]
+        lowest = connected(len(copies), np.array(ties, np.int64).reshape(-1, 2).T)
+        self.groups = np.unique(lowest, return_inverse=True)[1]
 
     def without_leaks(self, splits: Indices) -> Indices:
+        """Leaves out each copy of a picture that is also in a split that is trusted more."""
         kept = splits.copy()
         for rows in self.sets:
             home = max(splits[rows].tolist(), key=_RISING_TRUST.index)
-            kept[rows] = np.where(splits[rows] == home, home, _LEFT_OUT)
+            kept[rows] = np.where(splits[rows] == home, home, LEFT_OUT)
         return kept
+
+    def refuse_copied_class(
+        self,
+        names: Sequence[str],
+        labels: Indices,
+        classes: Sequence[str],
+        data: DataSpec,
+        reading: Reading,
+    ) -> None:
+        """A class that mostly repeats the pictures of others is a backup, a split or a tag."""
+        mixed = [rows for rows in self.sets if len(set(labels[rows])) > 1]
+        counts = np.bincount(
+            labels[[row for rows in mixed for row in rows]], minlength=len(classes)
+        )
+        sizes = np.bincount(labels, minlength=len(classes))
+        counts[(counts < _LEAST_COPIED) | (2 * counts <= sizes)] = 0
+        if not counts.any() or data.layout or data.source not in ("folder", "csv"):
+            return
+        name = classes[worst := int(counts.argmax())]
+        rows = next(rows for rows in mixed if worst in labels[rows])
+        example = " = ".join(list({labels[row]: names[row] for row in rows}.values())[:2])
+        found = (
+            f"{data.path}: {counts[worst]:,} of the {sizes[worst]:,} images of the class '{name}' "
+            f"are in other classes too, such as {example}."
+        )
+        if not reading.layout:
+            raise InputError(f"{found} Each image must have exactly one class")
+        excluded = json.dumps([*(data.exclude or ()), name], ensure_ascii=False)
+        raise AmbiguousError.between(
+            found,
+            {
+                "leaves it out": [f"data.exclude={excluded}"],
+                "takes it as a class": [f"data.layout={reading.layout}"],
+            },
+        )
 
     def audit(
         self,
         names: Sequence[str],
         labels: Indices,
         splits: Indices,
-        headers: Counter[Header],
+        headers: Sequence[Header],
         skipped: list[list[str]],
         notes: list[str],
     ) -> Audit:
@@ -82,26 +88,20 @@ class Copies:
             # One name for each value, which is enough to find them.
             return _listed([list({values[r]: names[r] for r in rows}.values()) for rows in mixed])
 
-        sizes = Counter((header.height, header.width) for header in headers.elements())
+        harmless = (rows for rows in self.sets if len({(splits[r], labels[r]) for r in rows}) == 1)
+        sizes = dict.fromkeys((header.height, header.width) for header in dict.fromkeys(headers))
         return Audit(
             sizes=len(sizes),
             smallest=min(sizes, key=np.prod),
             largest=max(sizes, key=np.prod),
             copies=sum(len(rows) - 1 for rows in self.sets),
+            copied=_listed([[names[row] for row in rows[:3]] for rows in harmless]),
             leaks=differing(self.sets, splits),
             conflicts=differing(self.sets, labels),
             straddling=differing(self.named_groups, splits),
             skipped=_listed(skipped),
             notes=notes,
         )
-
-
-def lookalike_classes(classes: Sequence[str]) -> list[str]:
-    alike = _shared([name.casefold() if len(name) > 1 else None for name in classes])
-    pairs = [" and ".join(f"'{classes[index]}'" for index in each) for each in alike]
-    return [f"These are separate classes, though only case differs: {some_of(pairs)}."] * bool(
-        pairs
-    )
 
 
 def _listed(examples: list[list[str]]) -> Listed:
@@ -116,21 +116,3 @@ def _shared(keys: Sequence[Hashable]) -> list[list[int]]:
         if key is not None and counts[key] > 1:
             positions[key].append(position)
     return list(positions.values())
-
-
-def _merged(sets: list[list[int]], count: int) -> Indices:
-    """A number for each position, the same for all that the sets tie together."""
-    if not sets:
-        return np.arange(count)
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    ties = np.array([(rows[0], row) for rows in sets for row in rows]).T
-    graph = coo_array((np.ones(ties.shape[1]), ties), shape=(count, count))
-    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
-
-
-def _naturally(name: str) -> tuple[list[str | int], str]:
-    """2 comes before 10."""
-    pieces = re.split(r"([0-9]{1,18})", name.casefold())
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name

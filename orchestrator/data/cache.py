@@ -5,27 +5,29 @@ import hashlib
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import platformdirs
 
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.entry import FILES, INDEX_FILE, Index, read_entry, write_entry
 from orchestrator.data.images import Decoded
+from orchestrator.data.sources.folder import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
 from orchestrator.errors import InputError, SpecError, WriteError
-from orchestrator.locations import Location, Remote, copy, files_under, locate, stamp
+from orchestrator.locations import Location, Remote, copy, locate, stamp
 from orchestrator.runs.files import read_record, write_copy
 from orchestrator.runs.locks import LOCK_FILE, locked
 from orchestrator.spec.data import DATA_PATHS, DataSpec
 
 CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
 USUAL_SIDE = 224
-_LAYOUT = 2
+_LAYOUT = 3
 _ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
 # These are applied after decoding.
 _LATER = {
@@ -39,6 +41,7 @@ _LATER = {
     "test_augment",
 }
 _DOWNLOADS_AT_ONCE = 16
+_SCRATCH = "scratch"
 
 
 @dataclass(frozen=True)
@@ -63,33 +66,33 @@ def load_decoded(
     key = f"{data.source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
 
     def fill(entry: Path) -> None:
-        with _scratch(entry) as scratch:
-            contents = read_source(_downloaded(data, scratch), scratch)
+        with local_copy(data, entry) as local:
+            contents = read_source(local, entry / _SCRATCH)
             write_entry(entry, contents, data, largest_side, on_progress)
 
-    return _filled(key, fill)
+    return cached(key, fill)
 
 
 def load_entry(key: str, published: Location | None = None) -> Decoded | None:
     """An entry by its key, from this machine's cache or else from where it was published."""
 
     def fill(entry: Path) -> None:
-        for name in FILES if published else ():
-            write_copy(published / key / name, entry / name)  # type: ignore[operator]
+        if published:
+            _copy_entry(published / key, entry)
 
     if decoded := read_entry(cache_root() / key):
         return decoded
-    with suppress(OSError):  # The cluster's storage may be gone, and the source still here.
+    # The cluster's storage may be gone or damaged, and the source still here.
+    with suppress(OSError, InputError):
         if published and (published / key / INDEX_FILE).exists():
-            return _filled(key, fill)
+            return cached(key, fill)
     return None
 
 
 def publish(entry: Path, target: Location) -> None:
     """For machines that cannot reach the source, and need not decode it again."""
     if not (target / entry.name / INDEX_FILE).exists():
-        for name in FILES:
-            write_copy(entry / name, target / entry.name / name)
+        _copy_entry(entry, target / entry.name)
 
 
 def list_cache() -> list[Cached]:
@@ -122,7 +125,14 @@ def _entries() -> list[Path]:
     return sorted(each for each in cache_root().glob("*/") if _ENTRY_NAME.fullmatch(each.name))
 
 
-def _filled(key: str, fill: Callable[[Path], None]) -> Decoded:
+def _copy_entry(source: Location, target: Location) -> None:
+    for name in FILES:
+        if (source / name).exists():
+            write_copy(source / name, target / name)
+
+
+def cached(key: str, fill: Callable[[Path], None]) -> Decoded:
+    """Returns the entry of this key. If it is missing or damaged, `fill` writes it first."""
     entry = cache_root() / key
     if decoded := read_entry(entry):
         return decoded
@@ -131,7 +141,11 @@ def _filled(key: str, fill: Callable[[Path], None]) -> Decoded:
         with locked(entry):
             if not read_entry(entry):
                 _empty(entry)
-                fill(entry)
+                try:
+                    fill(entry)
+                except InputError:
+                    _empty(entry)  # Refused data may have been decoded whole.
+                    raise
             if decoded := read_entry(entry):
                 return decoded
             raise OSError("what was written cannot be read back")
@@ -155,10 +169,11 @@ def _empty(entry: Path) -> None:
 
 
 @contextmanager
-def _scratch(entry: Path) -> Iterator[Path]:
-    (scratch := entry / "scratch").mkdir()
+def local_copy(data: DataSpec, entry: Path) -> Iterator[DataSpec]:
+    """Gives the spec with local paths. What lies on S3 is kept in the entry during the block."""
+    (scratch := entry / _SCRATCH).mkdir()
     try:
-        yield scratch
+        yield _downloaded(data, scratch)
     finally:
         shutil.rmtree(scratch)
 
@@ -167,7 +182,7 @@ def _stamps(data: DataSpec) -> object:
     if (remotes := _remote_folders(data)) and data.source == "npz":
         return [stamp(locate(getattr(data, key))) for key in remotes]
     if remotes:
-        return [sorted(folder.stamps().items()) for folder in remotes.values()]
+        return [_stamps_outside_runs(folder) for folder in remotes.values()]
     stamps = []
     try:
         for file in source_files(data):
@@ -176,6 +191,16 @@ def _stamps(data: DataSpec) -> object:
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     return stamps
+
+
+def _stamps_outside_runs(folder: Remote) -> list[tuple[PurePosixPath, str]]:
+    """Runs may be stored beside the data, and are no part of it."""
+    stamps = folder.stamps()
+    listings = defaultdict(set)
+    for name in stamps:
+        listings[name.parent].add(name.name)
+    ours = {parent for parent, names in listings.items() if is_our_folder(names)}
+    return sorted((name, stamp) for name, stamp in stamps.items() if ours.isdisjoint(name.parents))
 
 
 def _remote_folders(data: DataSpec) -> dict[str, Remote]:
@@ -195,7 +220,9 @@ def _downloaded(data: DataSpec, scratch: Path) -> DataSpec:
         is_file = place != folder
         if is_file and not place.exists():
             raise SpecError(f"data.{key}", f"there is no {place}")
-        names = [place.name] if is_file and data.source == "npz" else files_under(folder)
+        names = [place.name] if is_file and data.source == "npz" else None
+        # A store's keys may be any text, and these become local paths.
+        names = names or [str(n) for n, _ in _stamps_outside_runs(folder) if ".." not in n.parts]
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(copy, [folder / name for name in names], [home / name for name in names]))
         local[key] = str(home / place.name if is_file else home)

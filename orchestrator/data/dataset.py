@@ -1,18 +1,22 @@
 """A spec's data, split for training, validation and test."""
 
+import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orchestrator.data.cache import USUAL_SIDE, load_decoded, load_entry
-from orchestrator.data.images import SPLITS, Decoded, Indices, Labelled
+from orchestrator.data.cache import USUAL_SIDE, load_decoded
+from orchestrator.data.familiarity import usual_brightness
+from orchestrator.data.images import LEFT_OUT, SPLITS, Decoded, Indices, Labelled
 from orchestrator.data.sampling import stratified_split
-from orchestrator.errors import InputError, SpecError
-from orchestrator.locations import locate
-from orchestrator.runs.folder import RunFolder
+from orchestrator.errors import SpecError
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.spec.data import DataSpec
+
+SplitRule = Callable[[Indices, int, int, Indices | None], tuple[Indices, Indices]]
+"""Takes what `stratified_split` does, and answers as it does."""
 
 _BLOCK_PIXELS = 1 << 20
 _MOST_MEASURED = 1 << 28
@@ -37,6 +41,19 @@ class Dataset:
     validation: Split
     test: Split
 
+    @classmethod
+    def of(cls, source: str, decoded: Decoded, splits: Indices) -> "Dataset":
+        """`splits` has each image's place in `SPLITS`."""
+        rows = {name: np.flatnonzero(splits == index) for index, name in enumerate(SPLITS)}
+        return cls(source, decoded, **{str(k): Split(decoded.pool, v) for k, v in rows.items()})
+
+    def splits(self) -> Indices:
+        """Gives each image's place in `SPLITS`, or `LEFT_OUT`."""
+        splits = np.full(len(self.decoded.splits), LEFT_OUT)
+        for index, name in enumerate(SPLITS):
+            splits[getattr(self, name).rows] = index
+        return splits
+
     def shortened(self, images: int) -> "Dataset":
         """For a measurement: so many training images, and validation images in proportion."""
         held_out = math.ceil(images * len(self.validation) / len(self.train))
@@ -49,26 +66,13 @@ def load_dataset(data: DataSpec) -> Dataset:
     return split_up(load_decoded(data), data)
 
 
-def dataset_of(folder: RunFolder) -> Dataset:
-    """The data that a run began with, even if its source has changed or gone since."""
-    manifest, data = folder.manifest(), folder.spec.data
-    summary, published = manifest.outline.data, manifest.published_data
-    decoded = summary.cache_key and load_entry(
-        summary.cache_key, locate(published) if published else None
-    )
-    decoded = decoded or load_decoded(data, summary.largest_side)
-    if decoded.digest != summary.digest:
-        raise InputError(f"the {data.source} data is not what {folder.path} was trained on")
-    return split_up(decoded, data)
-
-
-def split_up(decoded: Decoded, data: DataSpec) -> Dataset:
+def split_up(decoded: Decoded, data: DataSpec, rule: SplitRule = stratified_split) -> Dataset:
     """Holds out of the training images whichever splits the source lacks."""
     train, test, validation = map(decoded.rows, SPLITS)
 
     def hold_out(rows: Indices, share: float, key: str) -> tuple[Indices, Indices]:
         labels, count = decoded.pool.labels[rows], max(1, round(len(rows) * share))
-        stay, go = stratified_split(labels, count, data.split_seed, decoded.groups[rows])
+        stay, go = rule(labels, count, data.split_seed, decoded.groups[rows])
         if not len(stay):
             alike = " (copies, and the rows of a group, stay together)" * (count < len(rows))
             raise SpecError(key, f"leaves none of the {len(rows)} images to train on{alike}")
@@ -77,11 +81,16 @@ def split_up(decoded: Decoded, data: DataSpec) -> Dataset:
     if not len(test):
         train, test = hold_out(train, data.test_share, "data.test_share")
     if data.limit is not None and data.limit < len(train):
-        train = train[stratified_split(decoded.pool.labels[train], data.limit, data.split_seed)[1]]
+        train = train[rule(decoded.pool.labels[train], data.limit, data.split_seed, None)[1]]
     if not len(validation):
         train, validation = hold_out(train, data.validation, "data.validation")
     splits = (Split(decoded.pool, rows) for rows in (train, validation, test))
     return Dataset(data.source, decoded, *splits)
+
+
+def split_digest(dataset: Dataset) -> str:
+    """Is the same for two datasets of one source only if they split it alike."""
+    return hashlib.sha256(dataset.splits().astype(np.int8).data).hexdigest()
 
 
 def summarise(dataset: Dataset, largest_side: int = USUAL_SIDE) -> DataSummary:
@@ -104,6 +113,10 @@ def summarise(dataset: Dataset, largest_side: int = USUAL_SIDE) -> DataSummary:
         },
         mean=mean,
         std=std,
+        source_digest=dataset.decoded.source_digest,
+        split_digest=split_digest(dataset),
+        reading=dataset.decoded.reading,
+        usual_brightness=usual_brightness(dataset.train.pool.images, dataset.train.rows),
     )
 
 

@@ -1,17 +1,33 @@
 """Turns what a source holds into pixels of one shape, an image at a time."""
 
 import math
-from collections import Counter
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from orchestrator.data.images import Part, Pixels
-from orchestrator.data.pictures import Header, Unreadable, read_each, read_header, read_picture
-from orchestrator.data.values import to_pixels, value_range
+from orchestrator.data.images import Contents, Indices, Part, Pixels
+from orchestrator.data.pictures import (
+    SURELY_16_BITS,
+    Header,
+    Unreadable,
+    bits_for,
+    read_each,
+    read_header,
+    read_picture,
+)
+from orchestrator.data.values import (
+    later_range,
+    require_transparency,
+    to_pixels,
+    training_range,
+)
+from orchestrator.errors import InputError, SpecError
 from orchestrator.runs.records.base import Shape
+from orchestrator.runs.records.data import Reading
 from orchestrator.spec.data import DataSpec
 
 OnProgress = Callable[[str, int, int], None]
@@ -19,54 +35,139 @@ OnProgress = Callable[[str, int, int], None]
 
 # Pictures of one size are left alone up to this much above the side that is aimed at.
 _TOLERATED = 8 / 7
+_NEARLY_BLACK = 16
 
 
 def quietly(task: str, done: int, total: int) -> None:
     """Shows no progress."""
 
 
-def survey(parts: Sequence[Part], on_progress: OnProgress = quietly) -> Counter[Header]:
-    """How many images there are of each size. Only the pictures' headers are read."""
-    headers: Counter[Header] = Counter()
-    paths = [path for part in parts if isinstance(part.images, list) for path in part.images]
-    for done, header in enumerate(read_each(read_header, paths), start=1):
-        on_progress("Looking at pictures", done, len(paths))
-        if isinstance(header, Header):
-            headers[header] += 1
+def survey(parts: Sequence[Part], on_progress: OnProgress = quietly) -> list[Header | Unreadable]:
+    """Tells how each image is stored. Only the pictures' headers are read."""
+    headers: list[Header | Unreadable] = []
+    total = sum(len(part.names) for part in parts)
     for part in parts:
         if not isinstance(part.images, list):
             count, height, width, channels = part.images.shape
-            headers[Header(height, width, channels == 1)] += count
+            headers += [Header(height, width, channels == 1)] * count
+            continue
+        for header in read_each(read_header, part.images):
+            headers.append(header)
+            on_progress("Looking at pictures", len(headers), total)
     return headers
 
 
-def choose_shape(headers: Counter[Header], data: DataSpec, largest_side: int) -> Shape:
+def plan_decoding(
+    contents: Contents, headers: Sequence[Header | Unreadable], data: DataSpec, largest_side: int
+) -> tuple[Shape, Reading]:
+    """Decides the shape of the training data, and what its pixel values mean."""
+    if not (readable := [each for each in headers if isinstance(each, Header)]):
+        names = [name for part in contents.parts for name in part.names]
+        reasons = [each.reason for each in headers if isinstance(each, Unreadable)]
+        raise unreadable_error(list(zip(names, reasons, strict=True)), len(names), data)
+    reading = contents.reading.updated(fourth_channel=data.fourth_channel)
+    if data.bits or any(header.is_deep for header in readable):
+        reading = reading.updated(bits=data.bits or 16)
+    train = next(part for part in contents.parts if part.split == "train")
+    if not isinstance(train.images, list):
+        stated = [0, 255] if data.is_built_in else data.pixel_range
+        span = training_range(train.images, stated, _name_of(train))
+        reading = reading.updated(pixel_range=span, dtype=train.images.dtype.name)
+    return _choose_shape(readable, data, largest_side), reading
+
+
+def decode(
+    parts: Sequence[Part], shape: Shape, data: DataSpec, reading: Reading
+) -> Iterator[Pixels | Unreadable]:
+    """Blocks of images in the parts' order. Each picture that cannot be read gives its reason.
+
+    `reading` has the decisions about the training data. What `data` states goes before them.
+    """
+    fourth_channel = data.fourth_channel or reading.fourth_channel
+    data = data.model_copy(update={"fourth_channel": fourth_channel})
+    options = {"bits": data.bits or reading.bits, "fourth_channel": fourth_channel}
+    read = partial(read_picture, shape=shape, resize=data.resize, **options)  # type: ignore[arg-type]
+    for part in parts:
+        if isinstance(part.images, list):
+            for picture in read_each(read, part.images):
+                yield picture if isinstance(picture, Unreadable) else picture[np.newaxis]
+            continue
+        what = _name_of(part)
+        if data.pixel_range:
+            span = training_range(part.images, data.pixel_range, what)
+        else:
+            span = later_range(part.images, reading, what)
+        if not fourth_channel:
+            require_transparency(part.images, span, what)
+        yield from to_pixels(part.images, span, shape, data)
+
+
+def write_pixels(
+    file: Path, blocks: Iterator[Pixels | Unreadable], total: int, on_progress: OnProgress = quietly
+) -> tuple[Indices, dict[int, str]]:
+    """Returns the positions of the images that were written, and why each other one was not."""
+    unreadable, done = {}, 0
+    with file.open("wb") as opened:
+        for block in blocks:
+            if isinstance(block, Unreadable):
+                unreadable[done], done = block.reason, done + 1
+                continue
+            opened.write(np.ascontiguousarray(block).data)
+            on_progress("Decoding", done := done + len(block), total)
+    return np.delete(np.arange(total), list(unreadable)), unreadable
+
+
+def map_pixels(file: Path, count: int, shape: Shape) -> Pixels:
+    """Maps the file read-only, so that the system can drop its pages whenever memory is short."""
+    return np.memmap(file, np.uint8, "r", shape=(count, *shape[1:], shape[0]))
+
+
+def require_all_bits(pixels: Pixels, headers: Sequence[Header], splits: Indices) -> None:
+    """Refuses 16-bit pictures that seem to use fewer bits, as they would come out too dark."""
+    is_deep = np.array([header.is_deep for header in headers])
+    # Beside 8-bit pictures, even 14 bits would give the same scene another brightness.
+    darkest = _NEARLY_BLACK if is_deep.all() else SURELY_16_BITS >> 8
+    for split in np.unique(splits[is_deep]):
+        peak = max(int(pixels[row].max()) for row in np.flatnonzero(is_deep & (splits == split)))
+        if peak <= darkest:
+            raise SpecError(
+                "data.bits",
+                "as 16-bit pictures these are nearly black; say how many bits they use, such as "
+                f"{bits_for(peak * 256 - 1)}, or 16 if they are just dark",
+            )
+
+
+def unreadable_error(problems: Sequence[Sequence[str]], total: int, data: DataSpec) -> InputError:
+    """`problems` has the name of each picture that cannot be read, and the reason."""
+    if len(problems) == total:
+        name, reason = problems[0]
+        hint = "; data.picture_folder says where a CSV's pictures are" * (reason == os.strerror(2))
+        return InputError(
+            f"none of the {total:,} pictures of {data.path} can be read, such as {name}: "
+            f"{reason}{hint}"
+        )
+    lines = "".join(f"\n  {name}: {reason}" for name, reason in problems)
+    return InputError(
+        f"{len(problems):,} of the {total:,} pictures of {data.path} cannot be read:{lines}\n"
+        f"Mend or remove them, or set data.skip_unreadable: true."
+    )
+
+
+def _choose_shape(headers: Sequence[Header], data: DataSpec, largest_side: int) -> Shape:
     """The typical size, shrunk to the area of a square of `largest_side`."""
-    channels = data.channels or (1 if all(header.is_grey for header in headers) else 3)
+    kinds = set(headers)
+    channels = data.channels or (1 if all(header.is_grey for header in kinds) else 3)
     if data.sides:
         return channels, *data.sides
-    sizes = {(header.height, header.width) for header in headers}
-    areas = (header.height * header.width for header in headers.elements())
-    side = math.sqrt(median(areas)) if headers else 1
+    sizes = {(header.height, header.width) for header in kinds}
+    side = math.sqrt(median(header.height * header.width for header in headers))
     if len(sizes) != 1:
         return channels, *[min(round(side), largest_side)] * 2
     shrink = largest_side / side if side > largest_side * _TOLERATED else 1
     return channels, *(max(1, round(each * shrink)) for each in sizes.pop())
 
 
-def decode(
-    parts: Sequence[Part],
-    shape: Shape,
-    data: DataSpec,
-) -> Iterator[Pixels | Unreadable]:
-    """Blocks of images in the parts' order. Each picture that cannot be read gives its reason."""
-    arrays = [part.images for part in parts if not isinstance(part.images, list)]
-    stated = [0, 255] if data.is_built_in else data.pixel_range
-    span = value_range(arrays, stated, "the data") if arrays else (0, 255)
-    read = partial(read_picture, shape=shape, resize=data.resize, bits=data.bits)
-    for part in parts:
-        if not isinstance(part.images, list):
-            yield from to_pixels(part.images, span, shape, data.resize)
-            continue
-        for picture in read_each(read, part.images):
-            yield picture if isinstance(picture, Unreadable) else picture[np.newaxis]
+def _name_of(array: Part) -> str:
+    """Its images are named like data.npz:x_test[0] or pixels.csv:2."""
+    name = array.names[0]
+    return name.removesuffix("[0]") if name.endswith("[0]") else name.rpartition(":")[0]

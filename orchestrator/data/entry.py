@@ -2,42 +2,60 @@
 
 import hashlib
 import math
-import os
 import shutil
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from orchestrator.data.audit import (
-    Copies,
-    class_name,
-    find_classes,
-    label_numbers,
-    lookalike_classes,
+from orchestrator.data.audit import Copies
+from orchestrator.data.decoding import (
+    OnProgress,
+    decode,
+    map_pixels,
+    plan_decoding,
+    require_all_bits,
+    survey,
+    unreadable_error,
+    write_pixels,
 )
-from orchestrator.data.decoding import OnProgress, choose_shape, decode, survey
-from orchestrator.data.images import SPLITS, Contents, Decoded, Indices, Labelled, Part, Pixels
-from orchestrator.data.pictures import Unreadable
+from orchestrator.data.duplicates import Identities, find_copies, identify
+from orchestrator.data.images import SPLITS, Contents, Decoded, Indices, Labelled, Pixels
+from orchestrator.data.labels import class_name, find_classes, label_numbers
+from orchestrator.data.pictures import Header
+from orchestrator.data.sources.reading import source_digest
 from orchestrator.errors import InputError, SpecError
 from orchestrator.runs.files import read_record, replacing, write_record, write_text
 from orchestrator.runs.records.base import Record, Shape, format_shape
-from orchestrator.runs.records.data import Audit
+from orchestrator.runs.records.data import Audit, Reading
 from orchestrator.spec.data import DataSpec
 
-INDEX_FILE = "index.json"
-FILES = ("pixels", "columns.npy", "names", INDEX_FILE)
-"""In the order that they are written, so an entry that has its index is whole."""
+PIXELS_FILE, INDEX_FILE = "pixels", "index.json"
+_COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE = "columns.npy", "names", "identities.npy"
+FILES = (PIXELS_FILE, _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE, INDEX_FILE)
+"""In the order that they are written, so an entry that has its index is whole.
+
+Only the user's own data has identities.
+"""
 _BLOCK_BYTES = 1 << 24
-_NEARLY_BLACK = 16
 
 
 class Index(Record):
+    """Describes an entry. The fields that have a default are missing from earlier releases'."""
+
     source: str
     classes: list[str]
     shape: Shape
     count: int
     digest: str
     audit: Audit | None
+    reading: Reading | None = None
+    source_digest: str | None = None
+    checksum: int | None = None
 
 
 def read_entry(folder: Path) -> Decoded | None:
@@ -45,97 +63,76 @@ def read_entry(folder: Path) -> Decoded | None:
     try:
         if (index := read_record(folder / INDEX_FILE, Index)) is None:
             return None
-        pixels = _mapped(folder / "pixels", index.count, index.shape)
-        labels, splits, groups = np.load(folder / "columns.npy")
+        pixels = map_pixels(folder / PIXELS_FILE, index.count, index.shape)
+        labels, splits, groups = np.load(folder / _COLUMNS_FILE)
+        if index.checksum is None:
+            is_intact = index.digest == _digest(pixels, labels, splits, groups, index)
+        else:
+            is_intact = index.checksum == _checksum(folder)
     except (InputError, FileNotFoundError, ValueError, EOFError):
         return None
-    pool = Labelled(pixels, labels)
-    return Decoded(index.classes, pool, splits, groups, index.digest, index.audit, folder)
+    if not is_intact:
+        return None
+    facts = index.digest, index.audit, folder, index.reading, index.source_digest
+    return Decoded(index.classes, Labelled(pixels, labels), splits, groups, *facts)
+
+
+def read_identities(decoded: Decoded) -> Identities:
+    """Tells the images of an entry by their content."""
+    file = decoded.folder / _IDENTITIES_FILE
+    return np.load(file) if file.exists() else identify(decoded.pool.images)
 
 
 def write_entry(
     folder: Path, contents: Contents, data: DataSpec, largest_side: int, on_progress: OnProgress
 ) -> None:
+    """Decodes and audits what a source holds."""
     what, parts = data.path or data.source, contents.parts
-    classes, headers = find_classes(contents, what), survey(parts, on_progress)
-    shape = choose_shape(headers, data, largest_side)
+    classes, surveyed = find_classes(contents, what), survey(parts, on_progress)
+    shape, reading = plan_decoding(contents, surveyed, data, largest_side)
     names = [class_name(name) for part in parts for name in part.names]
-    _require_room(folder, len(names), shape)
-    with replacing(folder / "pixels") as draft:
-        fingerprints, unreadable = _write_pixels(draft, parts, shape, data, on_progress)
+    require_room(folder, len(names), shape)
+    with replacing(folder / PIXELS_FILE) as draft:
+        # The stated range is in `reading` now, which also notices a split that departs from it.
+        blocks = decode(parts, shape, data.model_copy(update={"pixel_range": None}), reading)
+        kept, unreadable = write_pixels(draft, blocks, len(names), on_progress)
         skipped = [[names[row], reason] for row, reason in unreadable.items()]
-        if skipped and not (data.skip_unreadable and fingerprints):
-            raise _unreadable(skipped, len(names), what)
+        if skipped and not (data.skip_unreadable and len(kept)):
+            raise unreadable_error(skipped, len(names), data)
 
-    kept = np.setdiff1d(np.arange(len(names)), list(unreadable))
-    pixels = _mapped(folder / "pixels", len(kept), shape)
-    if any(header.is_deep for header in headers) and (top := int(pixels.max())) <= _NEARLY_BLACK:
-        raise SpecError(
-            "data.bits",
-            f"as {data.bits}-bit pictures these are nearly black; say how many bits they use, "
-            f"such as {12 if top > 4 else 10 if top > 1 else 8}",
-        )
-    names, labels = [names[row] for row in kept], label_numbers(parts, classes)[kept]
+    pixels, rows = map_pixels(folder / PIXELS_FILE, len(kept), shape), kept.tolist()
+    names, labels = [names[row] for row in rows], label_numbers(contents.labels(), classes)[kept]
     splits = np.concatenate([np.full(len(p.labels), SPLITS.index(p.split)) for p in parts])[kept]
-    groups, audit = np.arange(len(kept)), None
+    groups = np.arange(len(kept))
+    index = Index(source=what, classes=classes, shape=shape, count=len(kept), digest="", audit=None)
+    facts: dict[str, Any] = {"reading": reading}
     # A published dataset keeps its published splits, so that scores compare with others'.
     if not data.is_built_in:
+        headers = [header for row in rows if isinstance(header := surveyed[row], Header)]
+        if not data.bits:
+            require_all_bits(pixels, headers, splits)
+        _save(folder / _IDENTITIES_FILE, identities := identify(pixels, headers))
         named = [group for part in parts for group in part.groups or [""] * len(part.labels)]
-        copies = Copies(fingerprints, [named[row] or None for row in kept])
-        notes = contents.notes + lookalike_classes(classes)
-        audit = copies.audit(names, labels, splits, headers, skipped, notes)
+        copies = Copies(
+            find_copies(identities, near=data.near_copies), [named[row] or None for row in rows]
+        )
+        copies.refuse_copied_class(names, labels, classes, data, reading)
+        facts["audit"] = copies.audit(names, labels, splits, headers, skipped, contents.notes)
+        facts["source_digest"] = source_digest(contents)
         splits, groups = copies.without_leaks(splits), copies.groups
-
-    with replacing(folder / "columns.npy") as draft, draft.open("wb") as file:
-        np.save(file, np.stack([labels, splits, groups]))
-    write_text(folder / "names", "\0".join(names))
-    digest = _digest(pixels, labels, splits)
-    if audit:
-        digest.update(repr((classes, shape)).encode() + groups.tobytes())
-    index = Index(
-        source=what,
-        classes=classes,
-        digest=digest.hexdigest(),
-        audit=audit,
-        shape=shape,
-        count=len(kept),
-    )
-    write_record(folder / INDEX_FILE, index)
+    index = index.model_copy(update=facts)
+    index = index.model_copy(update={"digest": _digest(pixels, labels, splits, groups, index)})
+    finish_entry(folder, index, np.stack([labels, splits, groups]), names)
 
 
-def _write_pixels(
-    target: Path, parts: list[Part], shape: Shape, data: DataSpec, on_progress: OnProgress
-) -> tuple[list[bytes], dict[int, str]]:
-    """Returns a fingerprint of each image, and by its row the reason for each that is missing."""
-    fingerprints: list[bytes] = []
-    unreadable, done, total = {}, 0, sum(len(part.labels) for part in parts)
-    with target.open("wb") as file:
-        for block in decode(parts, shape, data):
-            if isinstance(block, Unreadable):
-                unreadable[done], done = block.reason, done + 1
-                continue
-            file.write((block := np.ascontiguousarray(block)).data)
-            fingerprints += [hashlib.sha256(image).digest()[:12] for image in block]
-            on_progress("Decoding", done := done + len(block), total)
-    return fingerprints, unreadable
+def finish_entry(folder: Path, index: Index, columns: Indices, names: Sequence[str]) -> None:
+    """Writes all that follows the pixels. `columns` are the labels, splits and groups."""
+    _save(folder / _COLUMNS_FILE, columns)
+    write_text(folder / _NAMES_FILE, "\0".join(names))
+    write_record(folder / INDEX_FILE, index.model_copy(update={"checksum": _checksum(folder)}))
 
 
-def _mapped(file: Path, count: int, shape: Shape) -> Pixels:
-    # Read-only, so that the system can drop its pages whenever memory is short.
-    return np.memmap(file, np.uint8, "r", shape=(count, *shape[1:], shape[0]))
-
-
-def _digest(pixels: Pixels, labels: Indices, splits: Indices) -> "hashlib._Hash":
-    """Runs record this, so its order is part of their format."""
-    digest, step = hashlib.sha256(), max(1, _BLOCK_BYTES // pixels[0].size)
-    for rows in (np.flatnonzero(splits == split) for split in range(len(SPLITS))):
-        for start in range(0, len(rows), step):
-            digest.update(pixels[rows[start : start + step]].data)
-        digest.update(labels[rows].data)
-    return digest
-
-
-def _require_room(folder: Path, count: int, shape: Shape) -> None:
+def require_room(folder: Path, count: int, shape: Shape) -> None:
     if (needed := count * math.prod(shape)) > (free := shutil.disk_usage(folder).free):
         raise SpecError(
             "data.size",
@@ -144,15 +141,34 @@ def _require_room(folder: Path, count: int, shape: Shape) -> None:
         )
 
 
-def _unreadable(skipped: list[list[str]], total: int, what: str) -> InputError:
-    if len(skipped) == total and len({reason for _, reason in skipped}) == 1:
-        name, reason = skipped[0]
-        hint = "; data.picture_folder says where a CSV's pictures are" * (reason == os.strerror(2))
-        return InputError(
-            f"none of the {total:,} pictures of {what} can be read, such as {name}: {reason}{hint}"
-        )
-    lines = "".join(f"\n  {name}: {reason}" for name, reason in skipped)
-    return InputError(
-        f"{len(skipped):,} of the {total:,} pictures of {what} cannot be read:{lines}\n"
-        f"Mend or remove them, or set data.skip_unreadable: true."
-    )
+def _save(file: Path, array: NDArray[Any]) -> None:
+    with replacing(file) as draft, draft.open("wb") as opened:
+        np.save(opened, array)
+
+
+def _checksum(folder: Path) -> int:
+    files = (folder / name for name in FILES if name != INDEX_FILE)
+    return _crc32(tuple((file, file.stat().st_ctime_ns) for file in files if file.exists()))
+
+
+@lru_cache(maxsize=64)
+def _crc32(stamped_files: tuple[tuple[Path, int], ...]) -> int:
+    """The stamps make a process read an entry through only once, unless it changes."""
+    crc, block = 0, memoryview(bytearray(1 << 18))
+    for file, _ in stamped_files:
+        with file.open("rb", buffering=0) as opened:
+            while size := opened.readinto(block):
+                crc = zlib.crc32(block[:size], crc)
+    return crc
+
+
+def _digest(pixels: Pixels, labels: Indices, splits: Indices, groups: Indices, index: Index) -> str:
+    """Runs record this, so its order is part of their format."""
+    digest, step = hashlib.sha256(), max(1, _BLOCK_BYTES // pixels[0].size)
+    for rows in (np.flatnonzero(splits == split) for split in range(len(SPLITS))):
+        for start in range(0, len(rows), step):
+            digest.update(pixels[rows[start : start + step]].data)
+        digest.update(labels[rows].data)
+    if index.audit:
+        digest.update(repr((index.classes, index.shape)).encode() + groups.tobytes())
+    return digest.hexdigest()

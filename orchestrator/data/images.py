@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.runs.records.data import Audit
+from orchestrator.runs.records.data import Audit, Reading
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
 SplitName = Literal["train", "test", "validation"]
 SPLITS: tuple[SplitName, ...] = get_args(SplitName)
+LEFT_OUT = -1
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,20 @@ class Contents:
     classes: list[str] | None = None
     """Their order, if the source has one."""
     notes: list[str] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
+    files: list[str] = field(default_factory=list)
+    """The tables inside a folder that were read, besides its pictures."""
+
+    def labels(self, split: SplitName | None = None) -> list[str]:
+        """Those of one split, or of all images in their order."""
+        return [label for p in self.parts if split in (None, p.split) for label in p.labels]
+
+
+class Earlier(NamedTuple):
+    """How the training data was read. Its test set, and all later data, follow these decisions."""
+
+    reading: Reading
+    classes: list[str]
 
 
 @dataclass(frozen=True)
@@ -62,13 +77,15 @@ class Decoded:
     classes: list[str]
     pool: Labelled
     splits: Indices
-    """Each image's place in `SPLITS`, or -1 if it is left out."""
+    """Each image's place in `SPLITS`, or `LEFT_OUT`."""
     groups: Indices
     """Images with the same number must share a split."""
     digest: str
     audit: Audit | None
     folder: Path
     """Its entry in the cache."""
+    reading: Reading | None = None
+    source_digest: str | None = None
 
     def rows(self, split: SplitName) -> Indices:
         return np.flatnonzero(self.splits == SPLITS.index(split))

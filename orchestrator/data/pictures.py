@@ -1,6 +1,7 @@
 """From a picture file to pixels. Training and prediction both come through here."""
 
 import os
+import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,14 +10,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orchestrator.data.images import Pixels
 from orchestrator.runs.records.base import Shape
-from orchestrator.spec.data import Resize
+from orchestrator.spec.data import FourthChannel, Resize
 
 MAX_PIXELS = 250_000_000
 _READABLE = ".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .jp2 .tga"
@@ -26,6 +28,10 @@ _SUFFIXES = (*_READABLE.split(), *_UNREADABLE.split())
 # Not EPS and the like, which Pillow hands to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000", "TGA")
 _GREY_MODES = ("1", "L", "LA", "F")
+_LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000", "GIF")
+_DEEP_COLOUR = re.compile(r";16[BLN]\b")
+# A 16-bit picture that stays below this may just as well use 14 bits or fewer.
+SURELY_16_BITS = 2**14
 _TURNED = (5, 6, 7, 8)
 _FILTER = Image.Resampling.BILINEAR
 # Below this, a picture is mostly Python's work, and threads only fight over the interpreter.
@@ -42,12 +48,15 @@ class Unreadable:
     reason: str
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
+    """How an image is stored, as far as that is known without decoding it."""
+
     height: int
     width: int
     is_grey: bool
     is_deep: bool = False
+    """Whether it has more than 8 bits a channel."""
+    is_lossy: bool = False
 
 
 def is_picture(name: str) -> bool:
@@ -62,23 +71,48 @@ def read_header(path: Picture) -> Header:
         )
         width, height = picture.size[::-1] if is_turned else picture.size
         is_grey = picture.mode in _GREY_MODES or picture.mode.startswith("I")
-        return Header(height, width, is_grey, picture.mode.startswith("I"))
+        is_lossy = picture.format in _LOSSY_FORMATS or picture.mode == "P"
+        return Header(height, width, is_grey, _is_deep(picture), is_lossy)
 
 
-def read_picture(path: Picture, shape: Shape, resize: Resize, bits: int = 16) -> Pixels:
+def read_picture(
+    path: Picture,
+    shape: Shape,
+    resize: Resize,
+    bits: int | None = None,
+    fourth_channel: FourthChannel | None = None,
+) -> Pixels:
+    """Decodes a picture. Without `bits` or `fourth_channel`, one that needs them is refused."""
     with _opened(path) as picture:
-        # JPEG can decode straight to a fraction of its size.
-        picture.draft(None, (2 * max(shape[1:]),) * 2)
+        is_deep = _is_deep(picture)
+        picture.draft(None, jpeg_draft_size(shape))
         picture.load()
+        if picture.mode == "RGBA" and not fourth_channel:
+            _require_transparency(picture)
         if picture.format != "PNG" or picture.info:
             ImageOps.exif_transpose(picture, in_place=True)
-        return fitted(_in_eight_bits(picture, bits), shape, resize)
+        if is_deep or picture.mode == "F":
+            picture = _in_eight_bits(picture, bits)
+        return fitted(picture, shape, resize, fourth_channel)
 
 
-def fitted(picture: Image.Image, shape: Shape, resize: Resize) -> Pixels:
+def jpeg_draft_size(shape: Shape) -> tuple[int, int]:
+    """JPEG can decode straight to a fraction of its size, and is kept at least this large."""
+    return (side := 2 * max(shape[1:])), side
+
+
+def is_transparency(channel: NDArray[Any], opaque: float = 255) -> bool:
+    """Tells an alpha channel, which is mostly opaque or clear, from a band such as infrared."""
+    return bool(((channel == 0) | (channel == opaque)).mean() >= 0.5 and channel.any())
+
+
+def fitted(
+    picture: Image.Image, shape: Shape, resize: Resize, fourth_channel: FourthChannel | None = None
+) -> Pixels:
     """As (height, width, channel)."""
     channels, height, width = shape
-    picture = _flattened(picture)
+    if fourth_channel != "drop" or picture.mode != "RGBA":
+        picture = _flattened(picture)
     if picture.mode != (mode := "L" if channels == 1 else "RGB"):
         picture = picture.convert(mode)
     if picture.size != (size := (width, height)):
@@ -140,14 +174,49 @@ def _opened(path: Picture) -> Iterator[Image.Image]:
         yield picture
 
 
-def _in_eight_bits(picture: Image.Image, bits: int) -> Image.Image:
+def _is_deep(picture: Image.Image) -> bool:
+    """Pillow gives deep colour an 8-bit mode, so only the decoder's own arguments show it."""
+    if picture.mode.startswith("RGB") and picture.format in ("PNG", "TIFF"):
+        return any(_DEEP_COLOUR.search(str(tile.args)) for tile in getattr(picture, "tile", ()))
+    return picture.mode.startswith("I")
+
+
+def _in_eight_bits(picture: Image.Image, bits: int | None) -> Image.Image:
     """Pillow's own conversion would clip 16 bits, and so turn nearly everything white."""
-    if not picture.mode.startswith(("I", "F")):
+    values, is_colour = np.asarray(picture), picture.mode.startswith("RGB")
+    peak = int(values[..., :3].max()) << 8 if is_colour else values.max()
+    if bits is None and picture.mode != "F" and 0 < peak < SURELY_16_BITS:
+        raise ValueError(
+            f"it has 16 bits, but its values reach only {peak:,}; say how many it uses, as in "
+            f"--set data.bits={bits_for(int(peak))} or --set data.bits=16"
+        )
+    if is_colour:
+        if bits not in (None, 16):
+            raise ValueError("only the upper 8 bits of 16-bit colour can be read; convert it")
         return picture
-    values, top = np.asarray(picture), 1 if picture.mode == "F" else 2**bits - 1
-    if not (values.min() >= 0 and values.max() <= top):
+    top = 1 if picture.mode == "F" else 2 ** (bits or 16) - 1
+    if not (values.min() >= 0 and peak <= top):
         raise ValueError(f"its values lie outside 0 to {top}")
     return Image.fromarray((values * (255 / top)).round().astype(np.uint8))
+
+
+def bits_for(peak: int) -> int:
+    """The lowest of the usual bit depths that holds this value."""
+    return next(bits for bits in (8, 10, 12, 14, 16) if peak < 2**bits)
+
+
+def _require_transparency(picture: Image.Image) -> None:
+    """Four bands usually come as TIFF. In other formats, the evidence must be stronger."""
+    alpha = picture.getchannel("A")
+    low, high = alpha.getextrema()
+    if low == high != 0:
+        return
+    is_band = not is_transparency(np.asarray(alpha)) if picture.format == "TIFF" else False
+    if is_band or (low != 0 and high != 255):
+        raise ValueError(
+            "its fourth channel does not look like transparency; --set data.fourth_channel=drop "
+            "leaves it out, and --set data.fourth_channel=alpha takes it as that"
+        )
 
 
 def _flattened(picture: Image.Image) -> Image.Image:

@@ -4,10 +4,18 @@ Orders come from raw random bits and not from a shuffle, whose algorithm may cha
 releases and would then move validation images into training when a run is resumed.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.images import Indices
+
+_CLASS_LOTS = 1
+# It is too small to reorder anything but classes that tie.
+_TIE_BREAK = 1e-7
+_FEW_CLASSES = 5
+_MOST_EXCESS = 0.2
 
 
 def random_bits(count: int, *key: int) -> NDArray[np.uint64]:
@@ -30,28 +38,56 @@ def stratified_split(
     _, firsts, members, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
     )
-    order = _stratified_order(labels[firsts], seed)
-    # A group is taken if that brings the count closer.
-    ends = np.cumsum(sizes[order])
-    taken = order[: max(min(count, 1), np.count_nonzero(ends - sizes[order] / 2 < count))]
-    if sizes.max() > 1:
-        # A few large groups would fill the count from one class.
-        _, leading, spare = np.unique(labels[firsts][order], return_index=True, return_counts=True)
-        taken = np.union1d(taken, order[leading[spare > 1]])
+    classes, shares = labels[firsts], np.bincount(labels) * count / len(labels)
+    # A class whose share is less than one image gets its turn by lot.
+    lots = random_bits(len(shares), seed, _CLASS_LOTS) / 2.0**64
+    offsets = np.where(shares < 1, lots, 0.5 + lots * _TIE_BREAK)
+    order = stratified_order(classes, random_bits(len(labels), seed)[firsts], offsets)
+    spare = len(order) - len(np.unique(classes))
+    if sizes.max() == 1:
+        taken = order[:count]
+    elif not spare:
+        taken = _filling(order, sizes, count)
+    else:
+        order, first = order[:spare], order[:0]
+        if len(shares) <= _FEW_CLASSES:
+            # A few large groups would otherwise fill the count from one class.
+            first = order[np.unique(classes[order], return_index=True)[1]]
+            first = first[shares[classes[first]] >= 1]
+        taken = _filling(order[~np.isin(order, first)], sizes, count, first.tolist())
     is_taken = np.isin(members, taken)
     return np.flatnonzero(~is_taken), np.flatnonzero(is_taken)
 
 
-def _stratified_order(labels: Indices, seed: int) -> Indices:
-    order = shuffled(len(labels), seed)
+def stratified_order(
+    labels: Indices, keys: NDArray[np.uint64], offsets: NDArray[np.float64]
+) -> Indices:
+    """Orders the positions so that every beginning of the order has the classes in proportion.
+
+    `keys` shuffle each class, and `offsets`, from 0 to 1, say how soon a class has its first turn.
+    """
+    order = np.argsort(keys)
     order = order[np.argsort(labels[order], kind="stable")]
     sizes = np.bincount(labels)
     sorted_labels = labels[order]
     rank_in_class = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[sorted_labels]
-    priority = (rank_in_class + 0.5) / sizes[sorted_labels]
+    priority = (rank_in_class + offsets[sorted_labels]) / sizes[sorted_labels]
     # Each class keeps its last image for as long as another class can give one.
     priority[rank_in_class == sizes[sorted_labels] - 1] += 1
     return order[np.argsort(priority, kind="stable")]
+
+
+def _filling(order: Indices, sizes: Indices, count: int, first: Sequence[int] = ()) -> Indices:
+    """Takes the groups in order, and passes over any that would bring the count further off."""
+    taken = list(first)
+    room = count - int(sizes[taken].sum())
+    for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        if room <= 0:
+            break
+        if size - room <= min(room - 1, count * _MOST_EXCESS):
+            taken.append(group)
+            room -= size
+    return np.array(taken or [order[sizes[order].argmin()]])
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:

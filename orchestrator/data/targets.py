@@ -12,8 +12,10 @@ from orchestrator.spec.train import TrainSpec
 def target_table(train: TrainSpec, data: DataSummary) -> NDArray[np.float32]:
     """One row a class: its smoothed label, times the weight of its images in the loss."""
     classes, smoothing = len(data.classes), train.label_smoothing
-    smoothed = np.eye(classes) * (1 - smoothing) + smoothing / classes
-    return (smoothed * class_weights(train, data)[:, np.newaxis]).astype(np.float32)
+    weights, table = class_weights(train, data), np.empty((classes, classes), np.float32)
+    table[:] = smoothing / classes * weights[:, np.newaxis]
+    np.fill_diagonal(table, (1 - smoothing + smoothing / classes) * weights)
+    return table
 
 
 def class_weights(train: TrainSpec, data: DataSummary) -> NDArray[np.float64]:

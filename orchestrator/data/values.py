@@ -8,73 +8,112 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from orchestrator.data.images import Pixels
-from orchestrator.data.pictures import fitted
-from orchestrator.errors import InputError
+from orchestrator.data.images import Earlier, Pixels
+from orchestrator.data.pictures import fitted, is_transparency
+from orchestrator.errors import AmbiguousError, InputError
 from orchestrator.runs.records.base import Shape, format_shape
-from orchestrator.spec.data import Resize
+from orchestrator.runs.records.data import Reading
+from orchestrator.spec.data import DataSpec, PixelOrder
 
 Values = NDArray[Any]
+Range = tuple[float, float]
+UNIT: Range = (0, 1)
+BYTES: Range = (0, 255)
+
 _CHANNELS = (1, 3, 4)
 _SLACK = 1e-3
 # Fractions that reach a little past 1 may be stretched 0..1, or very dark 0..255.
 _SURELY_BYTES = 32
+# Training data may have this share of images that are black by nature, or that unfold either way.
+_ODD_IMAGES = 0.1
+_SMOOTHER = 0.95
+_SAMPLE = 256
 _BLOCK_VALUES = 1 << 22
 
 
-def as_images(values: Values, size: tuple[int, int] | None, what: str) -> Values:
-    """As (image, height, width, channel). `size` tells how flat rows are folded."""
+def as_images(
+    values: Values, data: DataSpec, what: str, earlier: Earlier | None = None
+) -> tuple[Values, PixelOrder | None]:
+    """Returns (image, height, width, channel), and the colours' order if the rows were flat."""
     if values.dtype.kind not in "biuf" or not 2 <= values.ndim <= 4 or not values.size:
         raise InputError(
             f"{what} holds no images: it is {format_shape(values.shape)} of {values.dtype}"
         )
     if values.ndim == 2:
-        height, width, channels = _folded(values.shape[1], size, what)
-        interleaved = values.reshape(-1, height, width, channels)
-        in_planes = values.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
-        return min(interleaved, in_planes, key=_roughness)
+        return _unfolded(values, data, what, earlier)
     if values.ndim == 3:
-        return values[..., np.newaxis]
+        return values[..., np.newaxis], None
     is_first, is_last = values.shape[1] in _CHANNELS, values.shape[3] in _CHANNELS
     if is_first == is_last:
         raise InputError(
             f"{what} is {format_shape(values.shape)}; either its second or its last axis must "
             f"have 1, 3 or 4 channels"
         )
-    return values.transpose(0, 2, 3, 1) if is_first else values
+    return values.transpose(0, 2, 3, 1) if is_first else values, None
 
 
-def value_range(
-    arrays: Sequence[Values], stated: Sequence[float] | None, what: str
-) -> tuple[float, float]:
-    """The values of black and white, the same for all splits."""
-    low, high = float(np.min([a.min() for a in arrays])), float(np.max([a.max() for a in arrays]))
-    if not math.isfinite(low + high):
-        raise InputError(f"{what} has pixels that are NaN or infinite")
-    found = f"{what} has pixels from {low:g} to {high:g}"
+def training_range(images: Values, stated: Sequence[float] | None, what: str) -> Range:
+    """Works out the values of black and white from the training images."""
+    low, high, found = _extremes(images, what)
     if stated:
-        margin = _SLACK * (stated[1] - stated[0])
-        if low < stated[0] - margin or high > stated[1] + margin:
-            raise InputError(f"{found}, outside data.pixel_range")
-        return stated[0], stated[1]
+        return _containing((stated[0], stated[1]), low, high, found)
     if low >= -_SLACK and high <= 1 + _SLACK:
-        return 0, 1
-    if low >= 0 and high <= 255 + _SLACK and (high > _SURELY_BYTES or all(map(_is_whole, arrays))):
-        return 0, 255
-    raise InputError(
-        f"{found}, which is neither 0 to 1 nor clearly 0 to 255; give the values of black and "
-        f"white, as in data.pixel_range: [{math.floor(low)}, {math.ceil(high)}]"
-    )
+        return UNIT
+    _require_bytes(images, low, high, found)
+    if images.dtype.kind == "f" and _share_within_unit(images) > _ODD_IMAGES:
+        raise _mixed_ranges(found)
+    return BYTES
 
 
-def to_pixels(
-    images: Values, span: tuple[float, float], shape: Shape, resize: Resize
-) -> Iterator[Pixels]:
+def later_range(images: Values, trained: Reading, what: str) -> Range:
+    """The values of black and white in a test split, or in images that are to be labelled.
+
+    The dtype and the training data decide how an image is read. The other images of the array can
+    lead to a refusal, but never to another answer for it.
+    """
+    low, high, found = _extremes(images, what)
+    usual, is_float = trained.pixel_range, images.dtype.kind == "f"
+    is_alike = trained.dtype is not None and (np.dtype(trained.dtype).kind == "f") == is_float
+    if usual and usual not in (UNIT, BYTES):
+        is_picture = images.dtype == np.uint8 and trained.dtype != "uint8"
+        span = _containing(BYTES if is_picture else usual, low, high, found)
+    elif (low >= -_SLACK and high <= 1 + _SLACK) or not is_alike or usual != BYTES:
+        span = usual if usual and is_alike else UNIT if images.dtype.kind in "fb" else BYTES
+        if low < -_SLACK or high > 1 + _SLACK:
+            _require_bytes(images, low, high, found)
+            if span == UNIT and _share_within_unit(images):
+                raise _mixed_ranges(found)
+            span = BYTES
+    else:
+        span = _containing(BYTES, low, high, found)
+    if span[1] > _SURELY_BYTES and low >= 0 and high <= 1 + _SLACK and not _is_whole(images):
+        raise InputError(
+            f"{found}, but the training images go from {span[0]:g} to {span[1]:g}. Store both "
+            f"alike or, for predict and evaluate, add --set 'data.pixel_range=[0, 1]'"
+        )
+    return span
+
+
+def require_transparency(images: Values, span: Range, what: str) -> None:
+    """Refuses a fourth channel that is more likely a band, such as infrared, than alpha."""
+    if images.shape[3] != 4:
+        return
+    if not is_transparency(images[:: math.ceil(len(images) / _SAMPLE), ..., 3], span[1]):
+        raise AmbiguousError.between(
+            f"{what} has a fourth channel that does not look like transparency.",
+            {
+                "uses the first three as RGB": ["data.fourth_channel=drop"],
+                "takes it as transparency": ["data.fourth_channel=alpha"],
+            },
+        )
+
+
+def to_pixels(images: Values, span: Range, shape: Shape, data: DataSpec) -> Iterator[Pixels]:
     """In blocks of images, each fitted to `shape` as a picture file would be."""
     (black, white), step = span, max(1, _BLOCK_VALUES // images[0].size)
     for start in range(0, len(images), step):
         block = images[start : start + step]
-        if block.dtype != np.uint8 or span != (0, 255):
+        if block.dtype != np.uint8 or span != BYTES:
             scaled = (block.astype(np.float32) - black) * (255 / (white - black))
             block = scaled.round().clip(0, 255).astype(np.uint8)
         if block.shape[1:] == (*shape[1:], shape[0]):
@@ -82,7 +121,7 @@ def to_pixels(
             continue
         for image in block:
             picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-            yield fitted(picture, shape, resize)[np.newaxis]
+            yield fitted(picture, shape, data.resize, data.fourth_channel)[np.newaxis]
 
 
 def as_labels(values: Values, class_names: Sequence[str] | None, what: str) -> list[str]:
@@ -113,10 +152,72 @@ def as_text(values: Values) -> list[str]:
     ]
 
 
-def _roughness(images: Values) -> float:
+def _unfolded(
+    rows: Values, data: DataSpec, what: str, earlier: Earlier | None
+) -> tuple[Values, PixelOrder | None]:
+    height, width, channels = _folded(rows.shape[1], data.sides, what)
+    interleaved = rows.reshape(-1, height, width, channels)
+    if channels == 1:
+        return interleaved, None
+    planes = rows.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
+    order = data.pixel_order or (earlier.reading.pixel_order if earlier else None)
+    if order is None:
+        # In later data every image must agree, so that none is read otherwise than it is alone.
+        step, odd = (1, 0.0) if earlier else (math.ceil(len(rows) / _SAMPLE), _ODD_IMAGES)
+        first, second = _roughness(interleaved[::step]), _roughness(planes[::step])
+        votes = (first < _SMOOTHER * second).sum(), (second < _SMOOTHER * first).sum()
+        if not max(votes) or min(votes) > odd * max(votes):
+            raise AmbiguousError.between(
+                f"{what} has flat rows of RGB values, which can be unfolded in two ways.",
+                {
+                    "reads R, G, B, R, G, B, ...": ["data.pixel_order=interleaved"],
+                    "reads all of R, then G, then B": ["data.pixel_order=planes"],
+                },
+            )
+        order = "interleaved" if votes[0] > votes[1] else "planes"
+    return interleaved if order == "interleaved" else planes, order
+
+
+def _roughness(images: Values) -> Values:
     """Colours that are unfolded in the wrong order make neighbours differ."""
-    sample = images[:256].astype(np.float32)
-    return sum(float(np.abs(np.diff(sample, axis=axis)).sum()) for axis in (1, 2))
+    images = images.astype(np.float32)
+    down, across = (np.abs(np.diff(images, axis=axis)).sum(axis=(1, 2, 3)) for axis in (1, 2))
+    return np.asarray(down + across)
+
+
+def _extremes(images: Values, what: str) -> tuple[float, float, str]:
+    """The lowest and the highest value, and the start of a message about them."""
+    low, high = float(images.min()), float(images.max())
+    if not math.isfinite(low + high):
+        raise InputError(f"{what} has pixels that are NaN or infinite")
+    return low, high, f"{what} has pixels from {low:g} to {high:g}"
+
+
+def _containing(span: Range, low: float, high: float, found: str) -> Range:
+    margin = _SLACK * (span[1] - span[0])
+    if low < span[0] - margin or high > span[1] + margin:
+        raise InputError(f"{found}, outside data.pixel_range, which is {span[0]:g} to {span[1]:g}")
+    return span
+
+
+def _require_bytes(images: Values, low: float, high: float, found: str) -> None:
+    if not (low >= 0 and high <= 255 + _SLACK and (high > _SURELY_BYTES or _is_whole(images))):
+        raise InputError(
+            f"{found}, which is neither 0 to 1 nor clearly 0 to 255; give the values of black and "
+            f"white, as in data.pixel_range: [{math.floor(low)}, {math.ceil(high)}]"
+        )
+
+
+def _share_within_unit(images: Values) -> float:
+    peaks = images.max(axis=(1, 2, 3))
+    return float(((peaks > 0) & (peaks <= 1 + _SLACK)).mean())
+
+
+def _mixed_ranges(found: str) -> InputError:
+    return InputError(
+        f"{found}, but some of its images go only up to 1. Store them all alike or, if those are "
+        f"just dark, set data.pixel_range: [0, 255]"
+    )
 
 
 def _is_whole(values: Values) -> bool:

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from orchestrator.data.dataset import Split, dataset_of
+from orchestrator.data.dataset import Split
+from orchestrator.data.run_images import dataset_of
 from orchestrator.errors import RunError
 from orchestrator.inference.stored import StoredModel, read_final_model, store_model
 from orchestrator.runs.folder import RunFolder

@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.data.dataset import Dataset, split_up
 from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.run_images import dataset_of, record_images
 from orchestrator.errors import InputError
 from orchestrator.execution.lifecycle import begin, carry_out, reopen, require_same_work
 from orchestrator.execution.outline import outline
@@ -30,22 +32,21 @@ class Launcher:
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
 
     def outline(self, spec: Spec, origin: Origin, earlier: RunFolder | None = None) -> Outline:
-        with origin.locating():
-            with self.decoding() as on_progress:
-                decoded = self.site.decode(spec, on_progress, earlier)
-            return outline(spec, decoded)
+        """Resolves the spec against its data or, with `earlier`, against that run's images."""
+        return self._resolve(spec, origin, earlier)[0]
 
     def submit(
         self, spec: Spec, origin: Origin, out: Location | None, parent: Location
     ) -> tuple[RunFolder, Result]:
         if out:
             RunFolder(out).require_empty()
-        plan = self.outline(spec, origin)
+        plan, dataset = self._resolve(spec, origin)
         with origin.locating():
             placement, published = self.site.prepare(spec, plan, out.parent if out else parent)
         folder = RunFolder.create(out, spec.name, parent)
         with claimed(folder.path):
             folder.require_empty()
+            record_images(folder, dataset)
             begin(folder, spec, plan, placement, published)
             with self.watching(folder):
                 return folder, carry_out(folder, origin, self.site)
@@ -84,6 +85,17 @@ class Launcher:
                 folder.write_spec(spec)
             with self.watching(folder):
                 return carry_out(folder, origin, self.site)
+
+    def _resolve(
+        self, spec: Spec, origin: Origin, earlier: RunFolder | None = None
+    ) -> tuple[Outline, Dataset]:
+        with origin.locating():
+            with self.decoding() as on_progress:
+                if earlier:
+                    dataset = dataset_of(earlier, spec.data, on_progress)
+                else:
+                    dataset = split_up(self.site.decode(spec, on_progress), spec.data)
+            return outline(spec, dataset), dataset
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         """Tells a finished run, for instance, where its data has moved."""

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
-from orchestrator.data.dataset import split_up, summarise
+from orchestrator.data.dataset import Dataset, summarise
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import Decoded
 from orchestrator.data.sampling import batch_sizes
@@ -22,8 +22,8 @@ def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> Decoded:
     return load_decoded(spec.data, _largest_side(spec), on_progress)
 
 
-def outline(spec: Spec, decoded: Decoded) -> Outline:
-    data = summarise(split_up(decoded, spec.data), _largest_side(spec))
+def outline(spec: Spec, dataset: Dataset) -> Outline:
+    data = summarise(dataset, _largest_side(spec))
     blueprint = trainable_blueprint(spec, data)
     return Outline(
         name=spec.name, data=data, layers=blueprint.rows, parameters=blueprint.parameters

@@ -14,10 +14,8 @@ from orchestrator.spec.space import searched_models
 
 
 class Site:
-    def decode(
-        self, spec: Spec, on_progress: OnProgress, earlier: RunFolder | None = None
-    ) -> Decoded:
-        """The spec's data. `earlier` is a run that has trained on it."""
+    def decode(self, spec: Spec, on_progress: OnProgress) -> Decoded:
+        """The spec's data, from the cache if it is there."""
         return decode_data(spec, on_progress)
 
     def prepare(

@@ -11,16 +11,31 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.pictures import jpeg_draft_size
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
 from orchestrator.inference.stored import StoredModel
 from orchestrator.locations import Location
+from orchestrator.models.global_state import GLOBAL_STATE_LOCK
 from orchestrator.runs.files import replacing
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import ModelCard
 
 _TOLERANCE = 1e-3
 _MOST_ONNX_BYTES = 2e9
 _CHECKED_BATCHES = (1, 5)
 _TRACED_BATCH = 3
+_PREPROCESSING = """\
+import numpy as np
+from PIL import Image, ImageOps
+
+
+def preprocess(path):
+    with Image.open(path) as picture:
+        picture.draft(None, {draft})  # A large JPEG is decoded at a fraction of its size.
+        picture = ImageOps.exif_transpose(picture).convert("{mode}")
+    picture = {resize}(picture, {size}, Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.array(picture, np.float32)).transpose(2, 0, 1)
+"""
 
 Runner = Callable[[Tensor], Tensor]
 
@@ -53,13 +68,15 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
         "input_shape": json.dumps(card.shape),
         "input": "float32 (batch, channel, height, width); grey or RGB, from 0 to 255",
         "resize": card.resize,
+        "preprocessing": _preprocessing(card),
     }
     example, *checks = (
         torch.rand(count, *card.shape, generator=generator) * 255
         for count in (_TRACED_BATCH, *_CHECKED_BATCHES)
     )
     target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as draft, _quietly(suffix), torch.no_grad():
+    # Tracing changes settings that a thread which is training relies on.
+    with replacing(target) as draft, GLOBAL_STATE_LOCK, _quietly(suffix), torch.no_grad():
         batch = {0: torch.export.Dim("batch")}
         program = torch.export.export(
             _Exported(traced.in_plain_layout()).eval(), (example,), dynamic_shapes=(batch,)
@@ -70,6 +87,18 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
         for images in checks:
             if not (gap := (run(images) - model.probabilities(images)).abs().max()) <= _TOLERANCE:
                 raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
+
+
+def _preprocessing(card: ModelCard) -> str:
+    """Python code that decodes an opaque 8-bit picture to the very pixels that `predict` uses."""
+    channels, height, width = card.shape
+    resize = {"stretch": "Image.Image.resize", "crop": "ImageOps.fit", "pad": "ImageOps.pad"}
+    return _PREPROCESSING.format(
+        draft=jpeg_draft_size(card.shape),
+        mode="L" if channels == 1 else "RGB",
+        resize=resize[card.resize],
+        size=(width, height),
+    )
 
 
 def _write_onnx(program: torch.export.ExportedProgram, facts: dict[str, str], file: Path) -> Runner:

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from orchestrator.data.dataset import Dataset, Split, dataset_of
+from orchestrator.data.dataset import Dataset, Split
 from orchestrator.data.feed import Feed, Preparation
 from orchestrator.data.images import Indices
+from orchestrator.data.run_images import dataset_of
 from orchestrator.data.sampling import shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.errors import InputError

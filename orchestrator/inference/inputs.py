@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from orchestrator.data.images import Part, numbered
+from orchestrator.data.images import Earlier, Part, numbered
 from orchestrator.data.pictures import Picture, is_picture
 from orchestrator.data.sources.folder import walk
 from orchestrator.data.sources.idx import read_idx
@@ -21,12 +21,13 @@ from orchestrator.data.sources.reading import kind_of_file
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
 from orchestrator.runs.records.data import DataSummary
-from orchestrator.spec.data import ONLY_FOR, DataSpec
+from orchestrator.spec.data import COLUMNS, ONLY_FOR, DataSpec
 from orchestrator.spec.loading import load_spec
 
 Input = str | os.PathLike[str] | Image.Image | Values
-# How the training data was read holds for more data of its kind.
-_INHERITED = {"size", "bits", "pixel_range", "path_column", "label_column", "split_column"}
+# These settings of the training data hold for more data of its kind. The run's `Reading` has the
+# rest, which later data follows only where it fits.
+_INHERITED = {"size", "resize", "exclude", "near_copies"}
 
 
 def reading_options(
@@ -37,8 +38,13 @@ def reading_options(
             raise InputError(
                 f"--set can say only how data is read here, as in data.path_column; not {path}"
             )
-    keys = {key for key in _INHERITED if new["source"] in ONLY_FOR.get(key, [new["source"]])}
-    inherited = trained_on.model_dump(include=keys)
+    inherited = trained_on.model_dump(include=_INHERITED)
+    inherited |= {key: False for key in COLUMNS if getattr(trained_on, key) is False}
+    inherited = {
+        key: value
+        for key, value in inherited.items()
+        if new["source"] in ONLY_FOR.get(key, [new["source"]])
+    }
     document = {"data": inherited | new, "model": {"layers": ["flatten"]}}
     return load_spec(document, overrides)[0].data
 
@@ -47,6 +53,7 @@ def gather(
     inputs: Input | Iterable[Input],
     trained_on: DataSpec,
     summary: DataSummary,
+    earlier: Earlier,
     overrides: Mapping[str, Any],
 ) -> list[tuple[Part, DataSpec]]:
     """The images in their order, each part with the way to read it."""
@@ -64,9 +71,10 @@ def gather(
             data = reading_options(trained_on, source, overrides)
             if kind == "array":
                 name = "array" if is_one else f"array[{index}]"
-                found.append((_array(_batched(item, summary), name, data), data))
+                images, _ = as_images(_batched(item, summary), data, "the array", earlier)
+                found.append((Part("test", images, [], numbered(name, len(images))), data))
             else:
-                found += [(part, data) for part in _parts(kind, Path(item), data)]
+                found += [(part, data) for part in _parts(kind, Path(item), data, earlier)]
     if not any(part.names for part, _ in found):
         raise InputError("there are no pictures to label")
     return found
@@ -107,16 +115,11 @@ def _batched(item: Values, summary: DataSummary) -> Values:
     return item[np.newaxis] if is_grey or has_channels or is_planar else item
 
 
-def _array(values: Values, name: str, data: DataSpec) -> Part:
-    images = as_images(values, data.sides, "the array")
-    return Part("test", images, [], numbered(name, len(images)))
-
-
-def _parts(kind: str, file: Path, data: DataSpec) -> list[Part]:
+def _parts(kind: str, file: Path, data: DataSpec, earlier: Earlier) -> list[Part]:
     if not file.is_file():
         raise InputError(f"there is no {file}")
     if kind == "idx":
         images = read_idx(file, 3)[..., np.newaxis]
         return [Part("test", images, [], numbered(file, len(images)))]
-    parts = (read_csv if kind == "csv" else read_npz)(file, data, labelled=False).parts
+    parts = (read_csv if kind == "csv" else read_npz)(file, data, earlier, labelled=False).parts
     return [replace(part, labels=[]) for part in parts]

@@ -16,10 +16,11 @@ from orchestrator.models.batch_independence import probe_in_eval_mode
 from orchestrator.models.blueprint import Blueprint, Norm
 from orchestrator.models.convolution import adopt_convolutions
 from orchestrator.models.global_state import seeded
-from orchestrator.models.own_module import blaming, is_stored, make_module, read_code
+from orchestrator.models.own_module import blaming, make_module, read_code
 from orchestrator.models.parameters import backbone_heads, module_heads
 from orchestrator.runs.records.base import Shape, format_shape
 from orchestrator.runs.records.run import LayerRow
+from orchestrator.runs.trust import is_stored
 from orchestrator.spec.model import ModelSpec
 
 _PROBE_IMAGES = 2

@@ -16,7 +16,6 @@ from torch import nn
 from orchestrator.errors import OrchestratorError, SpecError, explain
 from orchestrator.locations import locate
 from orchestrator.models.global_state import seeded
-from orchestrator.runs.folder import CODE_FOLDER, RunFolder
 from orchestrator.runs.records.base import Shape
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
@@ -30,12 +29,6 @@ def read_code(model: ModelSpec) -> bytes:
         return locate(file).read_bytes()
     except OSError as error:
         raise SpecError(PATH, f"cannot read {file}: {error.strerror or error}") from None
-
-
-def is_stored(model: ModelSpec) -> bool:
-    """Whether the module's file is the copy that a run keeps in its `code` folder."""
-    folder = locate(model.module_file).parent
-    return folder.name == CODE_FOLDER and RunFolder(folder.parent).manifest_file.exists()
 
 
 def make_module(model: ModelSpec, shape: Shape, classes: int) -> nn.Module:

@@ -12,11 +12,10 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from orchestrator.errors import printable
+from orchestrator.errors import one_line
 
 _LOG_WIDTH = 200
 _MOST_SETTING_LETTERS = 40
-_LINE_BREAKS = dict.fromkeys(map(ord, "\n\u2028\u2029"), "?")
 _STATUS_STYLES = {
     "finished": "green",
     "running": "cyan",
@@ -24,11 +23,6 @@ _STATUS_STYLES = {
     "interrupted": "yellow",
     "failed": "red",
 }
-
-
-def one_line(text: str) -> str:
-    """Replaces what a name or a path could use to control a terminal, or to start a new line."""
-    return printable(text).translate(_LINE_BREAKS)
 
 
 class TextConsole(Console):

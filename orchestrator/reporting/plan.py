@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from orchestrator.errors import some_of
-from orchestrator.reporting.console import TextConsole, counted, new_table
+from orchestrator.reporting.console import TextConsole, counted, new_table, setting
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import Audit, DataSummary
 from orchestrator.runs.records.run import Outline, Placement
@@ -25,6 +25,8 @@ def show_outline(console: TextConsole, outline: Outline) -> None:
         layers.add_row("  " * row.depth + row.name, row.detail, format_shape(row.shape), parameters)
     layers.add_row("Total", "", "", f"{outline.parameters:,}", style="bold")
     console.show(layers)
+    if decisions := describe_reading(data):
+        console.say(decisions)
     for warning in data_warnings(data):
         console.note(warning)
 
@@ -39,6 +41,17 @@ def show_data(console: TextConsole, data: DataSummary) -> None:
     if len(rows) > _MOST_CLASSES_LISTED:
         classes.add_row(f"and {len(rows) - _MOST_CLASSES_LISTED} more", style="dim")
     console.show(classes)
+
+
+def describe_reading(data: DataSummary) -> str | None:
+    """Gives what was decided about the user's own data, as the settings that would state it."""
+    if not (data.audit and data.reading):
+        return None
+    decided = data.reading.model_dump(mode="json", exclude_none=True, exclude={"dtype"})
+    origin = f" from {file}," if (file := decided.pop("label_file", None)) else ""
+    if span := data.reading.pixel_range:
+        decided["pixel_range"] = f"[{span[0]:g}, {span[1]:g}]"
+    return f"Read{origin} with " + ", ".join(f"{key}: {setting(v)}" for key, v in decided.items())
 
 
 def describe_pixels(data: DataSummary) -> str:
@@ -83,6 +96,7 @@ def data_warnings(data: DataSummary) -> Iterator[str]:
 def _findings(audit: Audit) -> Iterator[str]:
     listings = (
         (audit.skipped, "picture", "skipped as unreadable", ": "),
+        (audit.copied, "picture", "found more than once; copies always share a split", " = "),
         (audit.leaks, "picture", "in more than one split, and kept only in the later one", " = "),
         (audit.conflicts, "picture", "under more than one label", " = "),
         (
@@ -97,7 +111,7 @@ def _findings(audit: Audit) -> Iterator[str]:
             lines = [joint.join(each) for each in listed.examples[:_MOST_EXAMPLES]]
             lines += ["and more, which check --json lists"] * (listed.count > len(lines))
             yield "\n  ".join([f"{counted(listed.count, noun)} {what}:", *lines])
-    if audit.copies:
+    if audit.copies and not (audit.copied.count or audit.leaks.count or audit.conflicts.count):
         yield f"{counted(audit.copies, 'image')} found twice. Copies always share a split."
     yield from audit.notes
 

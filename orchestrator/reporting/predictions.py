@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.reporting.console import long_table, one_line
+from orchestrator.errors import one_line
+from orchestrator.reporting.console import long_table
 from orchestrator.runs.answers import Prediction
 
 # A spreadsheet would run such a cell as a formula, unless it is just a number.
@@ -14,11 +15,24 @@ _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@]")
 
 
 def as_table(predictions: Sequence[Prediction]) -> str:
-    rows = (
-        (each.path, *(text for label, share in each.top for text in (label, f"{share:.1%}")))
+    headers = ["Path", *("Label", ">Confidence") * len(predictions[0].top)]
+    rows = [
+        [each.path, *(text for label, share in each.top for text in (label, f"{share:.1%}"))]
         for each in predictions
+    ]
+    if any(each.unfamiliar for each in predictions):
+        headers.append("Warning")
+        for row, each in zip(rows, predictions, strict=True):
+            row.append("unfamiliar" if each.unfamiliar else "")
+    return long_table(headers, rows)
+
+
+def describe_unfamiliar(count: int, total: int) -> str:
+    return (
+        f"{count:,} of the {total:,} images are unlike the training images, as they or their "
+        f"borders are much brighter or darker. Do not rely on their labels. Are they inverted, or "
+        f"in another range of values?"
     )
-    return long_table(("Path", *("Label", ">Confidence") * len(predictions[0].top)), rows)
 
 
 def as_csv(predictions: Sequence[Prediction]) -> str:
@@ -34,6 +48,7 @@ def as_csv(predictions: Sequence[Prediction]) -> str:
 def as_data(predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
     return [
         {"path": each.path, "label": each.label, "confidence": each.confidence}
+        | {"unfamiliar": each.unfamiliar}
         | ({"top": [answer._asdict() for answer in each.top]} if len(each.top) > 1 else {})
         for each in predictions
     ]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from orchestrator.runs.records.training import Scores
+
 
 class Answer(NamedTuple):
     label: str
@@ -15,6 +17,18 @@ class Prediction(NamedTuple):
     confidence: float
     top: list[Answer]
     """The likeliest classes, from `label` down."""
+    unfamiliar: bool = False
+    """Whether the image is much brighter or darker than the training images, or its border is."""
+
+
+class Evaluation(Scores):
+    """The scores on other data than the run's own, with what was left out of that."""
+
+    left_out: int
+    """The images that were not scored, because the run trained or validated on them."""
+    unfamiliar: int
+    """The scored images that are unlike the training images."""
+    notes: list[str]
 
 
 class Shown(NamedTuple):

@@ -77,11 +77,16 @@ def comes_from_a_run(model: ModelSpec, origin: Origin) -> bool:
     """
     if not model.module:
         return False
-    parent = locate(model.module_file).parent
-    if parent.name == CODE_FOLDER and _is_run(parent.parent):
+    if is_stored(model):
         return True
     is_from_file = bool(origin.lines) and origin.place("model.module") != "--set"
     return is_from_file and _is_run(locate(origin.source).parent)
+
+
+def is_stored(model: ModelSpec) -> bool:
+    """Whether the module's file is the copy that a run keeps in its `code` folder."""
+    folder = locate(model.module_file).parent
+    return folder.name == CODE_FOLDER and _is_run(folder.parent)
 
 
 def _is_run(path: Location) -> bool:

@@ -32,10 +32,13 @@ BuiltInName = Literal[
 ]
 OwnName = Literal["folder", "csv", "npz", "idx"]
 Resize = Literal["stretch", "crop", "pad"]
+PixelOrder = Literal["interleaved", "planes"]
+FourthChannel = Literal["alpha", "drop"]
 Scaling = Literal["auto", "unit", "center", "standardize"]
 
 
 DATA_PATHS = ("path", "test_path", "picture_folder")
+COLUMNS = ("label_column", "path_column", "group_column", "split_column")
 MAX_SIDE = 4096
 Side = Annotated[Count, Field(le=MAX_SIDE)]
 
@@ -128,10 +131,13 @@ WrittenView = Annotated[
 
 
 ONLY_FOR = {
-    "test_path": get_args(OwnName),
+    **dict.fromkeys(("test_path", "class_names"), get_args(OwnName)),
+    **dict.fromkeys(("layout", "exclude"), ("folder",)),
     "pixel_range": ("csv", "npz", "idx"),
-    "picture_folder": ("csv",),
-    **{f"{name}_column": ("csv",) for name in ("label", "path", "group", "split")},
+    "pixel_order": ("csv", "npz"),
+    **dict.fromkeys(("picture_folder", "column_order"), ("csv",)),
+    # A folder may have its labels in a metadata.csv.
+    **dict.fromkeys(COLUMNS, ("csv", "folder")),
 }
 
 
@@ -139,6 +145,15 @@ class DataSpec(Section):
     source: Literal[BuiltInName, OwnName]
     path: Text | None = Field(default=None, description="The source's file or folder.")
     test_path: Text | None = Field(default=None, description="More of the source, for testing.")
+    layout: Text | None = Field(
+        default=None, description="What each level of folders means, such as SPLIT/CLASS."
+    )
+    exclude: list[Text] | None = Field(
+        default=None, description="Folders or files to leave out, as patterns such as '*_gt.png'."
+    )
+    class_names: list[Text] | dict[str, Text] | None = Field(
+        default=None, description="The names of the labels 0, 1, 2, ...; or new names by label."
+    )
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = Field(
         default=None, description="A side, or [height, width]. Worked out unless given."
     )
@@ -147,14 +162,28 @@ class DataSpec(Section):
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = Field(
         default=None, description="In arrays, the values of black and white."
     )
-    bits: Annotated[Count, Field(le=31)] = Field(
-        default=16, description="Those that 16-bit pictures really use."
+    pixel_order: PixelOrder | None = Field(
+        default=None, description="How the colours lie in a flat row of RGB values."
+    )
+    column_order: Literal["name", "position"] | None = Field(
+        default=None, description="What orders a CSV's pixel columns. By default, their names."
+    )
+    bits: Annotated[Count, Field(le=31)] | None = Field(
+        default=None, description="Those that 16-bit pictures really use."
+    )
+    fourth_channel: FourthChannel | None = Field(
+        default=None, description="Whether it is transparency, or a band that is left out."
+    )
+    near_copies: bool = Field(
+        default=True, description="Whether re-encoded and resized images count as copies too."
     )
     skip_unreadable: bool = False
     label_column: Text | None = None
     path_column: Text | None = None
-    group_column: Text | None = Field(default=None, description="Its rows share a split.")
-    split_column: Text | None = None
+    group_column: Text | Literal[False] | None = Field(
+        default=None, description="Its rows share a split. With false, there is none."
+    )
+    split_column: Text | Literal[False] | None = None
     picture_folder: Text | None = Field(default=None, description="Where a CSV's paths start.")
     test_share: float = Field(
         default=0.1, gt=0, lt=1, description="Held out of data that comes without a test split."
@@ -196,6 +225,12 @@ class DataSpec(Section):
         for key, sources in ONLY_FOR.items():
             if getattr(self, key) and self.source not in sources:
                 raise problem(f"is only for the sources {', '.join(sources)}", key)
+        steps = self.layout.strip("/").split("/") if self.layout else ["CLASS"]
+        if steps.count("CLASS") != 1 or steps.count("SPLIT") > 1:
+            raise problem(
+                "expected folder levels with one CLASS, such as SPLIT/CLASS or CLASS/images",
+                "layout",
+            )
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise problem("expected [black, white], with black below white", "pixel_range")
         return self

@@ -76,7 +76,7 @@ def parse_override(text: str) -> tuple[str, Any]:
     path = path.strip()
     if path in ("name", *_PATHS) and value != "null":
         return path, value  # Text as typed: YAML would cut it at a # or read 007 as 7.
-    return path, read_yaml(os.fsencode(value), f"--set {path}")[0]
+    return path, read_yaml(os.fsencode(value), f"--set {path}", under=path)[0]
 
 
 def _read_file(path: Location) -> tuple[dict[str, Any], dict[str, int]]:

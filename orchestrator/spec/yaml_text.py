@@ -9,7 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from orchestrator.errors import InputError
 
@@ -19,11 +19,21 @@ MAX_DEPTH = 48
 # In an indent or after a key, it looks like a space but makes YAML read something else.
 _NO_BREAK_SPACE = re.compile(rb"^[ -]*(?:[\w.]+:)?\xc2\xa0", re.MULTILINE)
 _MERGE = "tag:yaml.org,2002:merge"
+_TEXT = "tag:yaml.org,2002:str"
+# These values are names, which YAML would change by reading 2024_05, 007 or 1.10 as a number.
+_NAMES = re.compile(
+    r"name|model\.module"
+    r"|data\.(\w*path|picture_folder|layout|\w+_column|(exclude|class_names)\..+)"
+)
+_KEYWORDS = re.compile(r"data\.(group|split)_column=(false|False)|.*=(null|~|)")
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
 
 
-def read_yaml(text: bytes, source: str) -> tuple[Any, dict[str, int]]:
-    """Returns the data, and the line on which each dotted path is written."""
+def read_yaml(text: bytes, source: str, under: str = "") -> tuple[Any, dict[str, int]]:
+    """Returns the data, and the line on which each dotted path is written.
+
+    `under` is the dotted path of the text, if that is only a part of a spec.
+    """
     if len(text) > MAX_BYTES:
         raise InputError(f"{source}: a spec may have at most {MAX_BYTES:,} bytes")
     if pasted := _NO_BREAK_SPACE.search(text):
@@ -35,7 +45,7 @@ def read_yaml(text: bytes, source: str) -> tuple[Any, dict[str, int]]:
         root = yaml.compose(text)
         if root is None:
             return None, {}
-        located = list(islice(_walk(root, "", 0), MAX_VALUES + 1))
+        located = list(islice(_walk(root, under and f"{under}.", 0), MAX_VALUES + 1))
         if len(located) > MAX_VALUES:
             raise InputError(f"{source}: the aliases expand to more than {MAX_VALUES:,} values")
         data = yaml.constructor.construct_document(root)
@@ -58,10 +68,18 @@ def write_yaml(data: Any) -> str:
 
 
 def _walk(node: Node, prefix: str, depth: int) -> Iterator[tuple[str, int]]:
-    """Yields each path with its line, merged keys before the keys that override them."""
+    """Yields each path with its line, merged keys before the keys that override them.
+
+    On the way, it marks keys and names as text, so that they stay as they were written.
+    """
     if depth > MAX_DEPTH:
         raise MarkedYAMLError(problem=_TOO_DEEP, problem_mark=node.start_mark)
-    if isinstance(node, SequenceNode):
+    if isinstance(node, ScalarNode):
+        if _NAMES.fullmatch(path := prefix[:-1]) and not _KEYWORDS.fullmatch(
+            f"{path}={node.value}"
+        ):
+            node.tag = _TEXT
+    elif isinstance(node, SequenceNode):
         for index, item in enumerate(node.value):
             yield f"{prefix}{index}", item.start_mark.line + 1
             yield from _walk(item, f"{prefix}{index}.", depth + 1)
@@ -76,6 +94,7 @@ def _walk(node: Node, prefix: str, depth: int) -> Iterator[tuple[str, int]]:
             lines[name] = key.start_mark.line + 1
             yield prefix + name, lines[name]
             if key.tag != _MERGE:
+                key.tag = _TEXT if isinstance(key, ScalarNode) else key.tag
                 yield from _walk(value, f"{prefix}{name}.", depth + 1)
                 continue
             for merged in reversed(value.value) if isinstance(value, SequenceNode) else [value]:

@@ -3,7 +3,7 @@
 import time
 from contextlib import closing, suppress
 
-from orchestrator.data.dataset import dataset_of
+from orchestrator.data.run_images import dataset_of
 from orchestrator.errors import CannotLearnError
 from orchestrator.runs.files import write_record
 from orchestrator.runs.folder import RunFolder

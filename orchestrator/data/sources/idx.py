@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.data.images import Contents, Labelled, Part, Pixels, SplitName, numbered
-from orchestrator.data.sources.folder import split_named
+from orchestrator.data.sources.names import split_named
 from orchestrator.data.values import as_labels
 from orchestrator.errors import InputError
 

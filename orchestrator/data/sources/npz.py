@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.images import Contents, Part, SplitName, numbered
-from orchestrator.data.sources.folder import split_named
+from orchestrator.data.images import Contents, Earlier, Part, SplitName, numbered
+from orchestrator.data.sources.names import split_named
 from orchestrator.data.values import Values, as_images, as_labels, as_text
 from orchestrator.errors import InputError, some_of
+from orchestrator.runs.records.data import Reading
 from orchestrator.spec.data import DataSpec
 
 _ROLES = {
@@ -20,7 +21,9 @@ _ROLES = {
 _CLASS_NAMES = ("classes", "class_names", "label_names")
 
 
-def read_npz(file: Path, data: DataSpec, *, labelled: bool = True) -> Contents:
+def read_npz(
+    file: Path, data: DataSpec, earlier: Earlier | None = None, *, labelled: bool = True
+) -> Contents:
     keys: dict[SplitName, dict[str, str]] = {}
     arrays = _load(file)
     for key in arrays:
@@ -38,9 +41,12 @@ def read_npz(file: Path, data: DataSpec, *, labelled: bool = True) -> Contents:
             f"y_train, or train_images and train_labels"
         )
     classes = next((as_text(arrays[key]) for key in _CLASS_NAMES if key in arrays), None)
-    parts = []
-    for split, roles in usable.items():
-        images = as_images(arrays[roles["images"]], data.sides, f"{file}: {roles['images']}")
+    parts, order = [], data.pixel_order
+    # The training images decide how flat rows unfold, so they come first.
+    for split, roles in sorted(usable.items(), key=lambda each: each[0] != "train"):
+        what, how = f"{file}: {roles['images']}", data.model_copy(update={"pixel_order": order})
+        images, found = as_images(arrays[roles["images"]], how, what, earlier)
+        order = order or found
         labels = [""] * len(images)
         if labelled:
             labels = as_labels(arrays[roles["labels"]], classes, f"{file}: {roles['labels']}")
@@ -55,7 +61,8 @@ def read_npz(file: Path, data: DataSpec, *, labelled: bool = True) -> Contents:
     unused = [key for key in arrays if key not in (*used, *_CLASS_NAMES)]
     why = "they are not named as a split's images and labels, like x_test and y_test"
     notes = [f"Left out, as {why}: {some_of(unused)}."] if unused else []
-    return Contents(parts, classes, notes)
+    parts.sort(key=lambda part: list(usable).index(part.split))
+    return Contents(parts, classes, notes, Reading(pixel_order=order))
 
 
 def _load(file: Path) -> dict[str, Values]:

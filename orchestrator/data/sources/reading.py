@@ -1,50 +1,94 @@
 """Any source, by the spec: the files that it rests on, and what they hold."""
 
+import hashlib
+import zlib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.data.images import Contents, Part
+import numpy as np
+
+from orchestrator.data.images import SPLITS, Contents, Earlier, Part
+from orchestrator.data.labels import find_classes, with_class_names
+from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.fetching import built_in_files, read_built_in
 from orchestrator.data.sources.folder import read_folder, walk
 from orchestrator.data.sources.idx import find_pairs, read_pairs
-from orchestrator.data.sources.listing import listed_pictures, read_csv
+from orchestrator.data.sources.listing import names_pictures, read_csv
 from orchestrator.data.sources.npz import read_npz
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.data import DataSpec, OwnName
+from orchestrator.runs.records.data import Reading
+from orchestrator.spec.data import COLUMNS, DataSpec, OwnName
+
+# These describe `data.path` alone. Its `test_path` follows them only where they fit.
+_OF_THE_MAIN_PATH = dict.fromkeys(("layout", "picture_folder", *COLUMNS))
 
 
 def source_files(data: DataSpec) -> list[str]:
     """If none of these has changed, neither has the data."""
     if data.is_built_in:
         return list(map(str, built_in_files(data)))
-    files: list[str] = []
-    for path in _paths(data):
-        if data.source == "folder":
-            files += walk(str(path))
-        elif data.source == "idx":
-            files += [str(file) for pair in find_pairs(path) for file in pair]
-        else:
-            files += [str(path), *(listed_pictures(path, data) if data.source == "csv" else ())]
-    return files
+    paths = _paths(data)
+    if data.source == "idx":
+        return [str(file) for path in paths for pair in find_pairs(path) for file in pair]
+    if data.source == "npz" or (data.source == "csv" and not names_pictures(paths[0], data)):
+        return list(map(str, paths))
+    contents = read_own(data)
+    return [*contents.files, *_files(contents.parts)]
 
 
 def read_source(data: DataSpec, scratch: Path) -> Contents:
-    if data.is_built_in:
-        return read_built_in(data, built_in_files(data), scratch)
-    return read_own(data)
+    if not data.is_built_in:
+        return read_own(data)
+    contents = read_built_in(data, built_in_files(data), scratch)
+    return replace(contents, reading=Reading(class_names=contents.classes))
 
 
-def read_own(data: DataSpec) -> Contents:
-    main, *others = (_read(path, data) for path in _paths(data))
+def read_own(data: DataSpec, earlier: Earlier | None = None) -> Contents:
+    """Reads the user's own data. With `earlier`, it is new data for a model that is trained."""
+    path, *others = _paths(data)
+    main = with_class_names(_read(path, data, earlier), data, earlier)
     for other in others:
         if any(part.split == "test" for part in main.parts):
             raise SpecError("data.test_path", f"{data.path} has a test split already")
-        tests = [part for part in other.parts if part.split == "test"] or other.parts
-        if (files := _files(tests)) and files <= _files(main.parts):
+        folder = data.picture_folder or main.reading.picture_folder
+        reading = main.reading.updated(picture_folder=folder)
+        trained = Earlier(reading, find_classes(main, str(path)))
+        unset = {key: None for key in _OF_THE_MAIN_PATH if getattr(data, key)}
+        settings = data.model_copy(update=unset)
+        test = with_class_names(_read(other, settings, trained), settings, trained)
+        tests = [part for part in test.parts if part.split == "test"] or test.parts
+        files = set(_files(tests))
+        if 2 * len(files.intersection(_files(main.parts))) > len(files):
             raise SpecError("data.test_path", "its pictures are the very files that are trained on")
-        parts = main.parts + [replace(part, split="test") for part in tests]
-        main = Contents(parts, main.classes, list(dict.fromkeys(main.notes + other.notes)))
+        main = replace(
+            main,
+            parts=main.parts + [replace(part, split="test") for part in tests],
+            notes=list(dict.fromkeys(main.notes + test.notes)),
+            files=main.files + test.files,
+        )
     return main
+
+
+def all_images(data: DataSpec, earlier: Earlier) -> list[Part]:
+    """Every image that the source has now. A folder's layout does not matter here."""
+    if data.source != "folder":
+        return read_own(data, earlier).parts
+    files = [file for path in _paths(data) for file in walk(str(path)) if is_picture(file)]
+    return [Part("train", files, [], [file.removeprefix(f"{data.path}/") for file in files])]
+
+
+def source_digest(contents: Contents) -> str:
+    """Identifies the images as they are stored, with their labels and splits."""
+    digest = hashlib.sha256()
+    for part in sorted(contents.parts, key=lambda part: SPLITS.index(part.split)):
+        digest.update(ascii((part.split, part.labels, part.groups)).encode())
+        if isinstance(part.images, list):
+            digest.update(np.array(list(map(_file_checksum, part.images)), "<i8").data)
+        else:
+            for image in np.array_split(part.images, len(part.images) // 1024 + 1):
+                digest.update(np.ascontiguousarray(image).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def guess_data(path: Path) -> dict[str, str]:
@@ -63,8 +107,14 @@ def kind_of_file(path: Path) -> OwnName | None:
     return "idx" if "idx3-ubyte" in path.name else by_suffix.get(path.suffix.lower())
 
 
-def _files(parts: list[Part]) -> set[str]:
-    return {path for part in parts if isinstance(part.images, list) for path in part.images}
+def _files(parts: list[Part]) -> list[str]:
+    return [path for part in parts if isinstance(part.images, list) for path in part.images]
+
+
+def _file_checksum(path: str) -> int:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return zlib.crc32(file.readall())
+    return -1  # Decoding names it.
 
 
 def _paths(data: DataSpec) -> list[Path]:
@@ -79,9 +129,9 @@ def _paths(data: DataSpec) -> list[Path]:
     return list(paths.values())
 
 
-def _read(path: Path, data: DataSpec) -> Contents:
-    if data.source == "folder":
-        return read_folder(path)
+def _read(path: Path, data: DataSpec, earlier: Earlier | None) -> Contents:
     if data.source == "idx":
         return read_pairs(path)
-    return (read_csv if data.source == "csv" else read_npz)(path, data)
+    if data.source == "folder":
+        return read_folder(path, data, earlier)
+    return (read_csv if data.source == "csv" else read_npz)(path, data, earlier)

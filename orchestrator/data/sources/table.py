@@ -2,13 +2,13 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from orchestrator.errors import InputError, some_of
+from orchestrator.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 50
@@ -37,19 +37,6 @@ class Table:
                     (cls(path, separator, r, n) for n, r in first if is_header(r)), 1
                 )
         return min(candidates, key=lambda each: (each.header_line, -len(each.header)), default=None)
-
-    def column(self, names: Sequence[str], stated: str | None, key: str) -> int | None:
-        """The column that the spec states, or else the only one with a usual name."""
-        wanted = [plain(stated)] if stated else names
-        found = [index for index, name in enumerate(self.header) if plain(name) in wanted]
-        if stated and not found:
-            raise InputError(
-                f"{self.path} has no column '{stated}' (data.{key}), only {some_of(self.header)}"
-            )
-        if len(found) > 1:
-            rivals = " or ".join(f"'{self.header[index]}'" for index in found)
-            raise InputError(f"{self.path}: is it {rivals}? Name the column in data.{key}")
-        return found[0] if found else None
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         width = len(self.header)

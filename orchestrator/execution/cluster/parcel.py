@@ -5,6 +5,7 @@ import zipfile
 from dataclasses import asdict
 from pathlib import Path, PurePath
 
+from orchestrator.data.dataset import split_up
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.entry import FILES
 from orchestrator.data.sources.reading import source_files
@@ -38,7 +39,8 @@ def pack_submission(
         )
         if _source_bytes(spec) <= _MOST_DECODED_HERE_BYTES:
             decoded = decode_data(spec, on_progress)
-            outline(spec, decoded)  # A mistake is better found before anything is sent.
+            # A mistake is better found before anything is sent.
+            outline(spec, split_up(decoded, spec.data))
             if archive := _compressed(decoded.folder):
                 files[DATA_ARCHIVE], key, why_not = archive, decoded.folder.name, None
     places = {"out": out, "storage": storage, "carried_data": key, "why_not_carried": why_not}

@@ -39,17 +39,11 @@ class ClusterSite(Site):
     def __init__(self, submission: Submission | None, announce: Callable[[str], None]) -> None:
         self.submission, self.announce = submission, announce
 
-    def decode(
-        self, spec: Spec, on_progress: OnProgress, earlier: RunFolder | None = None
-    ) -> Decoded:
-        key, source = None, None
-        if earlier and (manifest := earlier.manifest()).published_data:
-            key, source = manifest.outline.data.cache_key, locate(manifest.published_data)
-        elif self.submission and self.submission.carried_data:
-            key, source = self.submission.carried_data, scratch_folder()
-            shutil.unpack_archive(DATA_ARCHIVE, source)
-        if key and (decoded := load_entry(key, source)):
-            return decoded
+    def decode(self, spec: Spec, on_progress: OnProgress) -> Decoded:
+        if self.submission and (key := self.submission.carried_data):
+            shutil.unpack_archive(DATA_ARCHIVE, source := scratch_folder())
+            if decoded := load_entry(key, source):
+                return decoded
         path = spec.data.path and locate(spec.data.path)
         if isinstance(path, Path) and not path.exists():
             why = self.submission and self.submission.why_not_carried

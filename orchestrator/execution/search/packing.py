@@ -37,7 +37,7 @@ def measure_card(folder: RunFolder) -> tuple[float, int]:
     import torch
     from torch.profiler import ProfilerActivity, profile
 
-    from orchestrator.data.dataset import dataset_of
+    from orchestrator.data.run_images import dataset_of
     from orchestrator.training.engine import Engine
     from orchestrator.training.team import Team
 

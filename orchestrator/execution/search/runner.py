@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from orchestrator.data.dataset import dataset_of
+from orchestrator.data.run_images import dataset_of
 from orchestrator.errors import CannotLearnError
 from orchestrator.execution.search.messages import Order, Report
 from orchestrator.runs.folder import RunFolder

@@ -1,6 +1,9 @@
 """What a run records about its data."""
 
+from typing import Any, Literal
+
 from orchestrator.runs.records.base import Record, Shape
+from orchestrator.spec.data import FourthChannel, PixelOrder
 
 
 class Listed(Record):
@@ -16,6 +19,8 @@ class Audit(Record):
     smallest: tuple[int, int]
     largest: tuple[int, int]
     copies: int
+    copied: Listed = Listed()
+    """Pictures that one split and class have more than once, with up to three names each."""
     leaks: Listed
     """Pictures that are in several of the source's splits, with a name from each."""
     conflicts: Listed
@@ -25,6 +30,34 @@ class Audit(Record):
     skipped: Listed
     """Unreadable pictures, each with the reason."""
     notes: list[str]
+
+
+class Reading(Record):
+    """What was decided about how to read the data, so that later data is read in the same way.
+
+    A field means what the spec's key of the same name does. It is None where it did not apply.
+    """
+
+    layout: str | None = None
+    label_file: str | None = None
+    """The file inside a folder that the labels were taken from."""
+    label_column: str | None = None
+    path_column: str | None = None
+    group_column: str | None = None
+    split_column: str | None = None
+    picture_folder: str | None = None
+    """As seen from the CSV."""
+    column_order: Literal["name", "position", "unknown"] | None = None
+    class_names: list[str] | dict[str, str] | None = None
+    pixel_range: tuple[float, float] | None = None
+    dtype: str | None = None
+    """That of the arrays which have this `pixel_range`."""
+    pixel_order: PixelOrder | None = None
+    bits: int | None = None
+    fourth_channel: FourthChannel | None = None
+
+    def updated(self, **decisions: Any) -> "Reading":
+        return self.model_copy(update=decisions)
 
 
 class DataSummary(Record):
@@ -46,6 +79,10 @@ class DataSummary(Record):
     """Of the files and their labels before decoding, so it is the same at every `data.size`."""
     split_digest: str | None = None
     """Of which images are in which split. Runs from before this field have an earlier split."""
+
+    reading: Reading | None = None
+    usual_brightness: list[tuple[float, float]] | None = None
+    """The limits, from 0 to 255, of the mean of a familiar image and of the mean of its border."""
 
     def count(self, split: str) -> int:
         return sum(self.class_counts[split])

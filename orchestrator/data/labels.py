@@ -1,0 +1,159 @@
+"""From the labels as a source spells them to classes and their numbers."""
+
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from orchestrator.data.images import SPLITS, Contents, Earlier, Indices
+from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
+from orchestrator.spec.data import DataSpec
+
+MAX_CLASSES = 5_000
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+_BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=\w)")
+
+ClassNames = list[str] | dict[str, str] | None
+
+
+def class_name(label: str) -> str:
+    """macOS spells an accent as two characters, and a file's name need not be text at all."""
+    return unicodedata.normalize("NFC", label.encode(errors="replace").decode())
+
+
+def with_class_names(
+    contents: Contents, data: DataSpec, earlier: Earlier | None = None
+) -> Contents:
+    """Replaces each label by the name of its class, so that one class has one spelling."""
+    spelt = {label: class_name(label) for label in {*contents.labels(), *(contents.classes or ())}}
+    labels, naming = set(spelt.values()), data.class_names
+    if naming is None and earlier and not contents.classes:
+        naming = _inherited_naming(labels, earlier)
+    names = _named(labels, naming)
+    others = labels - names.keys()
+    if isinstance(stated := data.class_names, list) and (unnamed := others.difference(stated)):
+        raise SpecError(
+            "data.class_names",
+            f"names the labels 0 to {len(stated) - 1}, but not {_quoted(unnamed)}",
+        )
+    # A spreadsheet or pandas writes 1 as 1.0 as soon as its column has a gap.
+    for number, spellings in _alike({*others, *(earlier.classes if earlier else ())}, _number):
+        known = [name for name in spellings if earlier and name in earlier.classes]
+        names |= {name: (*known, number)[0] for name in spellings if name not in known}
+    if not earlier:
+        _refuse_lookalikes({names.get(label, label) for label in others}, naming)
+
+    final = {label: names.get(name, name) for label, name in spelt.items()}
+    in_order = contents.classes and [final[label] for label in contents.classes]
+    return replace(
+        contents,
+        parts=[replace(p, labels=[final[label] for label in p.labels]) for p in contents.parts],
+        classes=list(map(class_name, stated)) if isinstance(stated, list) else in_order,
+        reading=contents.reading.updated(class_names=in_order or naming),
+    )
+
+
+def find_classes(contents: Contents, what: str) -> list[str]:
+    """Those of the training split, which all other splits must keep to."""
+    found = {split: set(contents.labels(split)) for split in SPLITS}
+    if not found["train"]:
+        raise InputError(f"{what} has no training images")
+    classes = list(dict.fromkeys(contents.classes or sorted(found["train"], key=naturally)))
+    for split, names in found.items():
+        if unknown := names.difference(classes):
+            raise InputError(
+                f"{what}: the {split} split has classes that training lacks: {_quoted(unknown)}"
+            )
+    if len(classes) < 2:
+        raise InputError(
+            f"{what} has only the class '{classes[0]}'; a classifier needs two or more"
+        )
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"{what} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}")
+    return classes
+
+
+def label_numbers(labels: Sequence[str], classes: Sequence[str]) -> Indices:
+    """Gives each label the position of its class, and refuses a label that is no class."""
+    numbers = {name: index for index, name in enumerate(classes)}
+    if not (unknown := set(labels) - numbers.keys()):
+        return np.array([numbers[label] for label in labels], np.int64)
+    message = f"the model does not know the classes {_quoted(unknown)}; it has {some_of(classes)}"
+    if all(_number(label).isdecimal() for label in unknown):
+        example = json.dumps(sorted(classes)[:5], ensure_ascii=False)
+        message += (
+            f". Name the numbers from 0 upwards, in the order in which they were given out, as in "
+            f"--set 'data.class_names={example[:-1]}{', ...' * (len(classes) > 5)}]'"
+        )
+    raise InputError(message)
+
+
+def naturally(name: str) -> tuple[list[str | int], str]:
+    """A key that sorts 2 before 10."""
+    pieces = re.split(r"([0-9]{1,18})", name.casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+
+def _named(labels: Iterable[str], naming: ClassNames) -> dict[str, str]:
+    """The new name of each label that `naming` covers."""
+    pairs = naming.items() if isinstance(naming, dict) else enumerate(naming or ())
+    names = {class_name(str(label)): class_name(name) for label, name in pairs}
+    found = {label: names.get(label) or names.get(_number(label)) for label in labels}
+    return {label: name for label, name in found.items() if name}
+
+
+def _inherited_naming(labels: set[str], earlier: Earlier) -> ClassNames:
+    """Numbers stand for classes only where the training data said which is which."""
+    naming = earlier.reading.class_names
+    if not labels.issubset(earlier.classes):
+        return naming
+    names = _named(labels, naming)
+    if names.keys() == labels and any(label != name for label, name in names.items()):
+        raise AmbiguousError.between(
+            f"the labels {_quoted(labels)} are names of classes, and also labels that were "
+            f"renamed for training.",
+            {
+                "takes them as they are": ["data.class_names={}"],
+                "renames them": [f"data.class_names={json.dumps(names, ensure_ascii=False)}"],
+            },
+        )
+    return None
+
+
+def _refuse_lookalikes(names: set[str], naming: ClassNames) -> None:
+    # Single letters may well differ by case alone, as in a set of handwritten characters.
+    words = [name for name in names if len(name) > 1]
+    alike = [each for _, each in _alike(words, lambda x: _BETWEEN_WORDS.sub(" ", x.casefold()))]
+    if not alike:
+        return
+    stated = naming if isinstance(naming, dict) else {}
+    merged = stated | {name: each[-1] for each in alike for name in each[:-1]}
+    kept = stated | {name: name for each in alike for name in each[:-1]}
+    pairs = [" and ".join(f"'{name}'" for name in each) for each in alike]
+    raise AmbiguousError.between(
+        f"the labels {some_of(pairs)} may be one class that is spelt in two ways.",
+        {
+            "merges them": [f"data.class_names={json.dumps(merged, ensure_ascii=False)}"],
+            "keeps them apart": [f"data.class_names={json.dumps(kept, ensure_ascii=False)}"],
+        },
+    )
+
+
+def _alike(names: Iterable[str], key: Callable[[str], str]) -> list[tuple[str, list[str]]]:
+    """Each key that several names share, with those names."""
+    found = defaultdict(list)
+    for name in sorted(names):
+        found[key(name)].append(name)
+    return [(shared, each) for shared, each in found.items() if len(each) > 1]
+
+
+def _number(label: str) -> str:
+    return match[1] if (match := _WHOLE_NUMBER.fullmatch(label)) else label
+
+
+def _quoted(names: Collection[str]) -> str:
+    return some_of([f"'{name}'" for name in sorted(names, key=naturally)])

@@ -1,0 +1,233 @@
+"""The images that a run was given, wherever they lie now.
+
+A run on the user's own data records each image's identity, label and split. So it keeps its splits
+when the source changes, and can tell later which images it has seen.
+"""
+
+import hashlib
+import io
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orchestrator.data.cache import cached, load_decoded, load_entry, local_copy
+from orchestrator.data.dataset import Dataset, split_digest, split_up
+from orchestrator.data.decoding import OnProgress, decode, quietly
+from orchestrator.data.duplicates import Identities, fingerprints
+from orchestrator.data.entry import (
+    PIXELS_FILE,
+    Index,
+    finish_entry,
+    read_identities,
+    require_room,
+)
+from orchestrator.data.images import LEFT_OUT, Decoded, Earlier, Indices
+from orchestrator.data.labels import class_name
+from orchestrator.data.pictures import Unreadable
+from orchestrator.data.sampling import random_bits, stratified_order
+from orchestrator.data.sources.reading import all_images
+from orchestrator.errors import InputError
+from orchestrator.locations import locate
+from orchestrator.runs.files import replacing
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.data import Reading
+from orchestrator.spec.data import COLUMNS, DATA_PATHS, DataSpec
+
+_IMAGES_FILE = "images.npz"
+
+
+class RunImages(NamedTuple):
+    """A row for each image of the source, as it was when the run began."""
+
+    identities: Identities
+    labels: Indices
+    splits: Indices
+
+
+def record_images(folder: RunFolder, dataset: Dataset) -> None:
+    """Built-in data needs no record, as it never changes and can always be had again."""
+    if dataset.decoded.audit:
+        with replacing(folder.path / _IMAGES_FILE) as draft, draft.open("wb") as file:
+            np.savez(file, **_images_in(dataset)._asdict())
+
+
+def images_of(folder: RunFolder, elsewhere: DataSpec) -> RunImages:
+    """A run that has no record needs its data, which is also looked for `elsewhere`."""
+    if recorded := _recorded(folder):
+        return recorded
+    try:
+        return _images_in(dataset_of(folder))
+    except InputError:
+        with suppress(InputError):
+            return _images_in(dataset_of(folder, elsewhere))
+        raise
+
+
+def dataset_of(
+    folder: RunFolder, data: DataSpec | None = None, on_progress: OnProgress = quietly
+) -> Dataset:
+    """The data that a run began with, even if its source has changed or gone since.
+
+    `data` says where the source is now, if it has moved.
+    """
+    manifest, data = folder.manifest(), data or folder.spec.data
+    summary, published = manifest.outline.data, manifest.published_data
+    recorded, decoded = _recorded(folder), None
+    # A new place is looked at, so that a wrong one is refused while the cache still helps.
+    if summary.cache_key and _places(data) == _places(folder.spec.data):
+        decoded = load_entry(summary.cache_key, locate(published) if published else None)
+    if decoded and decoded.digest != summary.digest:
+        decoded = None
+    if recorded:
+        decoded = decoded or _found_again(folder, data, recorded, on_progress)
+        return Dataset.of(data.source, decoded, recorded.splits)
+    decoded = decoded or _decoded_again(folder, data, on_progress)
+    if summary.split_digest is None:
+        return split_up(decoded, data, _first_stratified_split)
+    dataset = split_up(decoded, data)
+    if split_digest(dataset) != summary.split_digest:
+        raise InputError(f"{folder.spec_file} no longer gives the splits that were trained on")
+    return dataset
+
+
+def earlier_of(folder: RunFolder) -> Earlier:
+    """How a run read its data. For a run that did not record that, its spec tells most of it."""
+    summary, data = folder.manifest().outline.data, folder.spec.data
+    if summary.reading:
+        return Earlier(summary.reading, summary.classes)
+    # The spec of such a run says 16 bits also where all its pictures had 8.
+    is_dark = max(summary.mean) + 3 * max(summary.std) < 0.25
+    known: dict[str, Any] = {
+        **{key: getattr(data, key) for key in COLUMNS},
+        "layout": "CLASS",
+        "bits": data.bits if data.bits != 16 or is_dark else None,
+        "pixel_range": data.pixel_range,
+        "class_names": summary.classes if data.is_built_in else None,
+        "column_order": "unknown" if data.source == "csv" else None,
+    }
+    return Earlier(Reading.model_validate(known), summary.classes)
+
+
+def _images_in(dataset: Dataset) -> RunImages:
+    labels, splits = dataset.decoded.pool.labels, dataset.splits()
+    return RunImages(read_identities(dataset.decoded), labels.astype("<i4"), splits.astype("i1"))
+
+
+def _recorded(folder: RunFolder) -> RunImages | None:
+    if folder.spec.data.is_built_in or not folder.manifest().outline.data.split_digest:
+        return None
+    file = folder.path / _IMAGES_FILE
+    try:
+        with np.lib.npyio.NpzFile(io.BytesIO(file.read_bytes())) as arrays:
+            return RunImages(*(arrays[name] for name in RunImages._fields))
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile):
+        raise InputError(f"{file} is damaged or missing") from None
+
+
+def _places(data: DataSpec) -> list[str | None]:
+    return [getattr(data, key) for key in DATA_PATHS]
+
+
+def _found_again(
+    folder: RunFolder, data: DataSpec, recorded: RunImages, on_progress: OnProgress
+) -> Decoded:
+    """Makes a cache entry of the run's images, picked out of the source by their content."""
+    summary = folder.manifest().outline.data
+    identity = summary.digest, summary.split_digest, _places(data)
+    key = f"{data.source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
+    return cached(key, partial(_collect, folder, data, recorded, on_progress))
+
+
+def _collect(
+    folder: RunFolder, data: DataSpec, recorded: RunImages, on_progress: OnProgress, entry: Path
+) -> None:
+    summary, earlier = folder.manifest().outline.data, earlier_of(folder)
+    count, shape, wanted = len(recorded.labels), summary.shape, defaultdict(list)
+    for row, fingerprint in enumerate(recorded.identities["fingerprint"].tolist()):
+        wanted[fingerprint].append(row)
+    require_room(entry, count, shape)
+    pixels = np.memmap(entry / PIXELS_FILE, np.uint8, "w+", shape=(count, *shape[1:], shape[0]))
+    names, done = [""] * count, 0
+    with local_copy(data, entry) as local:
+        parts = all_images(local, earlier)
+        sources = [name for part in parts for name in part.names]
+        settings = data.model_copy(update={"pixel_range": None})
+        for block in decode(parts, shape, settings, earlier.reading):
+            if isinstance(block, Unreadable):
+                done += 1
+                continue
+            for image, fingerprint in zip(block, fingerprints(block).tolist(), strict=True):
+                for row in wanted.pop(fingerprint, ()):
+                    pixels[row], names[row] = image, class_name(sources[done])
+                on_progress("Decoding", done := done + 1, len(sources))
+    pixels.flush()
+    used = recorded.splits != LEFT_OUT
+    if missing := sum(used[rows].sum() for rows in wanted.values()):
+        raise InputError(
+            f"{data.path} is not what {folder.path} was trained on: it lacks {missing:,} of the "
+            f"run's {used.sum():,} images, and the cache does not have them"
+        )
+    facts = summary.model_dump(include=set(Index.model_fields))
+    index = Index.model_validate(facts | {"source": data.path, "count": count})
+    finish_entry(
+        entry, index, np.stack([recorded.labels, recorded.splits, np.arange(count)]), names
+    )
+
+
+def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -> Decoded:
+    """For a run without a record of its images, the source must still decode to the same digest."""
+    summary, refusal = folder.manifest().outline.data, None
+    for settings in [{}] if data.is_built_in else _first_settings(data, summary.classes):
+        try:
+            decoded = load_decoded(
+                data.model_copy(update=settings), summary.largest_side, on_progress
+            )
+        except InputError as error:
+            refusal = refusal or error
+            continue
+        if decoded.digest == summary.digest:
+            return decoded
+    raise refusal or InputError(f"the {data.source} data is not what {folder.path} was trained on")
+
+
+def _first_settings(data: DataSpec, classes: list[str]) -> Iterator[dict[str, Any]]:
+    """The settings that may read a source as it was read for runs that have no `split_digest`."""
+    common = {
+        "near_copies": False,
+        "fourth_channel": "alpha",
+        "column_order": "position",
+        "class_names": {name: name for name in classes},
+    }
+    if data.source == "folder":
+        yield from (common | {"layout": each, "exclude": []} for each in ("CLASS", "SPLIT/CLASS"))
+        return
+    yield common
+    yield from (common | {"pixel_order": each} for each in ("interleaved", "planes"))
+    if data.source == "csv":
+        yield common | {"split_column": data.split_column or False}
+        yield common | {"label_column": data.label_column or "y"}
+
+
+def _first_stratified_split(
+    labels: Indices, count: int, seed: int, groups: Indices | None = None
+) -> tuple[Indices, Indices]:
+    """How runs that have no `split_digest` were split. They must keep those splits."""
+    groups = np.arange(len(labels)) if groups is None else groups
+    _, firsts, members, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    offsets = np.full(labels.max() + 1, 0.5)
+    order = stratified_order(labels[firsts], random_bits(len(firsts), seed), offsets)
+    ends = np.cumsum(sizes[order])
+    taken = order[: max(min(count, 1), np.count_nonzero(ends - sizes[order] / 2 < count))]
+    if sizes.max() > 1:
+        _, leading, spare = np.unique(labels[firsts][order], return_index=True, return_counts=True)
+        taken = np.union1d(taken, order[leading[spare > 1]])
+    is_taken = np.isin(members, taken)
+    return np.flatnonzero(~is_taken), np.flatnonzero(is_taken)

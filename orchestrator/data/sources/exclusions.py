@@ -1,0 +1,97 @@
+"""The pictures in a folder that are no images of the dataset: masks, and a second unpacked copy."""
+
+import filecmp
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import translate
+from itertools import permutations
+from pathlib import Path
+
+from orchestrator.data.labels import class_name
+from orchestrator.data.pictures import is_picture
+from orchestrator.data.sources.layout import Folder
+from orchestrator.data.sources.names import is_masks_of
+from orchestrator.errors import SpecError, some_of
+
+_MASK_ENDING = re.compile(r"[ _.-](mask|gt|seg|segmentation|label)([ _-]?\d+)?$", re.IGNORECASE)
+_LONGEST_ENDING = 18
+_COMPARED_FILES = 20
+_MOST_SIBLINGS = 8
+
+
+def without_excluded(
+    root: Path, files: list[str], patterns: Sequence[str] | None, *, must_match: bool
+) -> tuple[list[str], list[str]]:
+    """Returns the files that stay, and a note on each kind that is left out.
+
+    The files are paths from `root`. With an empty list of patterns, all of them stay.
+    """
+    if patterns is not None and not patterns:
+        return files, []
+    notes = []
+
+    def leave_out(why: str, paths: set[str], shown: list[str]) -> None:
+        nonlocal files
+        files = [each for each in files if each not in paths]
+        notes.append(f"Left out, as {why}: {some_of(shown)} ({len(paths):,} in all).")
+
+    for pattern in patterns or ():
+        name = class_name(pattern).strip("/")
+        # A folder's own name may have brackets, which would be a set of letters in a pattern.
+        rule = re.compile(
+            "|".join([translate(name), translate(f"{name}/*"), re.escape(f"{name}/")])
+        )
+        if named := {path for path in files if rule.match(class_name(path))}:
+            leave_out("data.exclude says", named, [pattern])
+        elif must_match:
+            raise SpecError("data.exclude", f"'{pattern}' matches no file under {root}")
+    pictures = list(filter(is_picture, files))
+    tree = Folder.tree(pictures)
+    found = {"a second copy": _nested_copies(root, tree, pictures), "masks": _mask_folders(tree)}
+    for why, folders in found.items():
+        starts = tuple(f"{folder.path}/" for folder in folders)
+        if starts and (inside := {path for path in files if path.startswith(starts)}):
+            leave_out(why, inside, list(starts))
+    if masks := _mask_files(pictures).intersection(files):
+        leave_out("masks", masks, sorted(masks))
+    return files, notes
+
+
+def _mask_folders(tree: Folder) -> Iterator[Folder]:
+    """A folder named for masks beside one named for images. A class `mask` has no such sibling."""
+    for folder in tree.walk():
+        if len(folder.children) <= _MOST_SIBLINGS:
+            pairs = permutations(folder.children, 2)
+            names = {masks for masks, images in pairs if is_masks_of(masks, images)}
+            yield from (folder.children[name] for name in sorted(names))
+
+
+def _mask_files(pictures: list[str]) -> set[str]:
+    """Such as scan_mask.png beside scan.png."""
+    stems = [path.rpartition(".")[0] for path in pictures]
+    named = {
+        path: stem[: ending.start()]
+        for path, stem in zip(pictures, stems, strict=True)
+        if (ending := _MASK_ENDING.search(stem, len(stem) - _LONGEST_ENDING))
+    }
+    known = set(stems) if named else set()
+    return {path for path, original in named.items() if original in known}
+
+
+def _nested_copies(root: Path, tree: Folder, pictures: list[str]) -> Iterator[Folder]:
+    """A folder that repeats the files of the folder it lies in, as unpacking twice leaves it."""
+    top = tree.unwrapped()
+    for name, child in top.children.items():
+        inner = child.unwrapped(top.children)
+        if not inner.children or not inner.children.keys() <= top.children.keys() - {name}:
+            continue
+        outer = {
+            path: f"{top.path}{path.removeprefix(inner.path)}".lstrip("/")
+            for path in pictures
+            if path.startswith(f"{inner.path}/")
+        }
+        sample = list(outer)[:: max(1, len(outer) // _COMPARED_FILES)]
+        if set(pictures).issuperset(outer.values()) and all(
+            filecmp.cmp(root / path, root / outer[path], shallow=False) for path in sample
+        ):
+            yield child

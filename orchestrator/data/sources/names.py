@@ -1,0 +1,108 @@
+"""What the name of a folder, file or column says about the images in it."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from orchestrator.data.images import SplitName
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
+_SPLIT_WORDS: dict[str, SplitName] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout"), "test"),
+}
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
+_MASK_WORDS = {"mask", "masks", "segmentation", "segmentations", "gt", "groundtruth"}
+_ANNOTATION_WORDS = {*_MASK_WORDS, "label", "labels", "annotation", "annotations", "ground"}
+# These add nothing to a split's name, as in training_set, test_v2 or TrainData.
+_FILLERS = {*_IMAGE_WORDS, "set", "data", "dataset", "split", "folder", "dir", "v"}
+_JOINED = re.compile(rf"({'|'.join(_SPLIT_WORDS)})({'|'.join(_FILLERS)})")
+# People give these names to folders that hold pictures of several classes, or of none.
+_GENERIC_WORDS = {
+    *_IMAGE_WORDS,
+    *("data", "dataset", "datasets", "archive", "extra"),
+    *("unlabeled", "unlabelled", "unsorted", "pred", "predict", "prediction", "predictions"),
+    *("sample", "samples", "example", "examples", "preview", "previews", "thumbnails", "thumbs"),
+    *("docs", "figures", "assets", "results", "outputs", "backup", "tmp", "temp", "augmented"),
+    *("annotations", "labels", "masks"),
+}
+_NUMBERED_WORDS = {"batch", "part", "fold", "shard", "chunk", "set", "split"}
+
+
+class SplitMention(NamedTuple):
+    """A split's word in a name, such as `seg_test`."""
+
+    split: SplitName
+    rest: tuple[str, ...]
+    """The other words that mean something. If there are any, the name may be that of a class."""
+
+
+def words(name: str) -> list[str]:
+    """Splits `TrainSet_v2` into train, set, v and 2."""
+    found = [word.lower() for word in _WORD.findall(name)]
+    return [each for word in found for each in _apart(word)]
+
+
+@lru_cache(maxsize=1024)
+def split_mention(name: str) -> SplitMention | None:
+    """Returns None if the name mentions no split, or several."""
+    found = words(name)
+    splits = {_SPLIT_WORDS[word] for word in found if word in _SPLIT_WORDS}
+    rest = (w for w in found if w not in _SPLIT_WORDS and w not in _FILLERS and not w.isdecimal())
+    return SplitMention(splits.pop(), tuple(rest)) if len(splits) == 1 else None
+
+
+def split_named(name: str) -> SplitName | None:
+    """Knows such spellings as Train, valid, seg_test and training_set."""
+    return mention.split if (mention := split_mention(name)) else None
+
+
+def is_only_a_split(name: str) -> bool:
+    """Is true of `test` and `test_set`, and not of `test_tube`."""
+    return (mention := split_mention(name)) is not None and not mention.rest
+
+
+def splits_among(names: Iterable[str]) -> dict[str, SplitName]:
+    """Gives the split of each name that mentions one."""
+    found = {name: split for name in names if (split := split_named(name))}
+    evaluation = [name for name in found if {"eval", "evaluation"} & set(words(name))]
+    others = {split for name, split in found.items() if name not in evaluation}
+    if "test" in others and "validation" not in others:
+        found |= dict.fromkeys(evaluation, "validation")
+    return found
+
+
+def are_splits(names: Iterable[str]) -> bool:
+    """Whether several splits are among the names, spelt alike as seg_train and seg_test are."""
+    splits = splits_among(names)
+    rests = {mention.rest for name in splits if (mention := split_mention(name))} - {()}
+    return len(set(splits.values())) > 1 and len(rests) <= 1
+
+
+def is_generic(name: str) -> bool:
+    """Whether a folder's name, such as `images` or `batch2`, is unlikely to be that of a class."""
+    found = words(name)
+    letters = [word for word in found if not word.isdecimal()]
+    if len(letters) == 1 < len(found) and letters[0] in _NUMBERED_WORDS:
+        return True
+    # ALL in capitals is a kind of leukaemia, and a class in several medical sets.
+    meaning = set(letters) - {"v", "to", "seg", "all"}
+    return meaning <= _GENERIC_WORDS and (bool(meaning) or name in ("all", "All"))
+
+
+def is_masks_of(name: str, images: str) -> bool:
+    """Whether one folder holds the masks of another, as train_masks does of train_images."""
+    masks, others = set(words(name)), set(words(images))
+    return bool(masks & _ANNOTATION_WORDS and others & _IMAGE_WORDS and not others & _MASK_WORDS)
+
+
+def is_mask(name: str) -> bool:
+    """Is true of `masks` and `train_masks`, and not of `face_mask_photos`."""
+    found = [word for word in words(name) if word not in _SPLIT_WORDS]
+    return bool(found) and _MASK_WORDS.issuperset(found)
+
+
+def _apart(word: str) -> tuple[str, ...]:
+    return joined.groups() if (joined := _JOINED.fullmatch(word)) else (word,)

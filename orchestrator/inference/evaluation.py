@@ -1,0 +1,123 @@
+"""Scores a stored model on labelled images, but never on one that it has seen."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.data.cache import cache_root
+from orchestrator.data.dataset import Split
+from orchestrator.data.decoding import decode, map_pixels, survey, write_pixels
+from orchestrator.data.duplicates import Identities, find_copies, identify
+from orchestrator.data.familiarity import are_unfamiliar
+from orchestrator.data.images import SPLITS, Contents, Labelled, Part
+from orchestrator.data.labels import label_numbers
+from orchestrator.data.pictures import Header
+from orchestrator.data.run_images import dataset_of, earlier_of, images_of
+from orchestrator.data.sources.reading import guess_data, read_own, source_digest
+from orchestrator.errors import InputError, UnreadableError, some_of
+from orchestrator.inference.inputs import reading_options
+from orchestrator.inference.stored import StoredModel
+from orchestrator.locations import Location
+from orchestrator.runs.answers import Evaluation
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.training import Scores
+from orchestrator.spec.data import DataSpec
+
+_SEEN_SPLITS = [SPLITS.index("train"), SPLITS.index("validation")]
+_BLOCK_IMAGES = 256
+
+
+def evaluate(
+    folder: RunFolder, model: StoredModel, path: Location | None, overrides: Mapping[str, Any]
+) -> Scores:
+    """Scores the run's own test set, or else gives an `Evaluation` of the data at `path`."""
+    if not isinstance(path, Path | None):
+        raise InputError(f"copy {path} to this machine to evaluate on it")
+    if path is None:
+        if overrides:
+            raise InputError("--set says how other data is read; name that data after the run")
+        return model.evaluate(dataset_of(folder).test)
+    trained_on, summary = folder.spec.data, folder.manifest().outline.data
+    data = reading_options(trained_on, guess_data(path), overrides)
+    moved = trained_on.model_copy(update={"path": data.path})
+    contents = read_own(data, earlier_of(folder))
+    if _is_own_data(folder, contents):
+        with suppress(InputError):
+            return model.evaluate(dataset_of(folder).test)
+        return model.evaluate(dataset_of(folder, moved).test)
+
+    parts, notes = _held_out(contents)
+    with _decoded(folder, parts, data, notes) as (pool, identities):
+        is_seen = _are_seen(folder, moved, identities, data, notes)
+        if not len(rows := np.flatnonzero(~is_seen)):
+            if data.path == trained_on.path:
+                return model.evaluate(dataset_of(folder).test)
+            raise InputError(
+                f"the run has trained or validated on all {len(is_seen):,} images of {path}, so "
+                f"none is left to score"
+            )
+        scores = model.evaluate(Split(pool, rows))
+        blocks = np.array_split(rows, len(rows) // _BLOCK_IMAGES + 1)
+        unfamiliar = sum(int(are_unfamiliar(pool.images[each], summary).sum()) for each in blocks)
+    return Evaluation(
+        **dict(scores), left_out=int(is_seen.sum()), unfamiliar=unfamiliar, notes=notes
+    )
+
+
+def _is_own_data(folder: RunFolder, contents: Contents) -> bool:
+    """The run's own data may have been moved or copied. Counting first spares reading it all."""
+    summary = folder.manifest().outline.data
+    used = sum(map(summary.count, SPLITS))
+    is_enough = summary.source_digest is not None and len(contents.labels()) >= used
+    return is_enough and source_digest(contents) == summary.source_digest
+
+
+def _held_out(contents: Contents) -> tuple[list[Part], list[str]]:
+    """Of data with splits, the test split counts, or else the validation split."""
+    for split in ("test", "validation"):
+        if parts := [part for part in contents.parts if part.split == split]:
+            is_part = len(parts) < len(contents.parts)
+            return parts, contents.notes + [f"Only the {split} split is scored."] * is_part
+    return contents.parts, list(contents.notes)
+
+
+@contextmanager
+def _decoded(
+    folder: RunFolder, parts: list[Part], data: DataSpec, notes: list[str]
+) -> Iterator[tuple[Labelled, Identities]]:
+    """Decodes to a file, since all images must be known before any is scored, and may be many."""
+    summary, names = folder.manifest().outline.data, [name for p in parts for name in p.names]
+    labels = label_numbers([label for part in parts for label in part.labels], summary.classes)
+    cache_root().mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=cache_root()) as scratch:
+        blocks = decode(parts, summary.shape, data, earlier_of(folder).reading)
+        kept, unreadable = write_pixels(Path(scratch.name), blocks, len(names))
+        problems = {names[row]: reason for row, reason in unreadable.items()}
+        if problems and not (data.skip_unreadable and len(kept)):
+            raise UnreadableError(problems, [])
+        if problems:
+            notes.append(f"Skipped as unreadable: {some_of(list(problems))}.")
+        pixels, surveyed = map_pixels(Path(scratch.name), len(kept), summary.shape), survey(parts)
+        headers = [each for row in kept.tolist() if isinstance(each := surveyed[row], Header)]
+        yield Labelled(pixels, labels[kept]), identify(pixels, headers)
+
+
+def _are_seen(
+    folder: RunFolder, moved: DataSpec, identities: Identities, data: DataSpec, notes: list[str]
+) -> NDArray[np.bool_]:
+    """Marks each image that is a copy of one that the run trained or validated on."""
+    try:
+        known = images_of(folder, moved)
+    except InputError as error:
+        if folder.manifest().outline.data.split_digest and not moved.is_built_in:
+            raise
+        notes.append(f"Images that the run has seen may be among these, as {error}")
+        return np.zeros(len(identities), bool)
+    seen = known.identities[np.isin(known.splits, _SEEN_SPLITS)]
+    copies = find_copies(np.concatenate([identities, seen]), near=data.near_copies)
+    return np.isin(copies[: len(identities)], copies[len(identities) :])

@@ -1,0 +1,298 @@
+"""Folders as people publish them are read as they were meant, or else refused."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import cli, tiny_file
+from painted import (
+    RGB,
+    TWO,
+    dataset_at,
+    offered,
+    paint,
+    rows_of,
+    save,
+    sizes,
+    spec_for,
+    write_table,
+)
+
+from orchestrator import InputError, check, init, list_cache, submit
+
+
+def classes_in(dataset, split):
+    return sorted(label for each, label in rows_of(dataset).values() if each == split)
+
+
+def refusal(**data):
+    with pytest.raises(InputError) as caught:
+        dataset_at(**data)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "split"),
+    [
+        ("train_v2/{}", "test_v2/{}", "test"),
+        ("TrainingSet/{}", "ValidationSet/{}", "validation"),
+        ("{}/train", "{}/test", "test"),
+        ("{}/Train/images", "{}/Val/images", "validation"),
+        ("set/cifar_train/images/{}", "set/cifar_test/{}", "test"),
+        ("training/{}", "evaluation/{}", "test"),
+    ],
+)
+def test_splits_are_found_however_they_are_spelt_and_nested(train, held_out, split):
+    paint(f"data/{train}", 10)
+    expected = paint(f"data/{held_out}", 3)
+    found = {f"data/{n}": label for n, (s, label) in rows_of(dataset_at()).items() if s == split}
+    assert found == expected
+
+
+def test_wrapped_splits_beside_an_unlabelled_test_folder():
+    paint("data/leaves/leaves/train/{}", 10, RGB), paint("data/leaves/leaves/valid/{}", 3, RGB)
+    paint("data/test/test", 2, RGB)
+    dataset = dataset_at()
+    assert (dataset.decoded.classes, sizes(dataset)) == (["blue", "green", "red"], (27, 9, 3))
+    assert "test/test/b0.png" in dataset.decoded.audit.notes[0]
+
+
+@pytest.mark.parametrize("folder", ["test", "test/test", "test/images", "test/unknown", "seg_pred"])
+def test_unlabelled_pictures_beside_the_training_split_are_left_out(folder):
+    files = paint("data/train/{}", 10)
+    paint(f"data/{folder}")
+    assert {f"data/{name}": label for name, (_, label) in rows_of(dataset_at()).items()} == files
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [("{}/images", "{}/masks"), ("images/{}", "ground_truth/{}"), ("{}", None)],
+)
+def test_masks_are_left_out_unless_the_spec_keeps_everything(images, masks):
+    files = paint(f"data/{images}", 10)
+    for index, (file, colour) in enumerate(files.items()):
+        folder = f"data/{(masks or images).format(colour)}"
+        mask = np.random.default_rng(index).integers(0, 2, (8, 8), np.uint8) * 255
+        save(f"{folder}/{Path(file).stem}{'' if masks else '_mask'}.png", mask)
+    dataset = dataset_at()
+    assert {f"data/{name}": label for name, (_, label) in rows_of(dataset).items()} == files
+    assert "Left out, as masks" in dataset.decoded.audit.notes[0]
+    assert sum(sizes(dataset_at(exclude=[], layout="CLASS"))) == 40
+
+
+@pytest.mark.parametrize("inside", ["{}", "train/{}"])
+def test_an_archive_that_holds_its_own_copy_is_read_once(inside):
+    paint(f"data/{inside}", 10)
+    if "train" in inside:
+        paint("data/test/{}")
+    before = rows_of(dataset_at())
+    shutil.copytree(shutil.copytree("data", "copy"), "data/flowers")
+    assert rows_of(dataset_at()) == before
+
+
+def test_a_class_that_is_a_copy_of_the_others_is_refused():
+    for file, colour in paint("data/{}", 10).items():
+        Path("data/everything").mkdir(exist_ok=True)
+        shutil.copy(file, f"data/everything/{colour}{Path(file).name}")
+    error = refusal()
+    assert "20 of the 20 images of the class 'everything'" in str(error)
+    left_out, kept = (dataset_at(overrides=each).decoded.classes for each in offered(error))
+    assert (left_out, kept) == (["green", "red"], ["everything", "green", "red"])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("valid", "not_valid"),
+        ("valid", "invalid"),
+        ("mask", "no_mask"),
+        ("freight_train", "passenger_train"),
+        ("train", "bus", "test_tube"),
+        ("ALL", "AML"),
+    ],
+)
+def test_classes_may_have_names_that_look_like_something_else(names):
+    paint("data/{}", 6, names)
+    assert set(dataset_at().decoded.classes) == set(names)
+
+
+@pytest.mark.parametrize(
+    ("folders", "meant"),
+    [
+        ("old_train/23 old_train/24 fast_train/23 fast_train/24", "fast_train old_train"),
+        ("colour/a colour/b grey/a grey/b", "a b"),
+        ("part1/a part1/b part2/c part2/d", "a b c d"),
+        ("a b test", "a b"),
+        ("a b test/a test/b", "a b"),
+        ("a b unlabeled", "a b"),
+        ("leaves/a leaves/b leaves/c cover", "a b c"),
+        ("train/a train/b train_aug/a train_aug/b test/a test/b", "a b"),
+        ("v1/train/a v1/train/b v1/test/a v2/train/a v2/train/b v2/test/a", "a b"),
+        ("cats_train cats_test dogs_train dogs_test", None),
+    ],
+)  # fmt: skip
+def test_a_folder_with_two_readings_is_refused_with_a_setting_for_each(folders, meant):
+    paint("data/{}", 5, folders.split())
+    readings = [dataset_at(overrides=each).decoded.classes for each in offered(refusal())]
+    assert meant.split() in readings if meant else len(readings[0]) == 4
+
+
+def test_a_metadata_file_goes_before_the_folders_but_keeps_their_splits():
+    files = paint("data/train/batch1") | paint("data/train/batch2") | paint("data/test/batch3", 2)
+    rows = [(file.removeprefix("data/"), colour) for file, colour in files.items()]
+    write_table("data/metadata.csv", "file_name,label", rows)
+    found = rows_of(dataset_at())
+    assert {name: label for name, (_, label) in found.items()} == dict(rows)
+    assert {name for name, (split, _) in found.items() if split == "test"} == dict(rows[-4:]).keys()
+    assert check(init("data")).data.classes == ["green", "red"]
+    write_table("data/metadata.csv", "file_name,label", [(name, f"{x}!") for name, x in rows])
+    assert dataset_at().decoded.classes == ["green!", "red!"]
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("labels.csv", lambda rows: "image,kind\n" + "".join(f"{p},{c}\n" for p, c in rows)),
+        ("lists/all.txt", lambda rows: "".join(f"{p} {TWO.index(c)}\n" for p, c in rows)),
+        ("truth.json", lambda rows: json.dumps(dict(rows))),
+        ("metadata.jsonl", lambda rows: "\n".join(json.dumps({"f": p, "y": c}) for p, c in rows)),
+    ],
+)
+def test_a_label_file_that_contradicts_the_folders_is_not_ignored(name, write):
+    files = paint("data/monday") | paint("data/tuesday")
+    rows = [(file.removeprefix("data/"), colour) for file, colour in files.items()]
+    (file := Path("data", name)).parent.mkdir(exist_ok=True)
+    file.write_text(write(rows))
+    assert f"{name} gives the pictures labels" in str(error := refusal())
+    assert dataset_at(overrides=offered(error)[0]).decoded.classes == ["monday", "tuesday"]
+    file.write_text(write([(path, TWO["monday" in path]) for path, _ in rows]))
+    assert dataset_at().decoded.classes == ["monday", "tuesday"]
+
+
+def test_a_table_with_the_patients_is_not_ignored_and_credits_are():
+    rows = [(file.removeprefix("data/"), colour) for file, colour in paint("data/{}").items()]
+    write_table("data/LICENSE.txt", "file,by", [(p, f"author{len(p) % 2}") for p, _ in rows])
+    write_table("data/sizes.csv", "file,width", [(p, 8 + n % 2) for n, (p, _) in enumerate(rows)])
+    assert sum(sizes(dataset_at())) == 12
+    write_table("data/list.csv", "file,label,patient", [(*r, n // 2) for n, r in enumerate(rows)])
+    assert "gives the pictures groups" in str(error := refusal())
+    assert dataset_at(overrides=offered(error)[1]).decoded.reading.group_column == "patient"
+
+
+@pytest.mark.parametrize("name", ["2024_05", "007", "1.10", "1e3", "0x10", "true"])
+def test_a_name_that_looks_like_a_number_stays_as_written(name):
+    paint(name + "/{}")
+    Path("spec.yaml").write_text(
+        f"data: {{source: folder, path: {name}, class_names: {{red: {name}}}}}\n"
+        f"model: {{layers: [dense: classes]}}\ntrain: {{class_weights: {{{name}: 2}}, epochs: 1}}"
+    )
+    run = submit("spec.yaml")
+    assert set(run.result.classes) == {name, "green"}
+    assert run.evaluate().count == 1
+
+
+def test_check_shows_what_was_decided():
+    paint("data/{}/train"), paint("data/{}/test")
+    assert "Read with layout: CLASS/SPLIT" in cli("check", tiny_file(spec_for())).stdout
+
+
+def test_init_refuses_data_of_which_it_can_read_no_picture():
+    write_table("labels.csv", "path,label", [(f"{n}.png", TWO[n % 2]) for n in range(6)])
+    with pytest.raises(InputError, match="none of the 6 pictures"):
+        init("labels.csv")
+    assert not Path("labels.yaml").exists()
+
+
+def test_runs_and_specs_inside_the_data_folder_do_not_change_it(empty_cache, monkeypatch):
+    paint("data/{}")
+    monkeypatch.chdir("data")
+    for attempt in range(2):
+        run = submit(tiny_file(spec_for("."), f"spec{attempt}.yaml"))
+        save(run.path / "plot.png", np.zeros((8, 8), np.uint8))
+    assert (len(list_cache()), run.result.classes) == (1, ["green", "red"])
+
+
+SPELLINGS = [
+    ("train", "val", "test"),
+    ("Training", "Validation", "Testing"),
+    ("seg_train", "seg_valid", "seg_test"),
+    ("train_v2", "val_v2", "test_v2"),
+    ("TrainSet", "DevSet", "TestSet"),
+    ("train2017", "val2017", "test2017"),
+    ("train-images", "valid-images", "holdout"),
+]
+CLASS_NAMES = [
+    ["cat", "dog"],
+    ["0", "1", "2"],
+    ["valid", "invalid"],
+    ["bus", "car", "train"],
+    ["test_tube", "bullet_train", "beaker"],
+    ["with_mask", "mask"],
+]
+
+
+def write_random_layout(rng):
+    """Returns the split, if the layout has splits, and the class of every labelled picture."""
+    classes, spelling = rng.choice(CLASS_NAMES), rng.choice(SPELLINGS)
+    splits = dict(zip(("train", "validation", "test"), spelling, strict=True))
+    splits = {
+        s: splits[s] for s in rng.choice([(), ("train", "test"), ("train", "validation"), splits])
+    }
+    wrappers = rng.choice(["", "", "archive/", "leaves/leaves/", "Plant Data/v1/"])
+    has_table = rng.random() < 0.25
+    order = rng.choice(["{split}/{name}", "{split}/{split}/{name}", "{name}/{split}"])
+    below = rng.choice(["", "", "", "/images", "/{year}"])
+    truth = {}
+    for split, folder in (splits or {None: None}).items():
+        for label in classes:
+            for index in range(4):
+                name = (
+                    rng.choice(["batch1", "batch2"] if index % 2 else ["box", "crate"])
+                    if has_table
+                    else label
+                )
+                levels = (order if splits else "{name}") + below
+                inside = levels.format(split=folder, name=name, year=2023 + index % 2)
+                truth[f"{wrappers}{inside}/{len(truth)}.png"] = split, label
+    files = list(truth)
+    if below == "/images" and rng.random() < 0.5:
+        files += [file.replace("/images/", "/masks/") for file in truth]
+    for folder in rng.sample(["docs", "samples", "unlabeled", "test/test", ".cache", "."], 2):
+        is_taken = folder == "test/test" and "test" in splits
+        if rng.random() < 0.4 and not is_taken:
+            files += [f"{rng.choice(['', wrappers])}{folder}/other{n}.png" for n in range(3)]
+    for file in files:
+        noise = np.random.default_rng(rng.getrandbits(32)).integers(0, 256, (4, 4), np.uint8)
+        save(Path("data", file), noise)
+    if has_table:
+        rows = [(file.removeprefix(wrappers), label) for file, (_, label) in truth.items()]
+        write_table(
+            f"data/{wrappers}{rng.choice(['metadata.csv', 'labels.csv'])}", "file,label", rows
+        )
+    if rng.random() < 0.15:
+        shutil.copytree(shutil.copytree("data", "copy"), "data/data")
+    return truth
+
+
+def test_every_generated_layout_is_read_correctly_or_refused(monkeypatch, tmp_path):
+    read = 0
+    for seed in range(300):
+        (tmp_path / str(seed)).mkdir()
+        monkeypatch.chdir(tmp_path / str(seed))
+        truth = write_random_layout(random.Random(seed))
+        try:
+            found = rows_of(dataset_at())
+        except InputError:
+            continue
+        read += 1
+        assert found.keys() == truth.keys(), seed
+        for name, (split, label) in truth.items():
+            assert found[name][1] == label, (seed, name)
+            assert split in (None, "train", found[name][0]), (seed, name)
+            is_published = any(each == found[name][0] for each, _ in truth.values())
+            assert split != "train" or found[name][0] == "train" or not is_published, (seed, name)
+    # Refusing everything would pass the checks above.
+    assert read > 120
