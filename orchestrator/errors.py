@@ -41,7 +41,8 @@ class UnreadableError(InputError):
         self.problems, self.predictions = problems, predictions
 
     def __str__(self) -> str:
-        return "cannot read" + "".join(f"\n  {name}: {why}" for name, why in self.problems.items())
+        lines = (one_line(f"{name}: {why}") for name, why in self.problems.items())
+        return "\n  ".join(["cannot read", *lines])
 
 
 class RunError(OrchestratorError):

@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from orchestrator.errors import InputError, RunError, UnreadableError, printable
+from orchestrator.errors import InputError, RunError, printable
 from orchestrator.startup import collect_garbage_rarely, exiting_quickly
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -27,12 +27,6 @@ def main() -> None:
     except MemoryError:
         print("error: this machine ran out of memory", file=sys.stderr)
         sys.exit(FAILED)
-    except UnreadableError as error:
-        from orchestrator.reporting.console import one_line
-
-        problems = {one_line(name): one_line(why) for name, why in error.problems.items()}
-        print(f"error: {UnreadableError(problems, [])}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
     except (InputError, RunError, OSError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)

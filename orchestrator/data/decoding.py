@@ -25,7 +25,7 @@ from orchestrator.data.values import (
     to_pixels,
     training_range,
 )
-from orchestrator.errors import InputError, SpecError
+from orchestrator.errors import InputError, SpecError, one_line
 from orchestrator.runs.records.base import Shape
 from orchestrator.runs.records.data import Reading
 from orchestrator.spec.data import DataSpec
@@ -146,7 +146,7 @@ def unreadable_error(problems: Sequence[Sequence[str]], total: int, data: DataSp
             f"none of the {total:,} pictures of {data.path} can be read, such as {name}: "
             f"{reason}{hint}"
         )
-    lines = "".join(f"\n  {name}: {reason}" for name, reason in problems)
+    lines = "".join("\n  " + one_line(f"{name}: {reason}") for name, reason in problems)
     return InputError(
         f"{len(problems):,} of the {total:,} pictures of {data.path} cannot be read:{lines}\n"
         f"Mend or remove them, or set data.skip_unreadable: true."

@@ -8,7 +8,9 @@ or machine parts apart, because those have many neighbours at about the same dis
 """
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,8 @@ IDENTITY = np.dtype(
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _SQUARED_FREQUENCY = (np.indices([_FREQUENCIES] * 2, np.float32) ** 2).sum(axis=0).ravel()[1:]
 _BLOCK_VALUES = 1 << 18
+_LEAST_STRIPS = 32
+_THREADED_VALUES = 1 << 14
 # Contrast and colour are in grey levels. An image with less contrast has nothing to be known by.
 _LEAST_CONTRAST = 1
 _MOST_COLOUR_CHANGE = 6
@@ -45,7 +49,7 @@ _ISOLATION = 1.7
 _MOST_VERSIONS = 8
 # Images that differ by this share of their contrast are not compared any further.
 _FAR = 0.35
-_HASH_TABLES, _HASH_BITS, _BUCKET = 10, 32, 32
+_HASH_TABLES, _HASH_BITS, _BUCKET = 8, 32, 32
 
 
 def fingerprints(images: Pixels) -> NDArray[np.uint64]:
@@ -59,15 +63,26 @@ def identify(images: Pixels, headers: Sequence[Header] | None = None) -> Identit
     count, height, width, channels = images.shape
     found = np.zeros(count, IDENTITY)
     luma = _LUMA if channels == 3 else np.ones(1, np.float32)
-    down, across = _cosines(height), np.kron(_cosines(width), luma).T
-    step = max(1, _BLOCK_VALUES // (height * width * channels))
-    for start in range(0, count, step):
+    # The rows of a tall image are summed in strips first, which is far cheaper than a product.
+    strip = max(1, height // _LEAST_STRIPS)
+    strips = height // strip
+    down, across = _cosines(strips) / strip, np.kron(_cosines(width), luma).T
+    step = max(1, 2 * _BLOCK_VALUES // (height * width * channels))
+
+    def describe(start: int) -> None:
         block, rows = np.asarray(images[start : start + step]), found[start : start + step]
-        columns = down @ block.reshape(len(block), height, -1).astype(np.float32)
+        summed = block[:, : strips * strip].reshape(len(block), strips, strip, -1)
+        summed = summed.sum(axis=2, dtype=np.uint16) if strip > 1 else summed[:, :, 0]
+        columns = down @ summed.astype(np.float32)
         spectra = columns.reshape(-1, width * channels) @ across
         rows["signature"] = spectra.reshape(len(block), -1)[:, 1:]
         rows["colour"] = np.einsum("nwc->nc", columns[:, 0].reshape(-1, width, channels)) / width
         rows["fingerprint"] = fingerprints(block)
+
+    # Hashing releases the interpreter's lock only for large images.
+    is_large = images[0].size >= _THREADED_VALUES
+    with ThreadPoolExecutor(os.cpu_count() if is_large else 1) as pool:
+        list(pool.map(describe, range(0, count, step)))
     found["side"] = [min(h.height, h.width) for h in headers] if headers else min(height, width)
     found["is_lossy"] = [header.is_lossy for header in headers] if headers else False
     return found
@@ -76,9 +91,7 @@ def identify(images: Pixels, headers: Sequence[Header] | None = None) -> Identit
 def find_copies(identities: Identities, *, near: bool = True) -> Indices:
     """Returns a number for each image, which all of its copies share."""
     _, firsts, exact = np.unique(identities["fingerprint"], return_index=True, return_inverse=True)
-    if not near:
-        return exact
-    return _near_copies(identities[firsts])[exact]
+    return _near_copies(identities.take(firsts))[exact] if near else exact
 
 
 def connected(count: int, pairs: Indices) -> Indices:
@@ -134,10 +147,13 @@ def _hash_buckets(signatures: Floats) -> Iterator[Indices]:
     """
     # The highest frequencies count less, because resizing weakens them.
     centred = (signatures - signatures.mean(axis=0)) * np.exp(-_SQUARED_FREQUENCY / 64)
+    positions = np.arange(len(centred), dtype=np.uint64)
     for table in range(_HASH_TABLES):
         bits = random_bits(centred.shape[1] * _HASH_BITS, table).reshape(-1, _HASH_BITS)
         sides = centred @ (bits / 2.0**63 - 1).astype(np.float32) > 0
-        order = np.argsort(np.packbits(sides).view(">u4").astype(np.uint32), kind="stable")
+        # Sorting the hashes with the positions in their lower half is faster than an argsort.
+        hashes = np.packbits(sides).view(">u4").astype(np.uint64) << 32 | positions
+        order = np.sort(hashes).astype(np.uint32).astype(np.int64)
         padded = np.pad(order, (0, -len(order) % _BUCKET), "wrap")
         yield padded.reshape(-1, _BUCKET)
 
@@ -149,11 +165,14 @@ def _nearest_in_buckets(signatures: Floats, tables: list[Indices], groups: Indic
     for table in tables:
         for buckets in (table[start : start + step] for start in range(0, len(table), step)):
             members, own = signatures[buckets], groups[buckets]
-            closeness = members @ members.transpose(0, 2, 1) - squares[buckets][:, None] / 2
-            closeness[own[:, :, None] == own[:, None]] = -np.inf
-            nearest = np.take_along_axis(buckets, closeness.argmax(axis=2), axis=1)
+            closeness = members @ members.transpose(0, 2, 1)
+            closeness -= squares[buckets][:, None] / 2
+            np.putmask(closeness, own[:, :, None] == own[:, None], -np.inf)
+            best = closeness.argmax(axis=2)
+            nearest = np.take_along_axis(buckets, best, axis=1)
+            closest = np.take_along_axis(closeness, best[..., None], axis=2)[..., 0]
             # Pairs that are far apart are most of them, and can change no decision.
-            is_near = closeness.max(axis=2) > squares[buckets] * (1 - _FAR**2) / 2
+            is_near = closest > squares[buckets] * (1 - _FAR**2) / 2
             ends = np.sort([buckets[is_near], nearest[is_near]], axis=0)
             found.append(ends[0] * len(signatures) + ends[1])
     return np.stack(np.divmod(np.unique(np.concatenate(found)), len(signatures)))

@@ -3,11 +3,13 @@
 import os
 import re
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -61,6 +63,14 @@ class Header(NamedTuple):
 
 def is_picture(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
+
+
+def file_checksum(path: str) -> int:
+    """Returns -1 for a file that cannot be read, which decoding goes on to name."""
+    try:
+        return zlib.crc32(_small_file(path) or Path(path).read_bytes())
+    except OSError:
+        return -1
 
 
 def read_header(path: Picture) -> Header:
@@ -170,8 +180,19 @@ def _opened(path: Picture) -> Iterator[Image.Image]:
         yield ImageOps.exif_transpose(path)
         return
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice its limit.
-    with Image.open(path, formats=_FORMATS) as picture:
+    content = _small_file(path)
+    with Image.open(path if content is None else BytesIO(content), formats=_FORMATS) as picture:
         yield picture
+
+
+def _small_file(path: str) -> bytes | None:
+    """Returns None for a large file. For a small one, `open` would be a large cost."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        size = os.fstat(descriptor).st_size
+        return os.read(descriptor, size) if 0 < size <= _THREADED_BYTES else None
+    finally:
+        os.close(descriptor)
 
 
 def _is_deep(picture: Image.Image) -> bool:

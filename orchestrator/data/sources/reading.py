@@ -1,8 +1,6 @@
 """Any source, by the spec: the files that it rests on, and what they hold."""
 
 import hashlib
-import zlib
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import numpy as np
 
 from orchestrator.data.images import SPLITS, Contents, Earlier, Part
 from orchestrator.data.labels import find_classes, with_class_names
-from orchestrator.data.pictures import is_picture
+from orchestrator.data.pictures import file_checksum, is_picture
 from orchestrator.data.sources.fetching import built_in_files, read_built_in
 from orchestrator.data.sources.folder import read_folder, walk
 from orchestrator.data.sources.idx import find_pairs, read_pairs
@@ -84,7 +82,7 @@ def source_digest(contents: Contents) -> str:
     for part in sorted(contents.parts, key=lambda part: SPLITS.index(part.split)):
         digest.update(ascii((part.split, part.labels, part.groups)).encode())
         if isinstance(part.images, list):
-            digest.update(np.array(list(map(_file_checksum, part.images)), "<i8").data)
+            digest.update(np.array(list(map(file_checksum, part.images)), "<i8").data)
         else:
             for image in np.array_split(part.images, len(part.images) // 1024 + 1):
                 digest.update(np.ascontiguousarray(image).view(np.uint8).data)
@@ -109,12 +107,6 @@ def kind_of_file(path: Path) -> OwnName | None:
 
 def _files(parts: list[Part]) -> list[str]:
     return [path for part in parts if isinstance(part.images, list) for path in part.images]
-
-
-def _file_checksum(path: str) -> int:
-    with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return zlib.crc32(file.readall())
-    return -1  # Decoding names it.
 
 
 def _paths(data: DataSpec) -> list[Path]:
