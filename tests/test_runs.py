@@ -22,7 +22,7 @@ from helpers import (
     write_idx_set,
 )
 
-from orchestrator import InputError, list_runs, load_run, resume, submit
+from orchestrator import InputError, clear_cache, list_runs, load_run, resume, submit
 from orchestrator.data.dataset import load_dataset
 from orchestrator.inference.stored import StoredModel
 from orchestrator.runs.folder import RunFolder
@@ -143,11 +143,15 @@ def test_a_run_is_never_overwritten():
         (lambda: Path("run/checkpoint.safetensors").write_bytes(b"x" * 99), 3, "damaged"),
         (lambda: flip_a_bit(Path("run/checkpoint.safetensors")), 3, "do not match their checksum"),
         (lambda: Path("run/checkpoint.safetensors").unlink(), 3, "missing"),
-        (lambda: write_idx_set(Path("data"), seed=1), 3, "not what run was trained on"),
+        (
+            lambda: (write_idx_set(Path("data"), seed=1), clear_cache()),
+            3,
+            "not what run was trained on",
+        ),
         (lambda: Path("run/run.json").write_text('{"format": 2}'), 3, "upgrade"),
     ],
 )
-def test_a_resume_that_cannot_work_changes_nothing(damage, epochs, message):
+def test_a_resume_that_cannot_work_changes_nothing(damage, epochs, message, empty_cache):
     write_idx_set(Path("data"))
     submit(tiny({"data.path": "data"}), out="run")
     damage()
