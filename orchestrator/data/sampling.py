@@ -14,6 +14,7 @@ from orchestrator.data.images import Indices
 _CLASS_LOTS = 1
 # It is too small to reorder anything but classes that tie.
 _TIE_BREAK = 1e-7
+_SMALL_SHARE = 4
 _FEW_CLASSES = 5
 _MOST_EXCESS = 0.2
 
@@ -41,7 +42,9 @@ def stratified_split(
     classes, shares = labels[firsts], np.bincount(labels) * count / len(labels)
     # A class whose share is less than one image gets its turn by lot.
     lots = random_bits(len(shares), seed, _CLASS_LOTS) / 2.0**64
-    offsets = np.where(shares < 1, lots, 0.5 + lots * _TIE_BREAK)
+    # Among large classes a tie is about one image in many, and goes to the first class.
+    has_small_classes = ((shares > 0) & (shares < _SMALL_SHARE)).any()
+    offsets = np.where(shares < 1, lots, 0.5 + lots * _TIE_BREAK * has_small_classes)
     order = stratified_order(classes, random_bits(len(labels), seed)[firsts], offsets)
     spare = len(order) - len(np.unique(classes))
     if sizes.max() == 1:

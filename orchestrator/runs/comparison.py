@@ -133,11 +133,11 @@ def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | N
     if ours.split_digest and theirs.split_digest:
         return ours.split_digest == theirs.split_digest
     # Runs of earlier releases have no digest of their split, so the settings must tell.
-    if ours.class_counts["validation"] != theirs.class_counts["validation"]:
+    if ours.class_counts != theirs.class_counts:
         return False
     if len({(each.split_seed, each.limit) for each in specs}) > 1:
         return False
-    # Those releases split built-in data as this one does, but not always the user's own data.
+    # With equal counts, those releases split built-in data as this one does. Copies may differ.
     return True if specs[0].is_built_in or ours.split_digest == theirs.split_digest else None
 
 
