@@ -13,10 +13,10 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster -m "not online and not kills"
-	$(BIN)/python -m pytest tests/test_foreign_models.py -m online
+	$(BIN)/python -m pytest tests/models -m online
 
 test-kills: .venv/installed
-	tests/loopback-only --if-possible $(BIN)/python -m pytest tests/test_kills.py -m kills
+	tests/loopback-only --if-possible $(BIN)/python -m pytest tests/launchers -m kills
 
 test-cluster: .venv/installed
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import orchestrator
-from orchestrator.training.health import Monitor
+from orchestrator.training.diagnosis.monitor import Monitor
 
 SPECS = Path(__file__).parents[1] / "specs"
 spent = []

@@ -8,10 +8,10 @@ from statistics import median
 import torch
 from work import ROOT, ours, seconds_to_first_step, write_work
 
-from orchestrator.models.drawing import draw_up
+from orchestrator.devices.hardware import DTYPES, fastest_precision, keep_freed_memory
+from orchestrator.models.planning import plan_model
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import Weighted
-from orchestrator.training.hardware import DTYPES, fastest_precision, keep_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 STARTS = {
@@ -36,10 +36,10 @@ def product_rate():
 
 def training_rate(folder, images):
     """The backward pass has two products for each one forward, but one in the first layer."""
-    blueprint = draw_up(load_spec(folder / "spec.json")[0].model, (1, 28, 28), 10)
-    first = next(node for node in blueprint.walk() if isinstance(node.layer, Weighted))
+    model_plan = plan_model(load_spec(folder / "spec.json")[0].model, (1, 28, 28), 10)
+    first = next(node for node in model_plan.walk() if isinstance(node.layer, Weighted))
     result = ours(folder).output
-    held_out, forward = result["validation"]["count"], blueprint.multiply_adds
+    held_out, forward = result["validation"]["count"], model_plan.multiply_adds
     products = (images - held_out) * (3 * forward - first.multiply_adds) + held_out * forward
     return 2 * products / result["history"][-1]["seconds"]
 

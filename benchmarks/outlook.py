@@ -5,11 +5,11 @@ import torch
 from scipy.stats import spearmanr
 
 from orchestrator.data.dataset import load_dataset, summarise
+from orchestrator.devices.hardware import fastest_precision
 from orchestrator.spec.loading import load_spec
-from orchestrator.training.engine import Engine
-from orchestrator.training.hardware import fastest_precision
-from orchestrator.training.outlook import Outlook
-from orchestrator.training.team import Team
+from orchestrator.training.averaged_score import AveragedWeightsScore
+from orchestrator.training.distributed import DistributedContext
+from orchestrator.training.trainer import Trainer
 
 EPOCHS, RUNGS = 8, (1, 2, 4)
 SWEEPS = {
@@ -22,12 +22,12 @@ def scores(path, optimizer, rate):
     recipe = {"train.optimizer": {"name": optimizer, "lr": rate}, "train.schedule": "cosine"}
     data = {"data.limit": 24_000, "data.validation": 0.25}
     spec, _ = load_spec(path, {**recipe, **data, "train.epochs": EPOCHS, "train.batch_size": 128})
-    dataset, team = load_dataset(spec.data), Team(torch.device("cpu"))
-    engine = Engine(spec, dataset, summarise(dataset), team, fastest_precision(team.device))
+    dataset, team = load_dataset(spec.data), DistributedContext(torch.device("cpu"))
+    trainer = Trainer(spec, dataset, summarise(dataset), team, fastest_precision(team.device))
     for _ in range(EPOCHS):
-        outlook = Outlook(engine)
-        engine.run_epoch(lambda epoch, images, outlook=outlook: outlook.observe(images))
-        yield engine.history.epochs[-1].val_accuracy, outlook.merit()
+        outlook = AveragedWeightsScore(trainer)
+        trainer.run_epoch(lambda epoch, images, outlook=outlook: outlook.observe(images))
+        yield trainer.history.epochs[-1].val_accuracy, outlook.objective()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from orchestrator.data.dataset import load_dataset, summarise
-from orchestrator.models.drawing import draw_up
+from orchestrator.models.planning import plan_model
 from orchestrator.spec.loading import load_spec
 
 ROOT = Path(__file__).parents[1]
@@ -55,7 +55,7 @@ def write_work(folder, source, overrides):
         arrays[f"y_{name}"] = split.pool.labels[split.rows]
     np.savez(folder / "data.npz", **arrays)
     work = {
-        "layers": describe(draw_up(spec.model, data.shape, len(data.classes)).nodes),
+        "layers": describe(plan_model(spec.model, data.shape, len(data.classes)).nodes),
         "backbone": spec.model.backbone,
         "classes": len(data.classes),
         "mean": data.mean,

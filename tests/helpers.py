@@ -18,13 +18,13 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from orchestrator.data.dataset import load_dataset, summarise
-from orchestrator.inference.stored import StoredModel
+from orchestrator.inference.predictor import Predictor
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.paths import assign
 from orchestrator.spec.yaml_text import write_yaml
-from orchestrator.training.engine import Engine
-from orchestrator.training.team import Team
+from orchestrator.training.distributed import DistributedContext
+from orchestrator.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "orchestrator"]
@@ -62,24 +62,29 @@ def tiny_file(changes=None, path="tiny.yaml"):
     return str(path)
 
 
-def make_engine(changes=None, device="cpu", precision="fp32", start=None):
+def make_trainer(changes=None, device="cpu", precision="fp32", start=None):
     spec, _ = load_spec(tiny(changes))
     dataset = load_dataset(spec.data)
-    return Engine(
-        spec, dataset, summarise(dataset), Team(torch.device(device)), precision, start=start
+    return Trainer(
+        spec,
+        dataset,
+        summarise(dataset),
+        DistributedContext(torch.device(device)),
+        precision,
+        start=start,
     )
 
 
 def trained(changes=None, **options):
-    engine = make_engine(changes, **options)
-    while not engine.is_done:
-        engine.run_epoch()
-    return engine
+    trainer = make_trainer(changes, **options)
+    while not trainer.is_done:
+        trainer.run_epoch()
+    return trainer
 
 
 def stored_validation(folder):
     validation = load_dataset(folder.spec.data).validation
-    return StoredModel(folder, torch.device("cpu")).evaluate(validation)
+    return Predictor(folder, torch.device("cpu")).evaluate(validation)
 
 
 def checkpoint_tensors(run):

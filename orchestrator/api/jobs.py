@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from orchestrator.api.runs import Place, Run, finished, load_run
+from orchestrator.api.runs import PathOrUrl, Run, finished, load_run
 from orchestrator.api.specs import load_trusted_spec
-from orchestrator.locations import locate
 from orchestrator.runs.folder import RunFolder, fresh_name
 from orchestrator.runs.trust import trust, trusted_digests
 from orchestrator.spec.loading import SpecSource
+from orchestrator.storage.locations import locate
 
 if TYPE_CHECKING:
-    from orchestrator.execution.cluster.dashboard import Dashboard
-    from orchestrator.execution.cluster.jobs import JobSummary
+    from orchestrator.launchers.ray.dashboard import Dashboard
+    from orchestrator.launchers.ray.jobs import JobSummary
 
 
 @dataclass(frozen=True)
@@ -25,29 +25,29 @@ class Job:
     trust_code: bool = field(default=False, repr=False, compare=False)
     """Whether the user allowed the run's code, which is remembered once the run is here."""
 
-    def attach(self, *, out: Place | None = None, progress: TextIO | None = None) -> Run:
+    def attach(self, *, out: PathOrUrl | None = None, progress: TextIO | None = None) -> Run:
         """Waits for the job to end, and brings its run to `out`, or under runs/."""
-        from orchestrator.execution.cluster.jobs import follow_job
+        from orchestrator.launchers.ray.jobs import follow_job
         from orchestrator.reporting.live import announcer, watching
 
         show = partial(watching, stream=progress)
         folder = follow_job(_dashboard(self.address), self.name, announcer(progress), show)
         return finished(self._bring_home(folder, out))
 
-    def fetch(self, out: Place | None = None) -> Run:
+    def fetch(self, out: PathOrUrl | None = None) -> Run:
         """Brings the run as it stands, without waiting."""
-        from orchestrator.execution.cluster.jobs import run_of
+        from orchestrator.launchers.ray.jobs import run_of
 
         return self._bring_home(run_of(_dashboard(self.address), self.name), out)
 
     def stop(self) -> bool:
         """Returns whether it was still under way. Its run can be resumed."""
-        from orchestrator.execution.cluster.jobs import stop_job
+        from orchestrator.launchers.ray.jobs import stop_job
 
         return stop_job(_dashboard(self.address), self.name)
 
-    def _bring_home(self, folder: RunFolder, out: Place | None) -> Run:
-        from orchestrator.execution.cluster.jobs import bring_home
+    def _bring_home(self, folder: RunFolder, out: PathOrUrl | None) -> Run:
+        from orchestrator.launchers.ray.jobs import bring_home
 
         here = bring_home(folder, locate(out) if out else None)
         return load_run(here.path, trust_code=self.trust_code)
@@ -58,16 +58,16 @@ def submit_job(
     address: str,
     *,
     overrides: Mapping[str, Any] = {},
-    out: Place | None = None,
-    storage: Place | None = None,
+    out: PathOrUrl | None = None,
+    storage: PathOrUrl | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
 ) -> Job:
     """Returns as soon as the cluster has the job."""
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
     trust([checked.model])  # The run will come back with a copy of this code.
-    from orchestrator.execution.cluster.jobs import start_job
-    from orchestrator.execution.cluster.parcel import pack_submission
+    from orchestrator.launchers.ray.job_package import pack_submission
+    from orchestrator.launchers.ray.jobs import start_job
     from orchestrator.reporting.live import decoding
 
     target = locate(out) if out else None
@@ -76,13 +76,13 @@ def submit_job(
     dashboard, name = _dashboard(address), fresh_name(checked.name, salted=True)
     home, parent = (str(each) if each else None for each in (target, storage))
     with origin.locating(), decoding(progress) as on_progress:
-        parcel = pack_submission(name, checked, origin, home, parent, on_progress)
-    start_job(dashboard, name, parcel)
+        package = pack_submission(name, checked, origin, home, parent, on_progress)
+    start_job(dashboard, name, package)
     return Job(name, address)
 
 
 def resume_job(
-    run: Place | Run,
+    run: PathOrUrl | Run,
     address: str,
     *,
     epochs: int | None = None,
@@ -91,9 +91,9 @@ def resume_job(
     trust_code: bool = False,
 ) -> Job:
     """`run` is an earlier job's name, or a run's folder as the cluster sees it."""
-    from orchestrator.execution.cluster.jobs import start_job
-    from orchestrator.execution.cluster.messages import Request, Resumption
-    from orchestrator.execution.cluster.parcel import pack
+    from orchestrator.launchers.ray.job_messages import Request, Resumption
+    from orchestrator.launchers.ray.job_package import pack
+    from orchestrator.launchers.ray.jobs import start_job
 
     name = fresh_name("resume", salted=True)
     if isinstance(run, Run):
@@ -113,12 +113,12 @@ def resume_job(
 
 
 def list_jobs(address: str) -> "list[JobSummary]":
-    from orchestrator.execution.cluster import jobs
+    from orchestrator.launchers.ray import jobs
 
     return jobs.list_jobs(_dashboard(address))
 
 
 def _dashboard(address: str) -> "Dashboard":
-    from orchestrator.execution.cluster.dashboard import Dashboard
+    from orchestrator.launchers.ray.dashboard import Dashboard
 
     return Dashboard(address)

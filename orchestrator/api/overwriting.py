@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from orchestrator.errors import InputError
-from orchestrator.locations import Location, on_disk
+from orchestrator.storage.locations import Location, on_disk
 
 Output = Literal["a report", "an export"]
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.api.overwriting import require_replaceable
 from orchestrator.errors import InputError, RunError
-from orchestrator.locations import Location, Remote, locate
 from orchestrator.runs.answers import Prediction
 from orchestrator.runs.comparison import Comparison, compare_runs
 from orchestrator.runs.copies import copy_run
@@ -19,12 +18,13 @@ from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import models_of, trust
+from orchestrator.storage.locations import Location, Remote, locate
 
 if TYPE_CHECKING:
     from orchestrator.inference.inputs import Input
-    from orchestrator.inference.stored import StoredModel
+    from orchestrator.inference.predictor import Predictor
 
-Place = str | os.PathLike[str] | Remote
+PathOrUrl = str | os.PathLike[str] | Remote
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class Run:
 
         return predict(RunFolder(self.path), self._model, inputs, top, overrides)
 
-    def evaluate(self, data: Place | None = None, *, overrides: Mapping[str, Any] = {}) -> Scores:
+    def evaluate(
+        self, data: PathOrUrl | None = None, *, overrides: Mapping[str, Any] = {}
+    ) -> Scores:
         """On the run's test set, or on labelled data in any form that a spec takes."""
         from orchestrator.inference.evaluation import evaluate
 
@@ -64,7 +66,7 @@ class Run:
         )
 
     def export(
-        self, out: Place | None = None, *, format: Literal["onnx", "pt2"] | None = None
+        self, out: PathOrUrl | None = None, *, format: Literal["onnx", "pt2"] | None = None
     ) -> Location:
         """The format follows from the name, which by default is model.onnx in the run's folder."""
         from orchestrator.inference.export import export
@@ -74,22 +76,22 @@ class Run:
         export(RunFolder(self.path), target, format)
         return target
 
-    def report(self, out: Place | None = None) -> Location:
+    def report(self, out: PathOrUrl | None = None) -> Location:
         return report([self], out)
 
-    def copy(self, out: Place | None = None) -> "Run":
+    def copy(self, out: PathOrUrl | None = None) -> "Run":
         """To or from S3, for instance. By default it goes under runs/."""
         target = locate(out) if out else DEFAULT_PARENT / self.path.name
         return load_run(copy_run(RunFolder(self.path), target).path)
 
     @cached_property
-    def _model(self) -> "StoredModel":
-        from orchestrator.inference.stored import StoredModel, best_device
+    def _model(self) -> "Predictor":
+        from orchestrator.inference.predictor import Predictor, best_device
 
-        return StoredModel(RunFolder(self.path), best_device())
+        return Predictor(RunFolder(self.path), best_device())
 
 
-Runs = Iterable[Place | Run] | Place | Run
+Runs = Iterable[PathOrUrl | Run] | PathOrUrl | Run
 
 
 class RunFailedError(RunError):
@@ -112,20 +114,20 @@ def finished(run: Run) -> Run:
     return run
 
 
-def open_folder(run: Place | Run, trust_code: bool = False) -> RunFolder:
+def open_folder(run: PathOrUrl | Run, trust_code: bool = False) -> RunFolder:
     folder = RunFolder.open(run.path if isinstance(run, Run) else locate(run))
     if trust_code:
         trust(models_of(folder))
     return folder
 
 
-def load_run(run: Place | Run, *, trust_code: bool = False) -> Run:
+def load_run(run: PathOrUrl | Run, *, trust_code: bool = False) -> Run:
     """Opens a stored run. `trust_code` allows its model file to be executed, now and later."""
     folder = open_folder(run, trust_code)
     return Run(folder.path, read_result(folder))
 
 
-def list_runs(parent: Place = DEFAULT_PARENT) -> tuple[list[Run], list[str]]:
+def list_runs(parent: PathOrUrl = DEFAULT_PARENT) -> tuple[list[Run], list[str]]:
     """The runs in a folder, oldest first, and the reason for each one that cannot be read."""
     folder = locate(parent)
     if isinstance(folder, Path) and folder != DEFAULT_PARENT and not folder.is_dir():
@@ -144,7 +146,7 @@ def compare(runs: Runs) -> Comparison:
     return compare_runs(_open_folders(runs, "compare"))
 
 
-def report(runs: Runs, out: Place | None = None, *, trust_code: bool = False) -> Location:
+def report(runs: Runs, out: PathOrUrl | None = None, *, trust_code: bool = False) -> Location:
     """One HTML file. By default it is report.html in a run's folder, or comparison.html here."""
     from orchestrator.reporting.html.page import write_report
 

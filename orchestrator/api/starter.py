@@ -12,18 +12,18 @@ from orchestrator.data.decoding import plan_decoding, survey
 from orchestrator.data.labels import find_classes
 from orchestrator.data.sources.reading import guess_data, read_own
 from orchestrator.errors import InputError
-from orchestrator.locations import Location
-from orchestrator.runs.files import write_text
 from orchestrator.runs.records.base import Shape, format_shape
+from orchestrator.runs.records.data import is_imbalanced
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.paths import assign
 from orchestrator.spec.yaml_text import write_yaml
+from orchestrator.storage.files import write_text
+from orchestrator.storage.locations import Location
 
 _SMALL_SIDE = 48
 _ENOUGH_FROM_SCRATCH = 5_000
 _FEW_IMAGES = 1_000
-_IMBALANCED = 5
 
 
 def write_starter(source: Location, overrides: Mapping[str, Any], out: Location | None) -> Path:
@@ -66,7 +66,7 @@ def _recipe(shape: Shape, counts: Counter[str]) -> dict[str, Any]:
     recipe["train"]["label_smoothing"] = 0.1
     if images < _FEW_IMAGES:
         recipe["data"] |= {"validation": 0.15, "test_share": 0.15}
-    if max(counts.values()) > _IMBALANCED * min(counts.values()):
+    if is_imbalanced(counts.values()):
         recipe["train"] |= {"class_weights": "balanced", "metric": "balanced_accuracy"}
     return recipe
 

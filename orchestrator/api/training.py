@@ -6,19 +6,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.jobs import resume_job, submit_job
-from orchestrator.api.runs import Place, Run, finished, open_folder
+from orchestrator.api.runs import PathOrUrl, Run, finished, open_folder
 from orchestrator.api.specs import load_trusted_spec
-from orchestrator.locations import locate
 from orchestrator.runs.folder import DEFAULT_PARENT
-from orchestrator.runs.records.run import Outline
+from orchestrator.runs.records.run import RunPlan
 from orchestrator.runs.trust import models_of, require_trusted
 from orchestrator.spec.loading import SpecSource
+from orchestrator.storage.locations import locate
 
 if TYPE_CHECKING:
-    from orchestrator.execution.launch import Launcher
+    from orchestrator.workflows.train import TrainWorkflow
 
 
-def init(data: Place, *, overrides: Mapping[str, Any] = {}, out: Place | None = None) -> Path:
+def init(
+    data: PathOrUrl, *, overrides: Mapping[str, Any] = {}, out: PathOrUrl | None = None
+) -> Path:
     """Writes a spec that suits a folder of pictures, or a CSV, npz or IDX file."""
     from orchestrator.api.starter import write_starter
 
@@ -31,7 +33,7 @@ def check(
     overrides: Mapping[str, Any] = {},
     progress: TextIO | None = None,
     trust_code: bool = False,
-) -> Outline:
+) -> RunPlan:
     """Checks a spec against its data, without training."""
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
     return _launcher(progress).outline(checked, origin)
@@ -41,8 +43,8 @@ def submit(
     spec: SpecSource,
     *,
     overrides: Mapping[str, Any] = {},
-    out: Place | None = None,
-    storage: Place | None = None,
+    out: PathOrUrl | None = None,
+    storage: PathOrUrl | None = None,
     address: str | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
@@ -70,7 +72,7 @@ def submit(
 
 
 def resume(
-    run: Place | Run,
+    run: PathOrUrl | Run,
     *,
     epochs: int | None = None,
     trials: int | None = None,
@@ -90,10 +92,10 @@ def resume(
     return finished(Run(folder.path, _launcher(progress).resume(folder, epochs, trials, overrides)))
 
 
-def _launcher(progress: TextIO | None) -> "Launcher":
-    from orchestrator.execution.launch import Launcher
+def _launcher(progress: TextIO | None) -> "TrainWorkflow":
     from orchestrator.reporting.live import decoding, watching
+    from orchestrator.workflows.train import TrainWorkflow
 
-    return Launcher(
+    return TrainWorkflow(
         decoding=partial(decoding, progress), watching=partial(watching, stream=progress)
     )

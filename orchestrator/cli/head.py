@@ -11,40 +11,40 @@ from typing import Any
 
 from orchestrator.cli.main import BAD_INPUT, FAILED
 from orchestrator.errors import InputError, printable
-from orchestrator.execution.cluster.messages import (
+from orchestrator.launchers.ray.cluster import RayClusterLauncher
+from orchestrator.launchers.ray.job_messages import (
     BOARD,
     REQUEST_FILE,
     STORAGE_VARIABLE,
-    Bulletin,
+    JobStatus,
     Request,
     Submission,
 )
-from orchestrator.execution.cluster.site import ClusterSite
-from orchestrator.execution.cluster.survey import join_cluster
-from orchestrator.execution.launch import Launcher
-from orchestrator.execution.session import SCRATCH_VARIABLE
-from orchestrator.locations import Location, Remote, locate
+from orchestrator.launchers.ray.nodes import join_cluster
+from orchestrator.launchers.ray.session import SCRATCH_VARIABLE
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.live import watching
 from orchestrator.reporting.summary import show_closing
-from orchestrator.runs.files import read_record, write_record
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.trust import models_of, require_trusted
 from orchestrator.spec.loading import Origin, load_spec
+from orchestrator.storage.files import read_record, write_record
+from orchestrator.storage.locations import Location, Remote, locate
+from orchestrator.workflows.train import TrainWorkflow
 
 
 class _Job:
     def __init__(self, name: str, logs: Path) -> None:
-        self.name, self.board, self.bulletin = name, logs / BOARD, Bulletin()
+        self.name, self.board, self.job_status = name, logs / BOARD, JobStatus()
         (self.board / name).mkdir(parents=True)
 
     def post(self, **news: Any) -> None:
-        self.bulletin = self.bulletin.model_copy(update=news)
-        write_record(self.board / f"{self.name}.json", self.bulletin)
+        self.job_status = self.job_status.model_copy(update=news)
+        write_record(self.board / f"{self.name}.json", self.job_status)
 
     def announce(self, text: str) -> None:
-        if text != self.bulletin.notice:
+        if text != self.job_status.notice:
             print(text, flush=True)
             self.post(notice=text)
 
@@ -62,12 +62,12 @@ class _Job:
 
     def carry_out(self, request: Request) -> tuple[RunFolder, Result]:
         task = request.task
-        site = ClusterSite(task if isinstance(task, Submission) else None, self.announce)
-        launcher = Launcher(site, watching=self.showing)
+        site = RayClusterLauncher(task if isinstance(task, Submission) else None, self.announce)
+        launcher = TrainWorkflow(site, watching=self.showing)
         if isinstance(task, Submission):
             out = self._folder_for(task)
             return launcher.submit(load_spec(task.spec)[0], Origin(**task.origin), out, out.parent)
-        earlier = read_record(self.board / f"{Path(task.run).name}.json", Bulletin)
+        earlier = read_record(self.board / f"{Path(task.run).name}.json", JobStatus)
         place = earlier.run if earlier and earlier.run and "/" not in task.run else task.run
         folder = RunFolder.open(locate(place))
         if not task.trust_code:

@@ -19,8 +19,7 @@ from orchestrator.cli.shared import (
     print_text,
 )
 from orchestrator.errors import InputError, UnreadableError
-from orchestrator.execution.cluster.messages import STORAGE_VARIABLE
-from orchestrator.locations import is_url
+from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
 from orchestrator.reporting import predictions
 from orchestrator.reporting.classes import describe_scores, show_classes
 from orchestrator.reporting.comparison import show_comparison
@@ -29,6 +28,7 @@ from orchestrator.reporting.summary import describe_best_epoch, show_run
 from orchestrator.reporting.tables import runs_table
 from orchestrator.runs.answers import Evaluation, Prediction
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.storage.locations import is_url
 
 
 def list_runs(

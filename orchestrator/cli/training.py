@@ -22,7 +22,7 @@ from orchestrator.cli.shared import (
     print_text,
     required,
 )
-from orchestrator.execution.cluster.messages import STORAGE_VARIABLE
+from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
 from orchestrator.reporting.console import TextConsole, command
 from orchestrator.reporting.plan import show_data, show_outline
 from orchestrator.reporting.summary import show_closing, show_next

@@ -20,10 +20,10 @@ from orchestrator.data.images import Decoded
 from orchestrator.data.sources.folder import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
 from orchestrator.errors import InputError, SpecError, WriteError
-from orchestrator.locations import Location, Remote, copy, locate, stamp
-from orchestrator.runs.files import read_record, write_copy
-from orchestrator.runs.locks import LOCK_FILE, locked
 from orchestrator.spec.data import DATA_PATHS, DataSpec
+from orchestrator.storage.files import read_record, write_copy
+from orchestrator.storage.locations import Location, Remote, copy, locate, stamp
+from orchestrator.storage.locks import LOCK_FILE, locked
 
 CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
 USUAL_SIDE = 224

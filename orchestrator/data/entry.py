@@ -29,10 +29,10 @@ from orchestrator.data.labels import class_name, find_classes, label_numbers
 from orchestrator.data.pictures import Header
 from orchestrator.data.sources.reading import source_digest
 from orchestrator.errors import InputError, SpecError
-from orchestrator.runs.files import read_record, replacing, write_record, write_text
 from orchestrator.runs.records.base import Record, Shape, format_shape
 from orchestrator.runs.records.data import Audit, Reading
 from orchestrator.spec.data import DataSpec
+from orchestrator.storage.files import read_record, replacing, write_record, write_text
 
 PIXELS_FILE, INDEX_FILE = "pixels", "index.json"
 _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE = "columns.npy", "names", "identities.npy"

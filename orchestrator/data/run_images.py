@@ -33,11 +33,11 @@ from orchestrator.data.pictures import Unreadable
 from orchestrator.data.sampling import random_bits, stratified_order
 from orchestrator.data.sources.reading import all_images
 from orchestrator.errors import InputError
-from orchestrator.locations import locate
-from orchestrator.runs.files import replacing
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import Reading
 from orchestrator.spec.data import COLUMNS, DATA_PATHS, DataSpec
+from orchestrator.storage.files import replacing
+from orchestrator.storage.locations import locate
 
 _IMAGES_FILE = "images.npz"
 

@@ -21,19 +21,19 @@ from orchestrator.data.run_images import dataset_of, earlier_of, images_of
 from orchestrator.data.sources.reading import guess_data, read_own, source_digest
 from orchestrator.errors import InputError, UnreadableError, some_of
 from orchestrator.inference.inputs import reading_options
-from orchestrator.inference.stored import StoredModel
-from orchestrator.locations import Location
+from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.answers import Evaluation
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.data import DataSpec
+from orchestrator.storage.locations import Location
 
 _SEEN_SPLITS = [SPLITS.index("train"), SPLITS.index("validation")]
 _BLOCK_IMAGES = 256
 
 
 def evaluate(
-    folder: RunFolder, model: StoredModel, path: Location | None, overrides: Mapping[str, Any]
+    folder: RunFolder, model: Predictor, path: Location | None, overrides: Mapping[str, Any]
 ) -> Scores:
     """Scores the run's own test set, or else gives an `Evaluation` of the data at `path`."""
     if not isinstance(path, Path | None):

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.data.pictures import jpeg_draft_size
+from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
-from orchestrator.inference.stored import StoredModel
-from orchestrator.locations import Location
-from orchestrator.models.global_state import GLOBAL_STATE_LOCK
-from orchestrator.runs.files import replacing
+from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import ModelCard
+from orchestrator.storage.files import replacing
+from orchestrator.storage.locations import Location
 
 _TOLERANCE = 1e-3
 _MOST_ONNX_BYTES = 2e9
@@ -58,7 +58,7 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
         for package in ("onnxscript", "onnxruntime"):
             require_extra(package, "onnx", "exporting to ONNX")
     # Two, as tracing needs the plain layout, and the check needs the run's own model.
-    model, traced = (StoredModel(folder, torch.device("cpu")) for _ in range(2))
+    model, traced = (Predictor(folder, torch.device("cpu")) for _ in range(2))
     size = sum(each.nbytes for each in model.classifier.state_dict().values())
     if suffix == "onnx" and size > _MOST_ONNX_BYTES:
         raise InputError(f"one ONNX file holds 2 GB, not {size / 1e9:.1f}; export to .pt2")

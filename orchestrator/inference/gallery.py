@@ -9,13 +9,13 @@ from PIL import Image
 from torch import Tensor
 
 from orchestrator.data.dataset import Dataset, Split
-from orchestrator.data.feed import Feed, Preparation
 from orchestrator.data.images import Indices
+from orchestrator.data.loader import BatchLoader, Preparation
 from orchestrator.data.run_images import dataset_of
 from orchestrator.data.sampling import shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.errors import InputError
-from orchestrator.inference.stored import StoredModel, best_device
+from orchestrator.inference.predictor import Predictor, best_device
 from orchestrator.runs.answers import Gallery, Shown
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.results import read_result
@@ -43,7 +43,7 @@ def make_gallery(folder: RunFolder) -> Gallery:
     if result.validation is None:
         return gallery
     try:
-        model = StoredModel(folder, best_device())
+        model = Predictor(folder, best_device())
     except InputError as error:
         if result.status == "finished" and not isinstance(error, UntrustedCodeError):
             raise
@@ -64,12 +64,12 @@ def make_gallery(folder: RunFolder) -> Gallery:
     return gallery._replace(answers=answered(shuffled(len(split), 0)[:_COUNT]), mistakes=mistakes)
 
 
-def _predict(model: StoredModel, split: Split) -> tuple[NDArray[np.float64], Indices]:
+def _predict(model: Predictor, split: Split) -> tuple[NDArray[np.float64], Indices]:
     """Gives each image's confidence and predicted class."""
     # A small tensor for each batch would fragment the heap, so the arrays are made beforehand.
     confidences, answers, seen = np.empty(len(split)), np.empty(len(split), np.int64), 0
     batch_size = evaluation_batch(model.widest, model.device)
-    for pixels, _ in Feed(split, model.device).in_order(batch_size):
+    for pixels, _ in BatchLoader(split, model.device).in_order(batch_size):
         best = model.probabilities(pixels).cpu().max(dim=1)
         first, seen = seen, seen + len(pixels)
         confidences[first:seen], answers[first:seen] = best.values.numpy(), best.indices.numpy()
@@ -93,7 +93,7 @@ def _augmented(folder: RunFolder, dataset: Dataset, sample: Split) -> list[Shown
     how = Preparation(
         len(sample), spec.data.augment, unit, torch.float32, torch.zeros(len(classes), 1)
     )
-    (batch,) = Feed(sample, _CPU).shuffled(how, (spec.seed,))
+    (batch,) = BatchLoader(sample, _CPU).shuffled(how, (spec.seed,))
     order = batch.labels.argsort(stable=True)
     return [Shown(_encoded(batch.images[at] * 255), classes[batch.labels[at]], "") for at in order]
 

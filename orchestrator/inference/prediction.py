@@ -13,7 +13,7 @@ from orchestrator.data.pictures import Unreadable
 from orchestrator.data.run_images import earlier_of
 from orchestrator.errors import UnreadableError
 from orchestrator.inference.inputs import Input, gather
-from orchestrator.inference.stored import StoredModel
+from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.answers import Answer, Prediction
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.evaluation import evaluation_batch
@@ -21,7 +21,7 @@ from orchestrator.training.evaluation import evaluation_batch
 
 def predict(
     folder: RunFolder,
-    model: StoredModel,
+    model: Predictor,
     inputs: Input | Iterable[Input],
     top: int,
     overrides: Mapping[str, Any],

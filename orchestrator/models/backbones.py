@@ -8,11 +8,10 @@ from typing import Any
 from torch import nn
 
 from orchestrator.data.downloads import downloading
+from orchestrator.devices.global_state import seeded
 from orchestrator.errors import SpecError, explain, require_extra
-from orchestrator.models.global_state import seeded
 from orchestrator.models.input_size import nearest_sizes, takes_size, timm_size_options
-from orchestrator.models.parameters import backbone_heads
-from orchestrator.models.weights import load_weights
+from orchestrator.models.parameters import backbone_heads, load_weights
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
 

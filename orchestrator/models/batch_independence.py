@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import SpecError
-from orchestrator.models.blueprint import Blueprint
-from orchestrator.models.own_module import PATH, blaming
+from orchestrator.models.custom import PATH, blaming
+from orchestrator.models.plan import ModelPlan
 
 _IMAGES = 4
 # A small network is run many times, which also catches a branch that is only rarely dropped.
@@ -20,7 +20,7 @@ _NEARLY_ZERO = 1e-3
 
 
 @torch.no_grad()
-def probe_in_eval_mode(network: nn.Module, blueprint: Blueprint) -> Tensor:
+def probe_in_eval_mode(network: nn.Module, model_plan: ModelPlan) -> Tensor:
     """Returns the scores of a few random images, or raises `SpecError`. It alters the weights."""
     # A head or a layer scale that starts at zero would hide all that comes before it.
     for parameter in network.parameters():
@@ -28,9 +28,9 @@ def probe_in_eval_mode(network: nn.Module, blueprint: Blueprint) -> Tensor:
             parameter.normal_(std=0.1)
     # The images differ in brightness and contrast, so that no two batches share their statistics.
     levels = torch.linspace(-1, 1, _IMAGES).view(-1, 1, 1, 1)
-    images = torch.randn(_IMAGES, *blueprint.shape) * (1 + levels / 2) + levels
+    images = torch.randn(_IMAGES, *model_plan.shape) * (1 + levels / 2) + levels
     network.eval()
-    scores = _scores(network, images, blueprint)
+    scores = _scores(network, images, model_plan)
     finite = scores.nan_to_num(0, 0, 0)
     spread = (finite - finite.mean(dim=0)).abs().max()
     tolerance = float(_FRACTION_OF_SPREAD * spread + _FRACTION_OF_SCORES * finite.abs().max())
@@ -38,9 +38,9 @@ def probe_in_eval_mode(network: nn.Module, blueprint: Blueprint) -> Tensor:
     def differs(others: Tensor) -> bool:
         return not torch.allclose(others, scores, rtol=0, atol=tolerance, equal_nan=True)
 
-    repeats = int(_REPEATED_MULTIPLY_ADDS / (_IMAGES * blueprint.multiply_adds + 1))
+    repeats = int(_REPEATED_MULTIPLY_ADDS / (_IMAGES * model_plan.multiply_adds + 1))
     repeats = min(max(repeats, _FEWEST_REPEATS), _MOST_REPEATS)
-    if any(differs(_scores(network, images, blueprint)) for _ in range(repeats)):
+    if any(differs(_scores(network, images, model_plan)) for _ in range(repeats)):
         raise SpecError(
             PATH,
             "its answers are random in eval mode: the same images got different scores. The likely "
@@ -49,7 +49,7 @@ def probe_in_eval_mode(network: nn.Module, blueprint: Blueprint) -> Tensor:
         )
     # Pairs come first: batch statistics fail outright on one image, which would hide the cause.
     for size in (2, 1):
-        if differs(torch.cat([_scores(network, part, blueprint) for part in images.split(size)])):
+        if differs(torch.cat([_scores(network, part, model_plan) for part in images.split(size)])):
             raise SpecError(
                 PATH,
                 "its answer for an image depends on the other images in the batch, in eval mode. "
@@ -58,18 +58,18 @@ def probe_in_eval_mode(network: nn.Module, blueprint: Blueprint) -> Tensor:
     return scores
 
 
-def _scores(network: nn.Module, images: Tensor, blueprint: Blueprint) -> Tensor:
+def _scores(network: nn.Module, images: Tensor, model_plan: ModelPlan) -> Tensor:
     try:
-        with blaming(blueprint.model):
+        with blaming(model_plan.model):
             scores = network(images)
     except SpecError as error:
         found = error.problem
     else:
-        if isinstance(scores, Tensor) and scores.shape == (len(images), blueprint.classes):
+        if isinstance(scores, Tensor) and scores.shape == (len(images), model_plan.classes):
             return scores.to(torch.float32, copy=True)
         shape = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else None
         found = f"it gives {shape or f'a {type(scores).__name__}'}"
-        found += f", not {(len(images), blueprint.classes)}"
+        found += f", not {(len(images), model_plan.classes)}"
     if len(images) > 1:
         raise SpecError(PATH, f"it fails on a batch of {len(images)} in eval mode ({found})")
     cause = "squeeze(), which also removes a batch axis of size 1; use flatten(1), or name the axis"

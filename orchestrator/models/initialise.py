@@ -6,32 +6,32 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from orchestrator.models.blueprint import Blueprint, Node
-from orchestrator.models.foreign import make_foreign
+from orchestrator.models.plan import ModelPlan, Node
+from orchestrator.models.traced import make_foreign
 from orchestrator.spec.model import Activation, BatchNorm, Init, Weighted
 
 _SATURATING = {"tanh", "sigmoid"}
 
 
 @torch.no_grad()
-def initialise(network: nn.Module, blueprint: Blueprint, seed: int) -> None:
+def initialise(network: nn.Module, model_plan: ModelPlan, seed: int) -> None:
     """Draws on the CPU, so that a seed gives the same weights on any device."""
-    if not blueprint.nodes:
-        pretrained = blueprint.pretraining is not None
-        fresh, _ = make_foreign(blueprint, seed, with_weights=pretrained)
+    if not model_plan.nodes:
+        pretrained = model_plan.pretraining is not None
+        fresh, _ = make_foreign(model_plan, seed, with_weights=pretrained)
         network.load_state_dict(fresh.state_dict())
         return
     generator = torch.Generator().manual_seed(seed)
     modules = {name.rpartition(".")[2]: module for name, module in network.named_modules()}
-    for node, init in choose_inits(blueprint.nodes, blueprint.model.init):
+    for node, init in choose_inits(model_plan.nodes, model_plan.model.init):
         weight = modules[node.name].get_parameter("weight")
         weight.copy_(_draw(init, weight.shape, generator))
         if isinstance(node.layer, Weighted) and node.layer.bias:
             bias = modules[node.name].get_parameter("bias")
             bound = 1 / math.sqrt(node.fan_in) if init == "pytorch" else 0.0
             bias.copy_(torch.empty(bias.shape).uniform_(-bound, bound, generator=generator))
-    for node in blueprint.walk():
-        if node.branch and blueprint.model.init == "auto":
+    for node in model_plan.walk():
+        if node.branch and model_plan.model.init == "auto":
             # A residual block starts as its shortcut, so depth does not swell the signal.
             last = node.branch[-1].layer
             if isinstance(last, BatchNorm) or (isinstance(last, Weighted) and last.init is None):

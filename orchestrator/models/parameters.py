@@ -5,7 +5,7 @@ not identify those: a position table has two or three axes, and so may a layer s
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -111,3 +111,12 @@ def _layer_of(parameter: str) -> str:
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Raises `RuntimeError` if they do not fit."""
+    # A state dict also holds its modules' versions, without which some refuse to load.
+    state = network.state_dict()
+    state.clear()
+    state.update(weights)
+    network.load_state_dict(state)

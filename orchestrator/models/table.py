@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.models.blueprint import Node
+from orchestrator.models.plan import Node
 from orchestrator.runs.records.run import LayerRow
 from orchestrator.spec.model import Activation, Conv, Dropout, GlobalPool, Pool
 

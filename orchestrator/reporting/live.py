@@ -9,11 +9,11 @@ from typing import TextIO
 from rich.live import Live
 
 from orchestrator.background import repeating
-from orchestrator.locations import Remote
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.plan import describe_placement, show_outline
 from orchestrator.reporting.views import SearchView, TrainingView, bars
 from orchestrator.runs.folder import RunFolder
+from orchestrator.storage.locations import Remote
 
 _REFRESH_SECONDS = 0.25
 _QUIET_SECONDS = 30

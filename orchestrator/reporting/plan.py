@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from orchestrator.errors import some_of
 from orchestrator.reporting.console import TextConsole, counted, new_table, setting
 from orchestrator.runs.records.base import format_shape
-from orchestrator.runs.records.data import Audit, DataSummary
-from orchestrator.runs.records.run import Outline, Placement
+from orchestrator.runs.records.data import Audit, DataSummary, is_imbalanced
+from orchestrator.runs.records.run import Placement, RunPlan
 
 _MOST_CLASSES_LISTED = 30
 _MOST_EXAMPLES = 5
-_IMBALANCED = 5
 _FLAT_PIXELS = 0.02
 
 
-def show_outline(console: TextConsole, outline: Outline) -> None:
+def show_outline(console: TextConsole, outline: RunPlan) -> None:
     data = outline.data
     counts = ", ".join(f"{data.count(split):,} {split}" for split in data.class_counts)
     shape, classes = format_shape(data.shape), len(data.classes)
@@ -82,7 +81,7 @@ def data_warnings(data: DataSummary) -> Iterator[str]:
         each for each in zip(data.class_counts["train"], data.classes, strict=True) if each[0]
     )
     (fewest, rarest), (most, commonest) = sizes[0], sizes[-1]
-    if most > _IMBALANCED * fewest:
+    if is_imbalanced(data.class_counts["train"]):
         yield (
             f"The classes are imbalanced, from {fewest:,} training images ({rarest}) to {most:,} "
             f"({commonest}). train.class_weights and train.metric can allow for that."

@@ -7,13 +7,13 @@ from typing import Any
 
 from rich.table import Table
 
-from orchestrator.locations import Location
 from orchestrator.reporting.console import duration, long_table, new_table, percent, setting, status
 from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch
 from orchestrator.spec.train import Metric
+from orchestrator.storage.locations import Location
 
 MOST_TRIALS_LISTED = 12
 _MOST_EPOCHS_LISTED = 30
@@ -85,7 +85,7 @@ def leaderboard_rows(
             "interrupted" if trial.status == "running" and not is_live else trial.status,
             str(len(trial.history.epochs)),
             percent(best.val_accuracy if best else None),
-            *(f"{abs(best.merit(metric)):.4f}" if best else "-" for _ in extra),
+            *(f"{abs(best.objective(metric)):.4f}" if best else "-" for _ in extra),
             *(setting(trial.params.get(path, "-")) for path in paths),
             trial.error if in_full and trial.error else remark(trial),
         ]

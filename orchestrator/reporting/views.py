@@ -9,13 +9,13 @@ from rich.table import Table
 
 from orchestrator.reporting.console import counted, duration
 from orchestrator.reporting.tables import MOST_TRIALS_LISTED, epoch_line, leaderboard, trial_line
-from orchestrator.runs.files import WatchedRecord
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import History, Progress
 from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import MAX_TRIALS
+from orchestrator.storage.files import WatchedRecord
 
 
 class TrainingView:

@@ -72,7 +72,9 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
     runs = [(folder, read_result(folder)) for folder in folders]
     metrics = sorted({result.metric for _, result in runs})
     metric: Metric = metrics[0] if len(metrics) == 1 else "accuracy"
-    runs.sort(key=lambda run: -run[1].validation.merit(metric) if run[1].validation else math.inf)
+    runs.sort(
+        key=lambda run: -run[1].validation.objective(metric) if run[1].validation else math.inf
+    )
     (first_folder, first), differences = runs[0], _differences([folder for folder, _ in runs])
     entries: list[Entry] = []
     remarks: dict[str, list[RunFolder]] = defaultdict(list)

@@ -3,10 +3,10 @@
 from pathlib import Path, PurePath
 
 from orchestrator.errors import InputError, WriteError
-from orchestrator.locations import Location, files_under
-from orchestrator.runs.files import write_copy
 from orchestrator.runs.folder import TRANSIENTS, RunFolder
-from orchestrator.runs.locks import LOCK_FILE, claimed
+from orchestrator.storage.files import write_copy
+from orchestrator.storage.locations import Location, files_under
+from orchestrator.storage.locks import LOCK_FILE, claimed
 
 
 def copy_run(source: RunFolder, out: Location) -> RunFolder:

@@ -9,9 +9,6 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.locations import Location, Remote, files_under, locate
-from orchestrator.runs.files import read_record, write_copy, write_record, write_text
-from orchestrator.runs.locks import LOCK_FILE, is_claimed
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.run import FORMAT, Manifest, Notice, Result
 from orchestrator.runs.records.search import Saved, SearchState, Trial
@@ -20,6 +17,9 @@ from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import write_yaml
+from orchestrator.storage.files import read_record, write_copy, write_record, write_text
+from orchestrator.storage.locations import Location, Remote, files_under, locate
+from orchestrator.storage.locks import LOCK_FILE, is_claimed
 
 DEFAULT_PARENT = Path("runs")
 CODE_FOLDER = "code"

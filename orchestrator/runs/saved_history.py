@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from orchestrator.locations import Location
 from orchestrator.runs.records.training import History
+from orchestrator.storage.locations import Location
 
 # A safetensors file begins with the length of its JSON header, which the format limits.
 _LENGTH_BYTES, _MOST_HEADER_BYTES = 8, 100_000_000

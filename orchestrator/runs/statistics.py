@@ -54,7 +54,7 @@ def is_within_noise(better: Scores, worse: Scores, metric: Metric = "accuracy") 
     first, second = _merit_interval(better, metric), _merit_interval(worse, metric)
     if first is None or second is None:
         return None
-    high, low = better.merit(metric), worse.merit(metric)
+    high, low = better.objective(metric), worse.objective(metric)
     return high - low <= math.hypot(high - first[0], second[1] - low)
 
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import platformdirs
 
 from orchestrator.errors import InputError
-from orchestrator.locations import Location, locate
-from orchestrator.runs.files import read_record
 from orchestrator.runs.folder import CODE_FOLDER, RunFolder
 from orchestrator.runs.records.run import ModelCard
 from orchestrator.spec.loading import Origin
 from orchestrator.spec.model import ModelSpec
+from orchestrator.storage.files import read_record
+from orchestrator.storage.locations import Location, locate
 
 # Decisions that could not be written, as in a read-only home folder, last until the process ends.
 _unsaved: set[Path] = set()

@@ -9,13 +9,13 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
-from orchestrator.locations import Location, Remote, is_url, locate, on_disk
 from orchestrator.spec.checks import check_variations
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.paths import assign
 from orchestrator.spec.problems import InvalidSpecError
 from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
+from orchestrator.storage.locations import Location, Remote, is_url, locate, on_disk
 
 SpecSource = str | os.PathLike[str] | Remote | Mapping[str, Any]
 

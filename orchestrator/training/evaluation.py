@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.data.feed import Feed
-from orchestrator.models.blueprint import Blueprint
+from orchestrator.data.loader import BatchLoader
+from orchestrator.devices.hardware import exact_kernels
 from orchestrator.models.classifier import Classifier
+from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.records.training import MOST_MATRIX_CLASSES, ClassCounts, Scores
-from orchestrator.training.hardware import exact_kernels
-from orchestrator.training.team import Team
+from orchestrator.training.distributed import DistributedContext
 
 # Values in a batch's widest layer: few enough for a CPU's cache, or many enough to fill a GPU.
 _BATCH_VALUES = {"cpu": 1 << 22, "cuda": 1 << 26}
@@ -20,18 +20,23 @@ _MOST_IMAGES = 8192
 _MOST_CONFUSIONS = 1000
 
 
-def evaluation_batch(blueprint: Blueprint, device: torch.device) -> int:
-    return min(max(_BATCH_VALUES[device.type] // blueprint.widest, 1), _MOST_IMAGES)
+def evaluation_batch(model_plan: ModelPlan, device: torch.device) -> int:
+    return min(max(_BATCH_VALUES[device.type] // model_plan.widest, 1), _MOST_IMAGES)
 
 
-def score(classifier: Classifier, blueprint: Blueprint, feed: Feed, team: Team) -> Scores:
-    batches = feed.in_order(evaluation_batch(blueprint, team.device))
-    return score_batches(classifier, blueprint.classes, batches, team)
+def score(
+    classifier: Classifier, model_plan: ModelPlan, feed: BatchLoader, team: DistributedContext
+) -> Scores:
+    batches = feed.in_order(evaluation_batch(model_plan, team.device))
+    return score_batches(classifier, model_plan.classes, batches, team)
 
 
 @torch.no_grad()
 def score_batches(
-    classifier: Classifier, classes: int, batches: Iterable[tuple[Tensor, Tensor]], team: Team
+    classifier: Classifier,
+    classes: int,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    team: DistributedContext,
 ) -> Scores:
     """Scores this worker's batches together with those of the other workers.
 
@@ -71,7 +76,7 @@ def score_batches(
     )
 
 
-def _all_gather(values: Tensor, team: Team) -> Tensor:
+def _all_gather(values: Tensor, team: DistributedContext) -> Tensor:
     """Joins the workers' values, which may differ in number, by summing zero-padded copies."""
     if team.size == 1:
         return values

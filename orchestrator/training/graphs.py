@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from orchestrator.data.feed import Batch
+from orchestrator.data.loader import Batch
 
 
 class GraphedStep:

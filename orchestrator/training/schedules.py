@@ -12,7 +12,7 @@ from orchestrator.spec.train import Constant, Decay, OneCycle, Schedule, Steps, 
 _ONE_CYCLE_START = 1 / 25
 
 
-class Timetable:
+class LRSchedule:
     """The rates of one schedule, which starts at the first epoch of `span`."""
 
     def __init__(self, train: TrainSpec, span: Span, images: int) -> None:

@@ -9,25 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orchestrator.data.feed import Batch
+from orchestrator.data.loader import Batch
 from orchestrator.spec.root import Spec
+from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.optimizers import FusedOptimizer
-from orchestrator.training.team import Team
 
 _FIRST_LOSS_SCALE = 2.0**12
 _LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
 
 
 @dataclass(frozen=True)
-class Tally:
+class RunningMetrics:
     """Sums over some training images, on all workers."""
 
     images: int = 0
     loss_sum: float = 0.0
     correct: int = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: "RunningMetrics") -> "RunningMetrics":
+        return RunningMetrics(*map(add, astuple(self), astuple(other)))
 
     @property
     def loss(self) -> float:
@@ -40,7 +40,12 @@ class Tally:
 
 class TrainStep:
     def __init__(
-        self, network: nn.Module, heads: Sequence[str], spec: Spec, dtype: torch.dtype, team: Team
+        self,
+        network: nn.Module,
+        heads: Sequence[str],
+        spec: Spec,
+        dtype: torch.dtype,
+        team: DistributedContext,
     ) -> None:
         self.train, self.dtype, self.team = spec.train, dtype, team
         self.parameters = list(network.parameters())
@@ -63,12 +68,12 @@ class TrainStep:
         self._backward(*last)
         self._update()
 
-    def take_tally(self, images: int) -> Tally:
+    def take_tally(self, images: int) -> RunningMetrics:
         """What the steps since the last tally came to. This does wait for the device."""
         loss_sum, correct = self.team.sum(torch.stack([self.loss_sum, self.correct])).tolist()
         self.loss_sum.zero_()
         self.correct.zero_()
-        return Tally(images, loss_sum, round(correct))
+        return RunningMetrics(images, loss_sum, round(correct))
 
     def _backward(self, images: Tensor, labels: Tensor, targets: Tensor, total: int) -> None:
         is_mixed = self.dtype != torch.float32

@@ -16,6 +16,6 @@ def is_done(history: History, span: Span, train: TrainSpec) -> bool:
     to_beat, waited = -math.inf, 0
     for epoch in history.epochs[span.first_epoch - 1 :]:
         waited += 1
-        if (merit := epoch.merit(train.metric)) > to_beat + train.early_stopping.min_delta:
-            to_beat, waited = merit, 0
+        if (objective := epoch.objective(train.metric)) > to_beat + train.early_stopping.min_delta:
+            to_beat, waited = objective, 0
     return waited >= train.early_stopping.patience

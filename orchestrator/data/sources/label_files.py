@@ -20,12 +20,12 @@ _NO_LABELS = re.compile(r".*(width|height|size|licen[cs]e|author|source|url|date
 _MOST_FILES, _MOST_ROWS, _MOST_JSON_BYTES = 100, 200_000, 50_000_000
 _SAMPLED_ROWS = 200
 
-Place = tuple[str, str] | None
+PathOrUrl = tuple[str, str] | None
 """The split and the class that the folders give a picture, if they give it any."""
 
 
 def contradicting_files(
-    root: Path, files: Sequence[str], places: Mapping[str, Place]
+    root: Path, files: Sequence[str], places: Mapping[str, PathOrUrl]
 ) -> Iterator[tuple[str, str]]:
     """Yields each such file with what it has: labels, splits or groups.
 
@@ -45,7 +45,7 @@ def contradicting_files(
 class _Pictures:
     """Finds the picture that a cell names, by its path, its name, or its name without an ending."""
 
-    def __init__(self, places: Mapping[str, Place]) -> None:
+    def __init__(self, places: Mapping[str, PathOrUrl]) -> None:
         self.places = places
         self.names = self._unique({path: basename(path) for path in places})
         self.stems = {splitext(basename(path))[0] for path in places}
@@ -94,7 +94,7 @@ def _finding(rows: list[list[str]], folder: str, pictures: _Pictures) -> str | N
 
 
 def _difference(
-    places: list[Place],
+    places: list[PathOrUrl],
     columns: dict[int, list[str]],
     header: list[str],
     at: int,

@@ -84,7 +84,7 @@ def trial_curves(ranked: Sequence[Trial], metric: Metric) -> bytes:
     scored = [trial for trial in ranked if trial.history.epochs]
     with (chart := Chart()).drawn("Epoch", _title(metric)) as axes:
         for trial in reversed(scored[:: -(-len(scored) // _MOST_CURVES) or 1]):
-            values = [abs(each.merit(metric)) for each in trial.history.epochs]
+            values = [abs(each.objective(metric)) for each in trial.history.epochs]
             colour, width = (ORANGE, 2.2) if trial is scored[0] else (_COLOURS[trial.status], 1)
             end = "x" if trial.status in ("stopped", "failed") else "o"
             epochs = range(1, len(values) + 1)
@@ -122,7 +122,7 @@ def score_against(
         colours = [
             _COLOURS[trial.status] if rank else ORANGE for rank, (trial, _) in enumerate(scored)
         ]
-        merits = [abs(best.merit(metric)) for _, best in scored]
+        merits = [abs(best.objective(metric)) for _, best in scored]
         axes.scatter(values[::-1], merits[::-1], c=colours[::-1], s=22, alpha=0.85, linewidths=0)
     return chart.svg
 

@@ -6,7 +6,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from orchestrator.errors import printable
-from orchestrator.locations import Location
 from orchestrator.reporting import console, plan, tables
 from orchestrator.reporting.classes import describe_interval
 from orchestrator.reporting.comparison import comparison_columns, comparison_rows, difference_rows
@@ -14,11 +13,12 @@ from orchestrator.reporting.html import charts
 from orchestrator.runs import statistics
 from orchestrator.runs.answers import Gallery
 from orchestrator.runs.comparison import compare_runs, metric_name
-from orchestrator.runs.files import write_text
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.training import MOST_MATRIX_CLASSES
 from orchestrator.runs.results import rank_trials, read_result
+from orchestrator.storage.files import write_text
+from orchestrator.storage.locations import Location
 
 
 def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Location) -> None:

@@ -1,9 +1,19 @@
 """What a run records about its data."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from orchestrator.runs.records.base import Record, Shape
 from orchestrator.spec.data import FourthChannel, PixelOrder
+
+# The commonest class has more than this many times the images of the rarest.
+_IMBALANCED = 5
+
+
+def is_imbalanced(class_counts: Iterable[int]) -> bool:
+    """Tells whether the classes that have images differ enough in size to need class weights."""
+    counts = [count for count in class_counts if count]
+    return max(counts) > _IMBALANCED * min(counts)
 
 
 class Listed(Record):

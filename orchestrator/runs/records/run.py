@@ -25,7 +25,7 @@ class LayerRow(Record):
     parameters: int
 
 
-class Outline(Record):
+class RunPlan(Record):
     """What a spec comes to, known before any training."""
 
     name: str
@@ -76,7 +76,7 @@ class Span(Record):
 
 class Manifest(Record):
     format: int = FORMAT
-    outline: Outline
+    outline: RunPlan
     attempts: list[Attempt]
     schedules: list[Span]
     published_data: str | None = None

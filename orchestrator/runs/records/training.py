@@ -10,7 +10,7 @@ from orchestrator.spec.train import Metric
 MOST_MATRIX_CLASSES = 500
 
 
-def as_merit(value: float, metric: Metric) -> float:
+def as_objective(value: float, metric: Metric) -> float:
     return -value if metric == "loss" else value
 
 
@@ -40,8 +40,8 @@ class Scores(Record):
     loss_std: float | None = None
     """The standard deviation of the images' losses. Earlier releases did not record it."""
 
-    def merit(self, metric: Metric) -> float:
-        return as_merit(getattr(self, metric), metric)
+    def objective(self, metric: Metric) -> float:
+        return as_objective(getattr(self, metric), metric)
 
     def images_per_class(self) -> list[int]:
         """Counts the images that truly belong to each class."""
@@ -84,13 +84,13 @@ class Epoch(Record):
     val_accuracy: float
     val_balanced_accuracy: float
 
-    def merit(self, metric: Metric) -> float:
+    def objective(self, metric: Metric) -> float:
         """The validation metric, signed so that more is better."""
-        return as_merit(getattr(self, f"val_{metric}"), metric)
+        return as_objective(getattr(self, f"val_{metric}"), metric)
 
     def rank(self, metric: Metric) -> tuple[float, float]:
         """Ties, which are common on a small validation set, go to the lower loss."""
-        return self.merit(metric), -self.val_loss
+        return self.objective(metric), -self.val_loss
 
 
 class History(Record):

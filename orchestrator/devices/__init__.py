@@ -1,0 +1,1 @@
+"""What differs between training on a CPU and on a GPU."""

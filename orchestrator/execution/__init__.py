@@ -1,1 +1,0 @@
-"""Where training happens: in this process, on Ray Train or on Ray Tune."""

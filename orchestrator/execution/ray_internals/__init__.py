@@ -1,1 +1,0 @@
-"""Every use of a part of Ray that is not its public API. pyproject.toml pins Ray's version."""

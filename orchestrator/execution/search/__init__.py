@@ -1,1 +1,0 @@
-"""Trials side by side: `agenda` decides, Ray Tune runs, and `ledger` records."""

@@ -1,0 +1,76 @@
+"""What a job takes along: its request, the user's model file and, if it is small, their data."""
+
+import io
+import zipfile
+from dataclasses import asdict
+from pathlib import Path, PurePath
+
+from orchestrator.data.dataset import split_up
+from orchestrator.data.decoding import OnProgress
+from orchestrator.data.entry import FILES
+from orchestrator.data.sources.reading import source_files
+from orchestrator.launchers.ray.job_messages import DATA_ARCHIVE, REQUEST_FILE, Request, Submission
+from orchestrator.spec.loading import Origin
+from orchestrator.spec.root import Spec
+from orchestrator.storage.locations import locate
+from orchestrator.training.plan import decode_data, outline
+
+_MOST_CARRIED_BYTES = 95 * 10**6  # Ray's dashboard takes 100 MiB.
+_MOST_DECODED_HERE_BYTES = 4 * 10**9
+
+
+def pack_submission(
+    job: str,
+    spec: Spec,
+    origin: Origin,
+    out: str | None,
+    storage: str | None,
+    on_progress: OnProgress,
+) -> bytes:
+    files, document, key, why_not = {}, spec.to_document(), None, None
+    if spec.model.module:
+        from orchestrator.models.custom import read_code
+
+        files[f"code/{PurePath(spec.model.module_file).name}"] = read_code(spec.model)
+        document["model"]["module"] = f"code/{PurePath(spec.model.module).name}"
+    if spec.data.path and isinstance(path := locate(spec.data.path), Path) and path.exists():
+        why_not = (
+            f"it is too big to send with the job, which takes {_MOST_CARRIED_BYTES // 10**6} MB"
+        )
+        if _source_bytes(spec) <= _MOST_DECODED_HERE_BYTES:
+            decoded = decode_data(spec, on_progress)
+            # A mistake is better found before anything is sent.
+            outline(spec, split_up(decoded, spec.data))
+            if archive := _compressed(decoded.folder):
+                files[DATA_ARCHIVE], key, why_not = archive, decoded.folder.name, None
+    places = {"out": out, "storage": storage, "carried_data": key, "why_not_carried": why_not}
+    task = Submission.model_validate({"spec": document, "origin": asdict(origin), **places})
+    return pack(Request(job=job, task=task), files)
+
+
+def pack(request: Request, files: dict[str, bytes]) -> bytes:
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, each in {REQUEST_FILE: request.model_dump_json().encode(), **files}.items():
+            archive.writestr(name, each)
+    return content.getvalue()
+
+
+def _source_bytes(spec: Spec) -> int:
+    return sum(file.stat().st_size for file in map(Path, source_files(spec.data)) if file.exists())
+
+
+def _compressed(entry: Path) -> bytes | None:
+    """Returns None as soon as it is too big."""
+    with zipfile.ZipFile(
+        content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1
+    ) as archive:
+        for name in FILES:
+            with (
+                (entry / name).open("rb") as file,
+                archive.open(f"{entry.name}/{name}", "w", force_zip64=True) as member,
+            ):
+                while block := file.read(1 << 24):
+                    member.write(block)
+                    if content.tell() > _MOST_CARRIED_BYTES:
+                        return None
+    return content.getvalue()

@@ -1,0 +1,1 @@
+"""Decides which trials a search trains, and when they stop."""

@@ -1,0 +1,50 @@
+"""The values of each new trial. They follow from the seed and the trials on record alone."""
+
+from collections.abc import Collection
+from itertools import product
+from random import Random
+
+from orchestrator.runs.records.search import Trial
+from orchestrator.spec.root import Spec
+from orchestrator.spec.space import Sample, own_sample
+from orchestrator.spec.tune import TuneSpec
+
+# TPE needs some scores to learn from.
+_RANDOM_TRIALS = 10
+_REDRAWS, _REDRAWS_A_POINT = 1000, 50
+
+
+class Sampler:
+    def __init__(self, spec: Spec, tune: TuneSpec, earlier: Collection[Trial]) -> None:
+        self.spec, self.tune, self.own = spec, tune, own_sample(spec, tune)
+        points = (dict(zip(tune.grid, each, strict=True)) for each in product(*tune.grid.values()))
+        self.points = [each for each in points if not each or each != self.own] or [self.own]
+        self.seen = {repr(trial.params) for trial in earlier}
+
+    def propose(self, trial_id: int, trials: Collection[Trial]) -> Sample:
+        sample = self.own if trial_id == 1 else self._unseen(trial_id, trials)
+        self.seen.add(repr(sample))
+        return sample
+
+    def _unseen(self, trial_id: int, trials: Collection[Trial]) -> Sample:
+        """A sample repeats only if others are hard to find."""
+        space, random = self.tune.space, Random(f"{self.spec.seed}/{trial_id}")
+        point = self.points[(trial_id - 2) % len(self.points)]
+        if self._can_learn_from(trials):
+            from orchestrator.search.optuna_study import next_sample
+
+            suggested = next_sample(self.tune, self.spec.train.metric, trials, point, random)
+            if repr(suggested) not in self.seen:
+                return suggested
+        for attempt in range(_REDRAWS):
+            # Once a point of the grid has had all the other values, the next takes its turn.
+            point = self.points[(trial_id - 2 + attempt // _REDRAWS_A_POINT) % len(self.points)]
+            sample = {path: each.draw(random) for path, each in space.items()} | point
+            if repr(sample) not in self.seen:
+                break
+        return sample
+
+    def _can_learn_from(self, trials: Collection[Trial]) -> bool:
+        if self.tune.searcher != "tpe" or len(self.tune.grid) == len(self.tune.space):
+            return False
+        return sum(trial.status != "running" for trial in trials) >= _RANDOM_TRIALS

@@ -1,0 +1,146 @@
+"""How much of the difference between images survives each layer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from orchestrator.data.loader import BatchLoader
+from orchestrator.data.sampling import shuffled
+from orchestrator.data.scaling import PixelScaler
+from orchestrator.devices.hardware import exact_kernels
+from orchestrator.models.build import build_network
+from orchestrator.models.initialise import initialise
+from orchestrator.models.plan import ModelPlan
+from orchestrator.training.distributed import DistributedContext
+
+FADED = 0.01
+_IMAGES = 64
+_MOST_VALUES = 1 << 24
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
+# Spreads of the class scores. Healthy networks start above the first. Five sigmoid layers under
+# SGD, which do learn in the end, dip to four times the second.
+_WEAK, _FAINT = 1e-3, 1e-5
+_ROUNDING = 1e-6
+_GROWTH = 1.02
+
+
+@dataclass(frozen=True)
+class Reading:
+    spreads: dict[str, float]
+    """For the input and then each layer, how far its values vary from image to image."""
+    loss: float
+    answer: int
+    """The class that is answered most."""
+
+    @property
+    def entering(self) -> float:
+        return self.spreads["input"]
+
+    @property
+    def leaving(self) -> float:
+        return next(reversed(self.spreads.values()))
+
+    @property
+    def is_weak(self) -> bool:
+        return self.entering > 0 and self.leaving < _WEAK
+
+    @property
+    def is_faint(self) -> bool:
+        return self.entering > 0 and self.leaving < _FAINT
+
+    @property
+    def faded_at(self) -> str:
+        """The first layer that keeps next to nothing of the input's spread, or else the last."""
+        faded = (name for name, each in self.spreads.items() if each < FADED * self.entering)
+        return next(faded, next(reversed(self.spreads)))
+
+    @property
+    def cut_at(self) -> str | None:
+        """The layer whose units are all dead or saturated, unlike a signal lost in rounding."""
+        for (_, before), (name, after) in pairwise(self.spreads.items()):
+            if before > after == 0 and (before > _FAINT or name.startswith("relu")):
+                return name
+        return None
+
+    def has_doubled_since(self, earlier: "Reading") -> bool:
+        return self.leaving > max(2 * earlier.leaving, _ROUNDING)
+
+    def has_grown_since(self, earlier: "Reading") -> bool:
+        """Judged at the deepest layer where the signal stands clear of rounding."""
+        name = [name for name, each in self.spreads.items() if each > _ROUNDING][-1]
+        return self.spreads[name] > _GROWTH * earlier.spreads[name]
+
+
+class Probe:
+    """Sends the same few training images through a network, without changing it."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        model_plan: ModelPlan,
+        seed: int,
+        feed: BatchLoader,
+        scaler: PixelScaler,
+        team: DistributedContext,
+    ) -> None:
+        self.network, self.model_plan, self.seed, self.team = network, model_plan, seed, team
+        count = min(len(feed.split), _IMAGES, max(_MOST_VALUES // model_plan.widest, 2))
+        pixels, self.labels = feed.take(shuffled(len(feed.split), seed)[:count])
+        self.images = scaler(pixels)
+
+    def now(self) -> Reading:
+        return self._measure(self.network)
+
+    @cached_property
+    def at_start(self) -> Reading:
+        """The first weights are drawn again, so that a healthy run never pays for this."""
+        network = build_network(self.model_plan, self.team.device)
+        initialise(network, self.model_plan, self.seed)
+        return self._measure(network)
+
+    @torch.no_grad()
+    def _measure(self, network: nn.Module) -> Reading:
+        values = self.images
+        spreads = {"input": _spread(values)}
+        # Not inside residual blocks, whose shortcuts carry the signal past their layers.
+        with _steady(network), exact_kernels(tuned=False):
+            for name, layer in network.named_children():
+                values = layer(values)
+                spreads[name] = _spread(values)
+        # Averaged, so that all workers reach the same verdict.
+        own = torch.stack([F.cross_entropy(values, self.labels), *spreads.values()])
+        loss, *shared = (self.team.sum(own) / self.team.size).tolist()
+        answer = int(values.argmax(dim=1).mode().values)
+        return Reading(dict(zip(spreads, shared, strict=True)), loss, answer)
+
+
+def _spread(values: Tensor) -> Tensor:
+    # Against the first image, so that values which never vary give exactly zero.
+    return (values - values[0]).square().mean().div(2).sqrt()
+
+
+@contextmanager
+def _steady(network: nn.Module) -> Iterator[None]:
+    """As in training, but with no dropout, and leaving batch norm's statistics as they are."""
+    modes = {module: module.training for module in network.modules()}
+    norms = [
+        module
+        for module in network.modules()
+        if isinstance(module, _NORMS) and module.track_running_stats
+    ]
+    network.eval()
+    for norm in norms:
+        norm.train().track_running_stats = False
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.track_running_stats = True
+        for module, was_training in modes.items():
+            module.training = was_training

@@ -1,0 +1,89 @@
+"""What a spec comes to on its data. For a list of layers, this needs neither PyTorch nor Ray."""
+
+import math
+
+from orchestrator.data.cache import USUAL_SIDE, load_decoded
+from orchestrator.data.dataset import Dataset, summarise
+from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.images import Decoded
+from orchestrator.data.sampling import batch_sizes
+from orchestrator.data.targets import class_weights
+from orchestrator.errors import SpecError
+from orchestrator.models.plan import ModelPlan
+from orchestrator.models.planning import plan_model
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.run import RunPlan
+from orchestrator.spec.changes import spec_at
+from orchestrator.spec.root import Spec
+from orchestrator.spec.train import TrainSpec
+
+# Weights, gradients, the best weights, and the optimizer's state with its saved copy.
+_BYTES_PER_PARAMETER = 20
+# Half of the layers' outputs, in 16 bits, wait for the backward pass.
+_BYTES_PER_VALUE = 1
+
+
+def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> Decoded:
+    return load_decoded(spec.data, _largest_side(spec), on_progress)
+
+
+def outline(spec: Spec, dataset: Dataset) -> RunPlan:
+    data = summarise(dataset, _largest_side(spec))
+    model_plan = plan_trainable_model(spec, data)
+    return RunPlan(
+        name=spec.name, data=data, layers=model_plan.rows, parameters=model_plan.parameters
+    )
+
+
+def plan_trainable_model(
+    spec: Spec, data: DataSummary, workers: int = 1, device: str = "cpu"
+) -> ModelPlan:
+    model_plan = plan_model(spec.model, data.shape, len(data.classes))
+    class_weights(spec.train, data)  # Refuses a name that is no class.
+    for epoch in (1, *(change.epoch for change in spec.changes)):
+        _check_norms(model_plan, spec_at(spec, epoch).train, data.count("train"), workers, device)
+    return model_plan
+
+
+def _largest_side(spec: Spec) -> int:
+    if not spec.model.backbone or spec.data.size or spec.data.is_built_in:
+        return USUAL_SIDE
+    from orchestrator.models.traced import backbone_side
+
+    return backbone_side(spec.model)
+
+
+def _check_norms(
+    model_plan: ModelPlan, train: TrainSpec, images: int, workers: int, device: str
+) -> None:
+    smallest_pass = min(batch_sizes(images, train.batch_size)) // train.accumulate
+    # GPUs pool their statistics, but in mixed precision mismatch the exchange on an empty pass.
+    sharing = workers if device == "cuda" else 1
+    for norm in model_plan.norms:
+        needed = 2 if norm.is_flat else int(sharing > 1)
+        if smallest_pass < math.ceil(needed / sharing) * workers:
+            raise SpecError(
+                norm.path,
+                "batch norm needs at least two images in every pass, and one for each GPU; raise "
+                "train.batch_size, or lower train.accumulate or resources.workers",
+            )
+
+
+def least_bytes(model_plan: ModelPlan, images: int) -> int:
+    return (
+        model_plan.parameters * _BYTES_PER_PARAMETER + images * model_plan.values * _BYTES_PER_VALUE
+    )
+
+
+def images_per_pass(train: TrainSpec, train_count: int, workers: int) -> int:
+    return math.ceil(min(train.batch_size, train_count) / (workers * train.accumulate))
+
+
+def require_fit(model_plan: ModelPlan, images: int, memory: int) -> None:
+    needed = least_bytes(model_plan, images)
+    if needed <= memory:
+        return
+    shortfall = f"needs at least {needed / 1e9:,.1f} GB, and a worker has {memory / 1e9:,.1f} GB"
+    if least_bytes(model_plan, 1) > memory:
+        raise SpecError(f"model.{model_plan.model.kind}", f"training this network {shortfall}")
+    raise SpecError("train.batch_size", f"this batch {shortfall}; train.accumulate splits it")

@@ -1,0 +1,1 @@
+"""What a command does, from a checked spec to a stored result."""

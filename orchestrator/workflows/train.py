@@ -1,0 +1,235 @@
+"""From a checked spec, or a stored run, to its result. Bad input changes no folder."""
+
+import platform
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data.dataset import Dataset, split_up
+from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.run_images import dataset_of, record_images
+from orchestrator.errors import InputError, OrchestratorError, RunError, WriteError, explain
+from orchestrator.launchers.local import LocalLauncher
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import Attempt, Manifest, Placement, Result, RunPlan, Span
+from orchestrator.runs.results import gather_result
+from orchestrator.runs.trust import models_of, trust
+from orchestrator.spec.data import DATA_PATHS
+from orchestrator.spec.loading import Origin, load_spec
+from orchestrator.spec.root import Spec, is_within
+from orchestrator.spec.space import planned_trials
+from orchestrator.spec.tune import Pbt
+from orchestrator.storage.files import write_record, write_text
+from orchestrator.storage.locations import Location
+from orchestrator.storage.locks import claimed
+from orchestrator.training.plan import outline
+
+_MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
+_RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
+
+
+@dataclass(frozen=True)
+class TrainWorkflow:
+    site: LocalLauncher = field(default_factory=LocalLauncher)
+    decoding: Callable[[], AbstractContextManager[OnProgress]] = lambda: nullcontext(quietly)
+    watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
+
+    def outline(self, spec: Spec, origin: Origin, earlier: RunFolder | None = None) -> RunPlan:
+        """Resolves the spec against its data or, with `earlier`, against that run's images."""
+        return self._resolve(spec, origin, earlier)[0]
+
+    def submit(
+        self, spec: Spec, origin: Origin, out: Location | None, parent: Location
+    ) -> tuple[RunFolder, Result]:
+        if out:
+            RunFolder(out).require_empty()
+        plan, dataset = self._resolve(spec, origin)
+        with origin.locating():
+            placement, published = self.site.prepare(spec, plan, out.parent if out else parent)
+        folder = RunFolder.create(out, spec.name, parent)
+        with claimed(folder.path):
+            folder.require_empty()
+            record_images(folder, dataset)
+            begin(folder, spec, plan, placement, published)
+            with self.watching(folder):
+                return folder, carry_out(folder, origin, self.site)
+
+    def resume(
+        self,
+        folder: RunFolder,
+        epochs: int | None,
+        trials: int | None,
+        overrides: Mapping[str, Any],
+    ) -> Result:
+        for path in overrides:
+            if not is_within(path, _MAY_CHANGE):
+                raise InputError(
+                    f"a resumed run can change only {', '.join(_MAY_CHANGE)}; not {path}"
+                )
+        stored = folder.stored_result()
+        if stored and stored.status == "finished" and epochs is None and trials is None:
+            if overrides:
+                self._amend(folder, overrides)
+            return stored
+        with claimed(folder.path):
+            if folder.spec.has_trials and epochs is not None:
+                raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
+            budget = {} if trials is None else _more_trials(folder, trials)
+            spec, origin = load_spec(folder.spec_file, {**overrides, **budget})
+            if budget and planned_trials(spec) <= len(folder.trial_ids()):
+                raise InputError(f"every point of the grid has been tried in {folder.path}")
+            plan = self.outline(spec, origin, folder)
+            with origin.locating():
+                placement, published = self.site.prepare(spec, plan, folder.path.parent)
+            reopen(folder, plan, placement, published, epochs)
+            if budget:
+                folder.write_search_state(ended_by=None)
+            if budget or overrides:
+                folder.write_spec(spec)
+            with self.watching(folder):
+                return carry_out(folder, origin, self.site)
+
+    def _resolve(
+        self, spec: Spec, origin: Origin, earlier: RunFolder | None = None
+    ) -> tuple[RunPlan, Dataset]:
+        with origin.locating():
+            with self.decoding() as on_progress:
+                if earlier:
+                    dataset = dataset_of(earlier, spec.data, on_progress)
+                else:
+                    dataset = split_up(self.site.decode(spec, on_progress), spec.data)
+            return outline(spec, dataset), dataset
+
+    def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
+        """Tells a finished run, for instance, where its data has moved."""
+        with claimed(folder.path):
+            spec, origin = load_spec(folder.spec_file, overrides)
+            require_same_work(folder, self.outline(spec, origin, folder))
+            folder.write_spec(spec)
+
+
+def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
+    """The overrides that make this many trials in all the run's only budget."""
+    spec, started = folder.spec, len(folder.trial_ids())
+    if not spec.has_trials:
+        raise InputError(f"{folder.path} is not a search; --epochs trains it longer")
+    if spec.tune and isinstance(spec.tune.scheduler, Pbt):
+        raise InputError("a population trains together, so trials cannot join it later")
+    if trials <= started:
+        raise InputError(f"--trials is the total, and {folder.path} has {started} already")
+    budget = {"tune.trials": trials, "tune.time": None, "tune.target": None}
+    return budget if spec.tune else {"ensemble": trials}
+
+
+def begin(
+    folder: RunFolder,
+    spec: Spec,
+    outline: RunPlan,
+    placement: Placement,
+    published: str | None = None,
+) -> None:
+    folder.write_spec(spec)
+    # The run's copy is what will be executed, and the user may have edited the original since.
+    trust(models_of(folder))
+    schedule = Span(first_epoch=1, last_epoch=spec.train.epochs)
+    manifest = Manifest(
+        outline=outline,
+        attempts=[_attempt(placement)],
+        schedules=[schedule],
+        published_data=published,
+    )
+    write_record(folder.manifest_file, manifest)
+
+
+def require_same_work(folder: RunFolder, outline: RunPlan) -> None:
+    earlier, now = folder.manifest().outline, outline.data
+    if (earlier.data.digest, earlier.data.class_counts) != (now.digest, now.class_counts):
+        raise InputError(f"the {now.source} data is not what {folder.path} was trained on")
+    if earlier.parameters != outline.parameters:
+        raise InputError(f"{folder.spec_file} no longer describes the network that was trained")
+
+
+def reopen(
+    folder: RunFolder,
+    outline: RunPlan,
+    placement: Placement,
+    published: str | None,
+    epochs: int | None,
+) -> None:
+    """Readies a run to go on. It changes nothing unless the run can."""
+    manifest = folder.manifest()
+    require_same_work(folder, outline)
+    done = 0
+    has_model = folder.card_file.exists() and not folder.spec.has_trials
+    if folder.checkpoint_file.exists() or has_model:
+        from orchestrator.training.checkpoints import Checkpoint
+
+        done = len(Checkpoint.load(folder.checkpoint_file).history.epochs)
+    schedules = manifest.schedules
+    has_finished = (stored := folder.stored_result()) and stored.status == "finished"
+    if epochs is not None and (epochs < done or (epochs == done and has_finished)):
+        raise InputError(f"--epochs is the total, and {folder.path} has trained {done} already")
+    if epochs is not None and (has_finished or epochs != schedules[-1].last_epoch):
+        begun = [span for span in schedules if span.first_epoch <= done]
+        schedules = [*begun, Span(first_epoch=done + 1, last_epoch=epochs)]
+    attempts = [*manifest.attempts, _attempt(placement)]
+    data = manifest.outline.data.model_copy(update={"cache_key": outline.data.cache_key})
+    changes = {
+        "attempts": attempts,
+        "schedules": schedules,
+        "outline": manifest.outline.model_copy(update={"data": data}),
+        "published_data": published,
+        "earlier_test_scores": manifest.earlier_test_scores + bool(stored and stored.test),
+    }
+    write_record(folder.manifest_file, manifest.model_copy(update=changes))
+    folder.result_file.unlink(missing_ok=True)
+    folder.clear_transients()
+
+
+def carry_out(folder: RunFolder, origin: Origin, site: LocalLauncher) -> Result:
+    """Trains, keeps the best model, scores it once, and records how that ended."""
+    started = time.monotonic()
+    try:
+        result = site.train_and_finalize(folder)
+    except KeyboardInterrupt:
+        result = gather_result(folder, "interrupted")
+    except Exception as error:
+        result = gather_result(folder, "failed").model_copy(
+            update={"error": _report(error, folder)}
+        )
+    findings = [
+        each.model_copy(update={"place": Path(origin.place(each.path)).name})
+        for each in result.diagnosis
+    ]
+    result = result.model_copy(
+        update={"seconds": time.monotonic() - started, "diagnosis": findings}
+    )
+    with suppress(OSError):
+        folder.clear_transients()
+    try:
+        write_record(folder.result_file, result)
+    except RunError as error:
+        return result.model_copy(update={"status": "failed", "error": result.error or str(error)})
+    return result
+
+
+def _attempt(placement: Placement) -> Attempt:
+    versions = {"python": platform.python_version(), "system": platform.platform()}
+    for package in _RECORDED_PACKAGES:
+        with suppress(ModuleNotFoundError):  # A checkout runs without being installed.
+            versions[package] = version(package)
+    return Attempt(started=datetime.now().astimezone(), placement=placement, versions=versions)
+
+
+def _report(error: Exception, folder: RunFolder) -> str:
+    if not isinstance(error, OrchestratorError):
+        with suppress(OSError, WriteError):
+            folder.logs.mkdir(exist_ok=True)
+            write_text(folder.logs / "error.log", traceback.format_exc())
+    return explain(error)

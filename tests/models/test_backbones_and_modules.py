@@ -1,0 +1,218 @@
+"""Backbones, the user's own modules, and the spec that `init` writes."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchvision
+from helpers import cli, make_trainer, tiny, untimed, write_pictures
+from PIL import Image
+from safetensors.torch import load_file
+
+from orchestrator import InputError, check, init, load_run, resume, submit
+from orchestrator.models.backbones import _without_head
+from orchestrator.models.parameters import backbone_heads
+from orchestrator.spec.loading import load_spec
+from orchestrator.training.distributed import with_shared_norms
+
+FEW = {"data.limit": 60, "train.precision": "fp32", "train.optimizer.lr": 1e-3}
+TUTORIAL_NET = """
+import torch.nn.functional as F
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, num_classes, in_channels, width=4):
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, width, 3, 2)
+        self.unused = nn.Linear(2, 2)
+        self.head = nn.LazyLinear(num_classes)
+
+    def forward(self, x):
+        x = F.relu(self.conv(x))
+        return F.log_softmax(self.head(x.view(x.size(0), -1)), dim=1)
+"""
+
+
+def own(code, name="Net", **args):
+    Path("my nets.py").write_text(code)
+    return tiny({"model": {"module": f"my nets.py:{name}", "args": args}})
+
+
+def test_a_tutorials_module_trains_and_travels_with_its_run():
+    run = submit(own(TUTORIAL_NET, width=8), out="run")
+    assert run.result.validation.accuracy > 0.7
+    assert run.result.parameters == 80 + 6 + 8 * 13 * 13 * 10 + 10
+    Path("my nets.py").unlink()
+    shutil.move("run", "moved")
+    assert len(resume("moved", epochs=3).history) == 3
+    assert load_run("moved").evaluate().accuracy > 0.7
+    # Only commands that need the network run its file.
+    Path("moved/code/my nets.py").write_text("raise SystemExit(9)")
+    assert cli("show", "moved").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def Net(:", "SyntaxError"),
+        ("import missing", r"my nets.py:1: ModuleNotFoundError"),
+        ("from blocks import Block", "imports its neighbour blocks"),
+        ("class Nett: ...", "has no 'Net'; did you mean 'Nett'"),
+        ("Net = dict", "ValueError|not an nn.Module"),
+        (
+            TUTORIAL_NET.replace("in_channels, width, 3", "3, width, 3"),
+            "my nets.py:13: RuntimeError",
+        ),
+        (
+            TUTORIAL_NET.replace("Linear(num_classes)", "Linear(5)"),
+            "gives 2x5, but the data has 10",
+        ),
+        (TUTORIAL_NET.replace("log_softmax", "softmax"), "ends with a softmax"),
+    ],
+)
+def test_a_mistake_in_a_module_is_found_before_training(code, message):
+    Path("blocks.py").touch()
+    with pytest.raises(InputError, match=f"model.module: .*({message})"):
+        check(own(code))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"backbone": "resnet81"}, "did you mean 'resnet18'"),
+        ({"backbone": "resnet18", "layers": ["flatten"]}, "not layers and backbone"),
+        ({"backbone": "resnet18", "init": "he"}, "model.init: is not an option"),
+        ({"backbone": "resnet18", "pretrained": False, "freeze_epochs": 1}, "random weights"),
+        ({"backbone": "vit_b_32", "input_size": 64}, "was pretrained at 224"),
+        ({"module": "nets.py"}, "expected a file and a class"),
+    ],
+)
+def test_a_model_that_makes_no_sense_is_refused(model, message):
+    with pytest.raises(InputError, match=message):
+        check(tiny({"model": model}))
+
+
+@pytest.mark.parametrize("name", ["squeezenet1_1", "googlenet", "timm/test_vit"])
+def test_a_backbone_is_fitted_to_the_channels_and_classes(name):
+    size = {} if "vit" in name else {"input_size": 48}
+    trainer = make_trainer(
+        {**FEW, "data.limit": 20, "model": {"backbone": name, "pretrained": False, **size}}
+    )
+    trainer.run_epoch()
+    assert len(trainer.history.validation.confusion) == 10
+
+
+@pytest.mark.parametrize("name", ["mnasnet0_5", "timm/test_vit"])
+def test_a_backbone_is_stored_loaded_and_exported(name):
+    model = {"backbone": name, "pretrained": False, **({} if "vit" in name else {"input_size": 32})}
+    run = submit(tiny({**FEW, "data.limit": 20, "train.epochs": 1, "model": model}))
+    assert len(resume(run.path, epochs=2).history) == 2
+    assert run.export(format="onnx" if "vit" in name else "pt2").stat().st_size > 1e6
+
+
+def test_an_absurd_input_size_is_refused_without_being_tried():
+    huge = {"backbone": "resnet18", "pretrained": False, "input_size": 4096}
+    with pytest.raises(InputError, match=r"train\.batch_size: this batch needs at least"):
+        submit(tiny({"model": huge, "data.limit": None, "train.batch_size": 4096}))
+
+
+def test_a_vits_weights_are_found_under_their_old_names():
+    network = torchvision.models.VisionTransformer(16, 8, 1, 1, 4, 8, num_classes=3)
+    old = {
+        key.replace("mlp.0", "mlp.linear_1").replace("mlp.3", "mlp.linear_2"): tensor + 1
+        for key, tensor in network.state_dict().items()
+    }
+    loaded = _without_head(old, network, 3)
+    network.load_state_dict(old)  # torchvision's own renaming, once the version is missing.
+    for key, tensor in network.state_dict().items():
+        assert key.startswith("heads") or tensor.equal(loaded[key])
+
+
+def test_sharing_batch_norm_between_gpus_keeps_timms_activations():
+    network, images = timm.create_model("test_efficientnet").eval(), torch.randn(2, 3, 32, 32)
+    before = network(images)
+    shared = with_shared_norms(network).eval()
+    assert any(isinstance(each, torch.nn.SyncBatchNorm) for each in shared.modules())
+    torch.testing.assert_close(shared(images), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "heads"),
+    [
+        ("deit_tiny_distilled_patch16_224", ["head", "head_dist"]),
+        ("levit_128s", ["head.linear", "head_dist.linear"]),
+        ("crossvit_tiny_240", ["head.0", "head.1"]),
+        ("volo_d1_224", ["aux_head", "head"]),
+    ],
+)
+def test_every_head_of_a_network_with_several_is_found(name, heads):
+    with torch.device("meta"):
+        assert backbone_heads(timm.create_model(name, num_classes=3), 3) == heads
+
+
+def test_torchvisions_weights_and_scaling_are_used_and_frozen_at_first(monkeypatch, tmp_path):
+    """The weights are a stand-in, in the place where torchvision keeps its downloads."""
+    stored = torchvision.models.shufflenet_v2_x0_5().state_dict()
+    (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    url = torchvision.models.get_model_weights("shufflenet_v2_x0_5").DEFAULT.url
+    torch.save(stored, folder / url.rpartition("/")[2])
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    changes = {
+        **FEW,
+        "model": {"backbone": "shufflenet_v2_x0_5", "input_size": 32, "freeze_epochs": 1},
+    }
+    trainer = make_trainer(changes)
+    assert (trainer.preparation.scaler.offset.flatten() / 255).tolist() == pytest.approx(
+        [0.485, 0.456, 0.406]
+    )
+
+    def changed():
+        now = trainer.network.backbone.state_dict()
+        return {
+            key
+            for key in stored
+            if now[key].shape != stored[key].shape or not now[key].equal(stored[key])
+        }
+
+    trainer.run_epoch()
+    assert changed() == {"fc.weight", "fc.bias"}
+    resumed = make_trainer(changes, start=trainer.checkpoint())
+    trainer.run_epoch(), resumed.run_epoch()
+    assert "conv1.0.weight" in changed()
+    assert untimed(resumed.history.epochs) == untimed(trainer.history.epochs)
+
+
+@pytest.mark.online
+def test_init_then_submit_puts_a_new_head_on_a_pretrained_backbone():
+    write_pictures(Path("my photos"), 160, "abcd")
+    spec = init("my photos", out="specs/photos.yaml", overrides={"train.epochs": 1})
+    assert load_spec(spec)[0].model.backbone == "timm/resnet18.a1_in1k"
+    try:
+        tuned = submit(spec)
+    except InputError as error:
+        if "cannot get the weights" not in str(error):
+            raise
+        pytest.skip("the weights cannot be downloaded here")
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
+    ours = load_file(tuned.path / "model.safetensors")
+    assert ours["0.backbone.layer4.1.conv2.weight"].equal(theirs["layer4.1.conv2.weight"])
+    assert ours["0.backbone.fc.weight"].shape == (4, 512)
+    assert tuned.evaluate() == tuned.result.test
+
+
+def test_init_suits_the_recipe_to_the_data_and_overwrites_nothing():
+    write_pictures(Path("digits"), 6000)
+    assert cli("init", "digits").returncode == 0
+    assert load_spec("digits.yaml")[0].model.layers
+    assert cli("init", "digits").returncode == 2
+
+    for index in range(14):
+        (folder := Path("photos", "rare" if index < 2 else "common")).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("RGB", (400, 300 + index), (index, 0, 0)).save(folder / f"{index}.jpg")
+    spec, _ = load_spec(init("photos"))
+    assert [each.kind for each in spec.data.augment] == ["crop", "flip", "jitter"]
+    assert (spec.model.freeze_epochs, spec.train.class_weights) == (1, "balanced")

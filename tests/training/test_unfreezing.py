@@ -1,0 +1,68 @@
+"""The diagnosis reports fine-tuning that ruins a backbone, and keeps quiet about noise."""
+
+import pytest
+from helpers import make_trainer, tiny, trained
+from safetensors.torch import save_file
+
+from orchestrator import submit
+from orchestrator.runs.records.training import History
+
+ARGS = {"embed_dim": 32, "depth": 2, "num_heads": 2, "img_size": 28, "patch_size": 7}
+VIT = {"backbone": "timm/test_vit", "input_size": 28, "args": ARGS}
+
+
+@pytest.fixture(scope="module")
+def fine_tuning(tmp_path_factory):
+    """Changes to a spec that fine-tune a small transformer, which is pretrained here on MNIST."""
+    scratch = {**VIT, "pretrained": False}
+    trainer = trained(
+        {"model": scratch, "data.limit": 4000, "data.validation": 0.02, "train.optimizer": "muon"}
+    )
+    file = tmp_path_factory.mktemp("weights") / "vit.safetensors"
+    weights = trainer.network.backbone.state_dict()
+    save_file({name: each.contiguous() for name, each in weights.items()}, file)
+    scaling = {"mean": trainer.data.mean * 3, "std": trainer.data.std * 3}
+    args = {**ARGS, "pretrained_cfg_overlay": {"file": str(file), **scaling}}
+    return {"model": {**VIT, "args": args, "freeze_epochs": 1}, "data.limit": 1000}
+
+
+def test_a_rate_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning):
+    run = submit(tiny({**fine_tuning, "train.optimizer.lr": 0.2}))
+    (finding,), (frozen, unfrozen) = run.result.diagnosis, run.history
+    assert (finding.kind, finding.path) == ("forgetting", "train.optimizer.lr")
+    assert f"from {frozen.val_accuracy:.1%} in epoch 1" in finding.seen
+    assert f"to {unfrozen.val_accuracy:.1%} in epoch 2" in finding.seen
+    assert "from 0.2 to 3e-05" in finding.advice
+    assert run.result.validation.accuracy == frozen.val_accuracy > 0.7
+
+    advised = trained({**fine_tuning, "train.optimizer.lr": 3e-5}).history
+    assert advised.findings == []
+    assert advised.validation.accuracy > unfrozen.val_accuracy + 0.2
+
+
+@pytest.mark.parametrize(
+    ("validation", "accuracies", "is_reported"),
+    [
+        (100, [0.83, 0.26], True),
+        (100, [0.83, 0.26, 0.70], True),
+        (20, [0.85, 0.25], True),
+        (20, [0.85, 0.60], False),
+        (10, [0.90, 0.50], False),
+        (100, [0.83, 0.50, 0.90], False),
+        (400, [0.95, 0.88], False),
+    ],
+)
+def test_only_a_large_and_lasting_fall_is_reported(
+    fine_tuning, validation, accuracies, is_reported
+):
+    trainer = make_trainer({**fine_tuning, "data.validation": validation / 1000})
+    trainer.run_epoch()
+    (first,), scores = trainer.history.epochs, trainer.history.validation
+    assert scores.count == validation
+    epochs = [
+        first.model_copy(update={"epoch": n, "val_accuracy": each, "val_balanced_accuracy": each})
+        for n, each in enumerate(accuracies, 1)
+    ]
+    history = History(epochs=epochs, best_epoch=1, validation=scores)
+    finding = trainer.monitor.review(history, is_last=True)
+    assert (finding is not None and finding.kind == "forgetting") == is_reported
