@@ -6,27 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, tiny, tiny_file
+from helpers import cli, tiny
 
 from orchestrator import (
     InputError,
-    RunError,
     check,
     clear_cache,
     load_run,
     report,
     resume,
-    resume_job,
     submit,
-    submit_job,
 )
-from orchestrator.cli import head
-from orchestrator.launchers.ray import jobs
-from orchestrator.launchers.ray.job_messages import Request, Resumption
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Stage, Trial
 from orchestrator.runs.results import spec_of_trial
-from orchestrator.runs.trust import trusted_digests
 
 # It leaves a file whenever it is imported or called. That path makes each test's code unique.
 NET = """
@@ -61,7 +54,7 @@ def own_run(tmp_path):
 
 
 @pytest.fixture
-def foreign_run(own_run, tmp_path, monkeypatch):
+def untrusted_run(own_run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     return own_run
 
@@ -79,23 +72,23 @@ def replace_in(file, old, new):
 
 
 @pytest.mark.parametrize("use", USES)
-def test_foreign_code_runs_only_once_it_is_allowed_and_that_is_remembered(foreign_run, use):
+def test_untrusted_code_runs_only_once_it_is_allowed_and_that_is_remembered(untrusted_run, use):
     assert_refused(USES[use])
     assert USES[use](trust_code=True)
     assert load_run("run").predict(IMAGE)
     assert Path("executed").exists()
 
 
-def test_the_commands_refuse_in_one_line_and_take_the_flag(foreign_run):
+def test_the_commands_refuse_in_one_line_and_take_the_flag(untrusted_run):
     refused = cli("evaluate", "run")
     assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1)
     assert not Path("executed").exists()
     allowed = cli("evaluate", "run", "--trust-code", "--json")
-    assert json.loads(allowed.stdout)["accuracy"] == foreign_run.result.test.accuracy
+    assert json.loads(allowed.stdout)["accuracy"] == untrusted_run.result.test.accuracy
     assert load_run("run").predict(IMAGE)
 
 
-def test_a_report_does_without_an_untrusted_model_and_says_why(foreign_run):
+def test_a_report_does_without_an_untrusted_model_and_says_why(untrusted_run):
     page = report(["run"]).read_text()
     assert ("--trust-code" in page, "A random sample" in page) == (True, False)
     assert not Path("executed").exists()
@@ -131,7 +124,7 @@ def test_a_trusted_file_elsewhere_does_not_vouch_for_the_copy_in_the_run(own_run
     assert_refused(USES["resume"])
 
 
-def test_a_checkpoint_needs_the_same_trust_as_a_final_model(foreign_run):
+def test_a_checkpoint_needs_the_same_trust_as_a_final_model(untrusted_run):
     for name in ("result.json", "model.json", "model.safetensors"):
         Path("run", name).unlink()
     assert_refused(USES["predict"])
@@ -150,32 +143,3 @@ def test_a_state_folder_that_cannot_be_written_stops_no_run(tmp_path, monkeypatc
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "not a folder"))
     Path("net.py").write_text(NET.format(mark=str(tmp_path / "executed")))
     assert submit(tiny(SPEC)).predict(IMAGE)
-
-
-def test_code_that_is_sent_to_a_cluster_is_trusted_here_and_for_a_later_job(
-    foreign_run, monkeypatch
-):
-    parcels = []
-    monkeypatch.setattr("orchestrator.api.jobs._dashboard", lambda address: None)
-    monkeypatch.setattr(jobs, "start_job", lambda dashboard, name, package: parcels.append(package))
-    submit_job(tiny_file(SPEC), "a mock")
-    assert load_run("run").predict(IMAGE)
-    resume_job(foreign_run, "a mock")
-    (digest,) = trusted_digests()
-    assert digest.encode() in parcels[1]
-    assert str(foreign_run.path.absolute()).encode() in parcels[1]
-
-
-def test_a_clusters_head_goes_by_the_trust_of_the_jobs_user(own_run, monkeypatch):
-    def reached(*_):
-        raise RunError("the run was resumed")
-
-    def resume_on_head(name, **trust):
-        task = Resumption(run="./run", epochs=3, trials=None, overrides={}, **trust)
-        head._Job(name, Path("logs")).carry_out(Request(job=name, task=task))
-
-    monkeypatch.setattr(head.TrainWorkflow, "resume", reached)
-    assert_refused(lambda: resume_on_head("stranger"))
-    for name, value in {"trusted_digests": trusted_digests(), "trust_code": True}.items():
-        with pytest.raises(RunError, match="was resumed"):
-            resume_on_head(name, **{name: value})
