@@ -1,4 +1,4 @@
-"""Work that goes on beside a block of code."""
+"""Runs periodic work in a thread, beside a block of code."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Errors whose message is written for the user, and is shown without a traceback."""
+"""Defines the errors that are shown without a traceback, and helps to word their messages."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ _LINE_BREAKS = dict.fromkeys(map(ord, "\n\u2028\u2029"), "?")
 
 
 class OrchestratorError(Exception):
-    """Any error that the product expects and can explain."""
+    """The base class of every error that the product expects and can explain."""
 
 
 class InputError(OrchestratorError):
@@ -23,7 +23,7 @@ class AmbiguousError(InputError):
 
     @classmethod
     def between(cls, question: str, choices: Mapping[str, Sequence[str]]) -> "AmbiguousError":
-        """`choices` maps what each way would give to the PATH=VALUE settings that select it."""
+        """Builds the error. `choices` maps each outcome to the PATH=VALUE settings that give it."""
         lines = (
             f"  {shlex.join(word for each in settings for word in ('--set', each))}  {outcome}"
             for outcome, settings in choices.items()
@@ -34,7 +34,7 @@ class AmbiguousError(InputError):
 
 
 class UnreadableError(InputError):
-    """`problems` has the reason for each picture, and `predictions` the answers for the others."""
+    """Some pictures could not be read. `problems` says why, and `predictions` has the others."""
 
     def __init__(self, problems: dict[str, str], predictions: list[Any]) -> None:
         super().__init__(problems, predictions)
@@ -77,7 +77,7 @@ class SpecError(InputError):
 
 
 def explain(error: BaseException) -> str:
-    """The cause of a failure, short enough for a table cell or a result file."""
+    """Returns the cause of a failure, short enough for a table cell or a result file."""
     if isinstance(error, OrchestratorError):
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
@@ -85,12 +85,13 @@ def explain(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch has no class for it on the CPU, and CUDA's own errors have none either.
+    """Recognises a failed allocation by its message, as PyTorch and CUDA have no one class."""
     signs = ("out of memory", "can't allocate memory", "bad_alloc", "_ALLOC_FAILED")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Raises an `InputError` that names the extra to install, if `module` is missing."""
     if find_spec(module) is None:
         raise InputError(
             f"{purpose} needs the extra '{extra}'. In a checkout: pip install '.[{extra}]'"
@@ -98,12 +99,13 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
 
 def some_of(names: Sequence[str]) -> str:
+    """Joins the first few names for a message, and says how many more there are."""
     more = len(names) - _MOST_NAMED
     return one_line(", ".join(names[:_MOST_NAMED])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def printable(text: str) -> str:
-    """A name may hold characters that a terminal would take for commands."""
+    """Replaces the control characters that a terminal would take for commands."""
     return text.translate(_CONTROLS)
 
 

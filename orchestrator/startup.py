@@ -1,4 +1,4 @@
-"""For processes that are ours alone, and not for a program that imports us."""
+"""Shortens the start and the exit of our own processes. Never use it in a user's process."""
 
 import atexit
 import gc
@@ -11,13 +11,13 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def collect_garbage_rarely() -> None:
-    """Searching PyTorch's modules for garbage as they load costs 0.2 s."""
+    """Raises the collector's threshold, which saves 0.2 s while PyTorch's modules load."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @contextmanager
 def exiting_quickly() -> Iterator[None]:
-    """After a `sys.exit` in the block, the modules are not taken apart, which costs 0.5 s."""
+    """Skips the teardown of modules after a `sys.exit` in the block, which saves 0.5 s."""
     status: object = None
 
     # Registered first, it runs last: after the threads have ended, and all other handlers.

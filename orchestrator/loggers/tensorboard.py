@@ -1,13 +1,14 @@
-"""Epochs as TensorBoard's events."""
+"""Writes a run's epochs as TensorBoard event files."""
 
 import time
 from collections.abc import Sequence
+
+import google_crc32c
 
 from orchestrator.runs.records.training import Epoch
 from orchestrator.storage.files import replacing
 from orchestrator.storage.locations import Location
 
-_ALL_BITS = 0xFFFFFFFF
 _TAGS = {
     "loss/train": "train_loss",
     "loss/validation": "val_loss",
@@ -20,10 +21,10 @@ _TAGS = {
 
 
 def write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
-    """In a file of their own, as S3 cannot append. TensorBoard reads the files in order."""
+    """Writes the epochs to a new file, since S3 cannot append. TensorBoard reads them in order."""
     if not epochs:
         return
-    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.event_pb2 import Event  # Late, for start-up time.
 
     records: list[bytes] = []
     ended = time.time() - sum(epoch.seconds for epoch in epochs)
@@ -39,11 +40,6 @@ def write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
 
 
 def _with_checksum(data: bytes) -> bytes:
-    """TFRecord's masked CRC-32C. TensorBoard's own writer is slow to import."""
-    crc = _ALL_BITS
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= _ALL_BITS
-    return data + ((crc >> 15 | crc << 17) + 0xA282EAD8 & _ALL_BITS).to_bytes(4, "little")
+    # This is TFRecord's masked CRC. TensorBoard's own writer would take 0.3 s to import.
+    crc: int = google_crc32c.value(data)
+    return data + ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")

@@ -1,1 +1,1 @@
-"""Local and remote paths, files that are replaced whole, and locks."""
+"""Provides local and remote paths, atomic writes, and locks."""

@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, sees the old content or the new, never a part."""
+"""Writes files atomically: a reader, or a crash, sees the old content or the new, never a part."""
 
 import os
 import secrets
@@ -18,9 +18,9 @@ RecordT = TypeVar("RecordT", bound=BaseModel)
 
 @contextmanager
 def replacing(path: Location, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a draft to write, which takes the place of `path` once it is whole."""
+    """Yields a temporary file that replaces `path` after the block. `durable` syncs it first."""
     folder = path.parent if isinstance(path, Path) else Path(tempfile.gettempdir())
-    # Unique, as a worker that was given up for dead may still be writing.
+    # The name is unique, because a worker that is presumed dead may still be writing.
     draft = folder / f".{secrets.token_hex(6)}.draft"
     try:
         yield draft
@@ -39,15 +39,18 @@ def replacing(path: Location, *, durable: bool = True) -> Iterator[Path]:
 
 
 def write_text(path: Location, text: str, *, durable: bool = True) -> None:
+    """Replaces a file with this text, in UTF-8."""
     with replacing(path, durable=durable) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def write_record(path: Location, record: BaseModel, *, durable: bool = True) -> None:
+    """Replaces a file with a Pydantic model, as JSON."""
     write_text(path, record.model_dump_json(indent=1) + "\n", durable=durable)
 
 
 def write_copy(source: Location, target: Location, *, durable: bool = True) -> None:
+    """Replaces `target` with a copy of `source`. Either may be remote."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(source, Path) and not isinstance(target, Path):
         target.store.upload(source, str(target.key))
@@ -57,7 +60,7 @@ def write_copy(source: Location, target: Location, *, durable: bool = True) -> N
 
 
 def read_record(path: Location, kind: type[RecordT]) -> RecordT | None:
-    """Returns None if the record has not been written."""
+    """Reads a JSON file into a Pydantic model, or returns None if there is no such file."""
     try:
         return kind.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -69,28 +72,16 @@ def read_record(path: Location, kind: type[RecordT]) -> RecordT | None:
 
 
 class WatchedRecord(Generic[RecordT]):
-    """A record that is looked at often, and is read again only after its file was replaced."""
+    """A record that is polled often, and is parsed again only after its file was replaced."""
 
     def __init__(self, path: Location, kind: type[RecordT]) -> None:
         self.path, self.kind = path, kind
-        self._version: object = None
+        self._stamp: str | None = None
         self._record: RecordT | None = None
 
     def read(self) -> RecordT | None:
-        version = _version_of(self.path)
-        # An empty version comes from a store that cannot tell whether a file has changed.
-        if version == "" or version != self._version:
-            self._record, self._version = read_record(self.path, self.kind), version
+        """Returns the current record, or None if it has not been written."""
+        # An empty stamp comes from a store that cannot tell whether a file has changed.
+        if (current := stamp(self.path)) == "" or current != self._stamp:
+            self._record, self._stamp = read_record(self.path, self.kind), current
         return self._record
-
-
-def _version_of(path: Location) -> object:
-    """Gives a value that changes when the file is replaced, or None if there is no file."""
-    if not isinstance(path, Path):
-        return stamp(path)
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None
-    # Two writes can fall into one tick of the file system's clock.
-    return status.st_mtime_ns, status.st_ino, status.st_size

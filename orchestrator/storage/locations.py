@@ -1,4 +1,4 @@
-"""Where a run or a dataset lies: a local path, or a place with the few methods that those need."""
+"""Paths that are local or remote, so that the rest of the code treats both alike."""
 
 import os
 import shutil
@@ -14,35 +14,39 @@ from typing import Any
 from orchestrator.errors import InputError, require_extra
 
 _S3 = "s3://"
-forfeited: set[PurePosixPath] = set()
-"""Folders on S3 that another writer has taken over from this process."""
+lost_leases: set[PurePosixPath] = set()
+"""These folders on S3 were taken over by another process, so this one may not write to them."""
 
 
 class Store(ABC):
-    """Files by key. A failure is an `OSError`, as on a local disk."""
+    """A remote file system, whose files are named by keys. A failure raises an `OSError`."""
 
     @abstractmethod
-    def read(self, key: str) -> Iterator[bytes]: ...
+    def read(self, key: str) -> Iterator[bytes]:
+        """Yields the content of a file in chunks, or raises `FileNotFoundError`."""
 
     @abstractmethod
     def files(self, prefix: str) -> dict[str, str]:
-        """Each key under a folder, with a stamp that changes when its content does."""
+        """Maps the key of every file under a folder, at any depth, to its stamp."""
 
     def stamp(self, key: str) -> str:
-        """That of one file. A store that has none may just look for the file."""
+        """Returns a text that changes with the file's content, or "" if the store cannot tell."""
         next(self.read(key), None)
         return ""
 
     def upload(self, file: Path, key: str) -> None:
-        """Readers see the old content or the new, never a part."""
+        """Stores a local file so that readers see the old content or the new, never a part."""
         raise PermissionError(f"{key} can only be read")
 
     def delete(self, key: str) -> None:
+        """Removes a file, if it is there."""
         raise PermissionError(f"{key} can only be read")
 
 
 @dataclass(frozen=True)
 class Remote:
+    """A path in a `Store`. Its methods do what those of `pathlib.Path` do, except as noted."""
+
     store: Store
     key: PurePosixPath
     scheme: str = _S3
@@ -65,25 +69,24 @@ class Remote:
         return b"".join(self.store.read(str(self.key)))
 
     def exists(self) -> bool:
-        """As a file."""
+        """Tells whether this is a file. Use `is_dir` for a folder."""
         return stamp(self) is not None
 
     def is_dir(self) -> bool:
         return bool(self.stamps())
 
     def stamps(self) -> dict[PurePosixPath, str]:
+        """Maps the relative path of every file under this folder to its stamp."""
         files = self.store.files(str(self.key))
         return {PurePosixPath(key).relative_to(self.key): stamp for key, stamp in files.items()}
 
     def glob(self, pattern: str) -> list["Remote"]:
         depth = len(PurePosixPath(pattern).parts)
-        matches = (
-            name for name in self.stamps() if len(name.parts) == depth and name.match(pattern)
-        )
-        return [self / str(name) for name in matches]
+        names = (name for name in self.stamps() if len(name.parts) == depth)
+        return [self / str(name) for name in names if name.match(pattern)]
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
-        """A folder is there once a file is in it."""
+        """Does nothing, because a remote folder exists as soon as it holds a file."""
 
     def unlink(self, missing_ok: bool = True) -> None:
         self.store.delete(str(self.key))
@@ -92,10 +95,11 @@ class Remote:
 Location = Path | Remote
 
 
-def locate(place: str | os.PathLike[str] | Remote) -> Location:
-    if isinstance(place, Remote):
-        return place
-    text = os.fspath(place)
+def locate(path: str | os.PathLike[str] | Remote) -> Location:
+    """Turns a path or an s3:// URL, as the user wrote it, into a `Location`."""
+    if isinstance(path, Remote):
+        return path
+    text = os.fspath(path)
     if text.startswith(_S3):
         return Remote(_S3Store(), PurePosixPath(text.removeprefix(_S3)))
     if is_url(text):
@@ -104,11 +108,12 @@ def locate(place: str | os.PathLike[str] | Remote) -> Location:
 
 
 def is_url(text: str) -> bool:
+    """Tells whether a text starts with a scheme, such as s3://."""
     return "://" in text and text.partition("://")[0].isalnum()
 
 
 def files_under(folder: Location) -> list[str]:
-    """Their paths from the folder."""
+    """Lists the relative path of every file under a folder, at any depth."""
     if isinstance(folder, Remote):
         # A store's keys may be any text, and these become local paths.
         return [str(name) for name in folder.stamps() if ".." not in name.parts]
@@ -116,16 +121,19 @@ def files_under(folder: Location) -> list[str]:
 
 
 def stamp(file: Location) -> str | None:
-    """It changes when the file does."""
+    """Returns a text that changes when the file is replaced, or None if there is no file."""
     try:
         if isinstance(file, Remote):
             return file.store.stamp(str(file.key))
-        return str(file.stat().st_mtime_ns)
+        status = file.stat()
     except FileNotFoundError:
         return None
+    # The time alone would miss two writes in one tick of the file system's clock.
+    return f"{status.st_mtime_ns}-{status.st_ino}-{status.st_size}"
 
 
 def copy(source: Location, target: Path) -> None:
+    """Copies or downloads a file to a local path. Unlike `write_copy`, this is not atomic."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(source, Path):
         shutil.copyfile(source, target)
@@ -136,7 +144,7 @@ def copy(source: Location, target: Path) -> None:
 
 @contextmanager
 def on_disk(file: Location) -> Iterator[Path]:
-    """The file itself, or a copy that lasts for the block."""
+    """Yields a local file as it is, or a download of a remote one that lasts for the block."""
     if isinstance(file, Path):
         yield file
         return
@@ -147,6 +155,13 @@ def on_disk(file: Location) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class _S3Store(Store):
+    """Amazon S3, or a service like it, through boto3.
+
+    The generic file systems do not fit. pyarrow's has no ETags, so it misses a change of equal
+    size within a second, and it stores an interrupted write as the whole file. fsspec's s3fs
+    needs an older botocore than the current boto3 does.
+    """
+
     def read(self, key: str) -> Iterator[bytes]:
         # The body's own `with` would give the raw stream, whose checksum nothing checks.
         with (
@@ -169,23 +184,24 @@ class _S3Store(Store):
             return {f"{bucket}/{o['Key']}": o["ETag"] for o in found if not o["Key"].endswith("/")}
 
     def upload(self, file: Path, key: str) -> None:
-        _require_ours(key)
+        _require_lease(key)
         with _s3(key) as (client, bucket, name):
             client.upload_file(str(file), bucket, name)
 
     def delete(self, key: str) -> None:
-        _require_ours(key)
+        _require_lease(key)
         with _s3(key) as (client, bucket, name):
             client.delete_object(Bucket=bucket, Key=name)
 
 
-def _require_ours(key: str) -> None:
-    if not forfeited.isdisjoint(PurePosixPath(key).parents):
+def _require_lease(key: str) -> None:
+    if not lost_leases.isdisjoint(PurePosixPath(key).parents):
         raise PermissionError("another process has taken over the run")
 
 
 @contextmanager
 def _s3(key: str) -> Iterator[tuple[Any, str, str]]:
+    # The extra is optional, and local runs need not pay for importing it.
     require_extra("boto3", "cluster", "s3://")
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError

@@ -1,4 +1,4 @@
-"""One writer a folder. However that writer ends, the next one gets in."""
+"""Allows one writer in a folder at a time. The next one gets in even if the last was killed."""
 
 import _thread
 import fcntl
@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from orchestrator.background import repeating
 from orchestrator.errors import InputError, WriteError
 from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import Location, Remote, forfeited
+from orchestrator.storage.locations import Location, Remote, lost_leases
 
 LOCK_FILE = ".lock"
 _CLAIM_SECONDS = 1.0
@@ -29,7 +29,7 @@ class _Lease(BaseModel, defer_build=True):
 
 @contextmanager
 def locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """On a file and not on the folder, as only that reaches other machines over NFS."""
+    """Holds a `flock` on a file in the folder, since NFS does not share a lock on the folder."""
     flags = os.O_RDWR | os.O_CREAT if operation & fcntl.LOCK_EX else os.O_RDONLY
     descriptor = os.open(folder / LOCK_FILE, flags, 0o666)
     try:
@@ -40,6 +40,7 @@ def locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 
 def is_claimed(folder: Location) -> bool:
+    """Tells whether a live process is the folder's writer."""
     if isinstance(folder, Remote):
         return _live_lease(folder) is not None
     try:
@@ -52,35 +53,34 @@ def is_claimed(folder: Location) -> bool:
 
 @contextmanager
 def claimed(folder: Location) -> Iterator[None]:
+    """Makes this process the folder's only writer for the block, or raises an `InputError`."""
     refusal = InputError(f"{folder} is running in another process")
-    claim = _leased(folder, refusal) if isinstance(folder, Remote) else _held(folder, refusal)
     with ExitStack() as held:
         try:
-            held.enter_context(claim)
+            if isinstance(folder, Remote):
+                held.enter_context(_leased(folder, refusal))
+            else:
+                _wait_for_lock(held, folder, refusal)
         except (OSError, WriteError) as error:
             reason = getattr(error, "strerror", None) or error.__cause__ or error
             raise InputError(f"cannot write to {folder}: {reason}") from None
         yield
 
 
-@contextmanager
-def _held(folder: Path, refusal: InputError) -> Iterator[None]:
-    # `is_claimed` holds the lock for an instant, so one refusal proves nothing.
+def _wait_for_lock(held: ExitStack, folder: Path, refusal: InputError) -> None:
+    # `is_claimed` holds the lock for an instant, so one failure proves nothing.
     deadline = time.monotonic() + _CLAIM_SECONDS
-    with ExitStack() as held:
-        while True:
-            with suppress(BlockingIOError):
-                held.enter_context(locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
-                break
-            if time.monotonic() > deadline:
-                raise refusal
-            time.sleep(0.05)
-        yield
+    while True:
+        with suppress(BlockingIOError):
+            return held.enter_context(locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        if time.monotonic() > deadline:
+            raise refusal
+        time.sleep(0.05)
 
 
 @contextmanager
 def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
-    """S3 has no locks, so the writer keeps renewing a lease, and a killed one's runs out."""
+    """Holds a lease, since S3 has no locks. It is renewed all along, and expires after a kill."""
     first = _live_lease(folder)
     while lease := _live_lease(folder):
         if lease != first:
@@ -99,14 +99,14 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
         with suppress(OSError, WriteError):
             if is_ours():
                 renew()
-            elif folder.key not in forfeited:
-                # We were away for too long, and another took over. Background jobs ignore SIGINT.
-                forfeited.add(folder.key)
-                hears = callable(signal.getsignal(signal.SIGINT))
-                _thread.interrupt_main(signal.SIGINT if hears else signal.SIGTERM)
+            elif folder.key not in lost_leases:
+                # Another process took over while we slept. Background jobs ignore SIGINT.
+                lost_leases.add(folder.key)
+                handled = callable(signal.getsignal(signal.SIGINT))
+                _thread.interrupt_main(signal.SIGINT if handled else signal.SIGTERM)
 
     renew()
-    # Of two who found the lease free, the later write stands.
+    # If two processes found the lease free, the one that wrote later has it.
     time.sleep(_CLAIM_SECONDS)
     if not is_ours():
         raise refusal
@@ -114,7 +114,7 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
         with repeating(keep, _RENEWAL_SECONDS):
             yield
     finally:
-        forfeited.discard(folder.key)
+        lost_leases.discard(folder.key)
         with suppress(OSError):
             if is_ours():
                 file.unlink()
