@@ -1,32 +1,11 @@
-"""A short YAML spec in; a trained, tuned, honestly scored image classifier out."""
+"""Trains, tunes and scores image classifiers from a short YAML spec. Start with `submit`."""
 
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import InputError, RunError, UnreadableError
 
 if TYPE_CHECKING:
-    from orchestrator.api import (
-        Job,
-        Run,
-        RunFailedError,
-        RunInterrupted,
-        check,
-        clear_cache,
-        compare,
-        example,
-        init,
-        list_cache,
-        list_examples,
-        list_jobs,
-        list_runs,
-        load_run,
-        report,
-        resume,
-        resume_job,
-        schema,
-        submit,
-        submit_job,
-    )
+    from orchestrator.api import *
 
 __all__ = [
     "InputError",

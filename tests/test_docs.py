@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from orchestrator import check, example, list_examples
+import orchestrator
+from orchestrator import check, example, list_examples, load_run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -27,11 +28,30 @@ def test_an_example_search_is_valid(name):
     assert check("spec.yaml").parameters
 
 
-def test_the_python_examples_run(capsys):
-    for page in ("python", "results"):
-        (code,) = blocks(ROOT / "docs" / f"{page}.md", "python")
-        exec(code, {})
-    assert capsys.readouterr().out.splitlines()[-1] in "0123456789"
+def test_the_python_examples_run_and_the_exported_model_agrees_with_the_run(capsys):
+    (training,) = blocks(ROOT / "docs" / "python.md", "python")
+    exec(training, {})
+    run = load_run("runs/first")
+    assert run.result.test.accuracy > 0.7
+    assert str(run.result.test.accuracy) in capsys.readouterr().out
+
+    (serving,) = blocks(ROOT / "docs" / "results.md", "python")
+    exec(serving, variables := {})
+    (expected,) = run.predict("new.jpg")
+    assert capsys.readouterr().out == f"{expected.label}\n"
+    assert variables["probabilities"].max() == pytest.approx(expected.confidence, abs=1e-3)
+
+
+def test_the_pages_have_specs_and_searches_to_check():
+    """Without any, the tests above would be skipped, and nothing would fail."""
+    assert blocks(ROOT / "README.md", "yaml")
+    assert any(name.startswith("search") for name in list_examples())
+
+
+@pytest.mark.parametrize("name", orchestrator.__all__)
+def test_a_public_name_has_a_docstring_and_is_on_the_python_page(name):
+    assert getattr(orchestrator, name).__doc__
+    assert re.search(rf"`{name}\b", (ROOT / "docs" / "python.md").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

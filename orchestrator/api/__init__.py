@@ -1,10 +1,9 @@
-"""What the commands, scripts and notebooks call.
+"""The public Python API, which the commands, scripts and notebooks all call.
 
-NumPy and PyTorch are imported only once they are needed, so that a typo in a spec is reported,
-and a stored run is shown, at once.
+Its modules import NumPy, PyTorch and Ray inside the functions that need them, so that a typo in a
+spec is reported, and a stored run is shown, at once.
 """
 
-from orchestrator.api.housekeeping import clear_cache, list_cache, schema
 from orchestrator.api.jobs import Job, list_jobs, resume_job, submit_job
 from orchestrator.api.runs import (
     Run,
@@ -15,7 +14,8 @@ from orchestrator.api.runs import (
     load_run,
     report,
 )
-from orchestrator.api.training import check, init, resume, submit
+from orchestrator.api.specs import init, schema
+from orchestrator.api.training import check, clear_cache, list_cache, resume, submit
 from orchestrator.spec.examples import example, list_examples
 
 __all__ = [

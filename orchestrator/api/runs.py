@@ -1,5 +1,6 @@
-"""Stored runs, and using their models."""
+"""Opens, compares and reports on stored runs, and uses their models."""
 
+import mmap
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from orchestrator.api.overwriting import require_replaceable
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.answers import Prediction
 from orchestrator.runs.comparison import Comparison, compare_runs
@@ -18,7 +18,7 @@ from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import models_of, trust
-from orchestrator.storage.locations import Location, Remote, locate
+from orchestrator.storage.locations import Location, Remote, locate, on_disk
 
 if TYPE_CHECKING:
     from orchestrator.inference.inputs import Input
@@ -26,9 +26,26 @@ if TYPE_CHECKING:
 
 PathOrUrl = str | os.PathLike[str] | Remote
 
+# Every release has written these bytes into its files, and neither export format compresses them.
+# Looking for them avoids loading the file, which for .pt2 could execute code.
+_SIGNATURES = {
+    "a report": (
+        b"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\n<title>"
+    ),
+    "an export": b"float32 (batch, channel, height, width); grey or RGB",
+}
+
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder and its result, as `submit`, `resume` and `load_run` return it.
+
+    Example:
+        >>> run = orchestrator.load_run("runs/photos")
+        >>> run.result.test.accuracy, run.predict("new.jpg")[0].label
+        (0.923, 'tulip')
+    """
+
     path: Location
     result: Result
 
@@ -37,55 +54,73 @@ class Run:
 
     @property
     def history(self) -> list[Epoch]:
-        """For a search, the winner's."""
+        """The losses and accuracies of each epoch. For a search, they are the winning trial's."""
         return self.result.history
 
     @property
     def trials(self) -> list[TrialSummary]:
+        """The trials of a search or an ensemble. A plain run has none."""
         return self.result.trials or []
 
     def predict(
         self, inputs: "Input | Iterable[Input]", *, top: int = 1, overrides: Mapping[str, Any] = {}
     ) -> list[Prediction]:
-        """Takes picture files, folders, CSV or npz files, Pillow images and arrays of images.
+        """Labels images, and returns a `Prediction` for each.
 
-        If some pictures cannot be read, `UnreadableError` names them, and holds the other answers.
+        Args:
+            inputs: Picture files, folders, CSV or npz files, Pillow images or arrays of images.
+            top: How many of the likeliest classes each prediction lists.
+            overrides: Settings for reading the inputs, such as `{"data.pixel_range": [0, 1]}`.
+
+        Raises:
+            UnreadableError: Some pictures could not be read. It holds the other predictions.
         """
         from orchestrator.inference.prediction import predict
 
-        return predict(RunFolder(self.path), self._model, inputs, top, overrides)
+        return predict(RunFolder(self.path), self._predictor, inputs, top, overrides)
 
     def evaluate(
         self, data: PathOrUrl | None = None, *, overrides: Mapping[str, Any] = {}
     ) -> Scores:
-        """On the run's test set, or on labelled data in any form that a spec takes."""
+        """Scores the model on the run's test set, or on other labelled data.
+
+        Args:
+            data: Labelled images in any form that a spec takes. Those that the run trained or
+                validated on are left out, and the result is an `Evaluation`, which counts them.
+            overrides: Settings for reading the data, such as `{"data.label_column": "kind"}`.
+        """
         from orchestrator.inference.evaluation import evaluate
 
-        return evaluate(
-            RunFolder(self.path), self._model, locate(data) if data else None, overrides
-        )
+        source = locate(data) if data else None
+        return evaluate(RunFolder(self.path), self._predictor, source, overrides)
 
     def export(
         self, out: PathOrUrl | None = None, *, format: Literal["onnx", "pt2"] | None = None
     ) -> Location:
-        """The format follows from the name, which by default is model.onnx in the run's folder."""
+        """Writes the model for use without this package, checks the file, and returns its path.
+
+        Args:
+            out: The file to write. By default it is model.onnx, or model.pt2, in the run's folder.
+            format: ONNX, or torch.export's "pt2". By default it follows from the file's name.
+        """
         from orchestrator.inference.export import export
 
         target = locate(out) if out else self.path / f"model.{format or 'onnx'}"
-        require_replaceable(target, "an export")
+        _require_replaceable(target, "an export")
         export(RunFolder(self.path), target, format)
         return target
 
     def report(self, out: PathOrUrl | None = None) -> Location:
+        """Writes an HTML report, by default into the run's folder, and returns its path."""
         return report([self], out)
 
     def copy(self, out: PathOrUrl | None = None) -> "Run":
-        """To or from S3, for instance. By default it goes under runs/."""
+        """Copies the run to a local folder or to S3, by default under runs/, and opens the copy."""
         target = locate(out) if out else DEFAULT_PARENT / self.path.name
         return load_run(copy_run(RunFolder(self.path), target).path)
 
     @cached_property
-    def _model(self) -> "Predictor":
+    def _predictor(self) -> "Predictor":
         from orchestrator.inference.predictor import Predictor, best_device
 
         return Predictor(RunFolder(self.path), best_device())
@@ -95,18 +130,23 @@ Runs = Iterable[PathOrUrl | Run] | PathOrUrl | Run
 
 
 class RunFailedError(RunError):
+    """Training failed. `run` holds the error, the diagnosis and the epochs that ended."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run.result.error)
         self.run = run
 
 
 class RunInterrupted(KeyboardInterrupt):
+    """Training was stopped before its end. Pass `run` to `resume` to carry on."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(f"{run.path} can be resumed")
         self.run = run
 
 
 def finished(run: Run) -> Run:
+    """Returns the run if it finished, and otherwise raises the exception for how it ended."""
     if run.result.status == "failed":
         raise RunFailedError(run)
     if run.result.status != "finished":
@@ -115,6 +155,7 @@ def finished(run: Run) -> Run:
 
 
 def open_folder(run: PathOrUrl | Run, trust_code: bool = False) -> RunFolder:
+    """Opens a run's folder. `trust_code` records that its Python code may be executed."""
     folder = RunFolder.open(run.path if isinstance(run, Run) else locate(run))
     if trust_code:
         trust(models_of(folder))
@@ -122,13 +163,18 @@ def open_folder(run: PathOrUrl | Run, trust_code: bool = False) -> RunFolder:
 
 
 def load_run(run: PathOrUrl | Run, *, trust_code: bool = False) -> Run:
-    """Opens a stored run. `trust_code` allows its model file to be executed, now and later."""
+    """Opens a stored run, whether or not it has finished. Its model loads on first use.
+
+    Args:
+        run: The run's folder, as a local path or an s3:// URL.
+        trust_code: Allows the Python code in someone else's run to be executed, now and later.
+    """
     folder = open_folder(run, trust_code)
     return Run(folder.path, read_result(folder))
 
 
 def list_runs(parent: PathOrUrl = DEFAULT_PARENT) -> tuple[list[Run], list[str]]:
-    """The runs in a folder, oldest first, and the reason for each one that cannot be read."""
+    """Returns the runs in a folder, oldest first, and a message for each unreadable one."""
     folder = locate(parent)
     if isinstance(folder, Path) and folder != DEFAULT_PARENT and not folder.is_dir():
         raise InputError(f"there is no folder {parent}")
@@ -142,12 +188,24 @@ def list_runs(parent: PathOrUrl = DEFAULT_PARENT) -> tuple[list[Run], list[str]]
 
 
 def compare(runs: Runs) -> Comparison:
-    """Ranks runs by their `train.metric` on validation data, and lists what differs."""
+    """Ranks runs by their `train.metric` on validation data, and lists how their specs differ.
+
+    Example:
+        >>> best = orchestrator.compare(["runs/small", "runs/large"]).entries[0]
+        >>> best.path, best.values
+        ('runs/large', {'train.epochs': 20})
+    """
     return compare_runs(_open_folders(runs, "compare"))
 
 
 def report(runs: Runs, out: PathOrUrl | None = None, *, trust_code: bool = False) -> Location:
-    """One HTML file. By default it is report.html in a run's folder, or comparison.html here."""
+    """Writes one HTML file about a run, or a comparison of several, and returns its path.
+
+    Args:
+        runs: One run or several, each as a path or a `Run`.
+        out: By default, report.html in the run's folder, or comparison.html in the current one.
+        trust_code: See `load_run`. Without it, untrusted code means no sample predictions.
+    """
     from orchestrator.reporting.html.page import write_report
 
     folders = _open_folders(runs, "report on", trust_code)
@@ -155,7 +213,7 @@ def report(runs: Runs, out: PathOrUrl | None = None, *, trust_code: bool = False
     target = locate(out) if out else target
     if not target.name.lower().endswith((".html", ".htm")):
         raise InputError(f"a report's name ends in .html, unlike {target}")
-    require_replaceable(target, "a report")
+    _require_replaceable(target, "a report")
     gallery = None
     if len(folders) == 1:
         from orchestrator.inference.gallery import make_gallery
@@ -170,3 +228,26 @@ def _open_folders(runs: Runs, verb: str, trust_code: bool = False) -> list[RunFo
     if not several:
         raise InputError(f"there are no runs to {verb}; name at least one")
     return [open_folder(run, trust_code) for run in several]
+
+
+def _require_replaceable(target: Location, kind: str) -> None:
+    """Refuses a target that exists, unless it is empty or is our own output of this kind."""
+    try:
+        if not target.exists():
+            return
+        with on_disk(target) as file:
+            if file.is_file() and _is_empty_or_holds(file, _SIGNATURES[kind]):
+                return
+    except OSError as error:
+        raise InputError(f"cannot read {target}: {error.strerror or error}") from None
+    raise InputError(
+        f"{target} exists and is not {kind} that orchestrator wrote; move it, or choose another "
+        f"name with --out"
+    )
+
+
+def _is_empty_or_holds(file: Path, signature: bytes) -> bool:
+    if not file.stat().st_size:
+        return True
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(signature) >= 0

@@ -1,11 +1,35 @@
-"""Loading the spec that `check` or `submit` is about to use."""
+"""Writes a first spec, and loads the spec that `check` or `submit` is about to use."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from orchestrator.api.runs import PathOrUrl
 from orchestrator.runs.trust import comes_from_a_run, require_trusted, trust
 from orchestrator.spec.loading import Origin, SpecSource, load_spec
 from orchestrator.spec.root import Spec
+from orchestrator.spec.schema import json_schema
+from orchestrator.storage.locations import locate
+
+
+def init(
+    data: PathOrUrl, *, overrides: Mapping[str, Any] = {}, out: PathOrUrl | None = None
+) -> Path:
+    """Writes a first spec that suits your own data, and returns the path of that YAML file.
+
+    Args:
+        data: A local folder of pictures, or a CSV, npz or IDX file.
+        overrides: Values to put into the spec, by dotted path, such as `{"train.epochs": 5}`.
+        out: The file to write, which must not exist. By default it is named after the data.
+    """
+    from orchestrator.api.starter import write_starter
+
+    return write_starter(locate(data), overrides, locate(out) if out else None)
+
+
+def schema() -> dict[str, Any]:
+    """Returns the JSON Schema of a spec, with which editors can check and complete one."""
+    return json_schema()
 
 
 def load_trusted_spec(

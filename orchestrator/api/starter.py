@@ -1,4 +1,4 @@
-"""A first spec for some data, with a recipe that suits its size and shape."""
+"""Writes a first spec for some data, with a recipe that suits its size and shape."""
 
 import os
 from collections import Counter
@@ -27,6 +27,7 @@ _FEW_IMAGES = 1_000
 
 
 def write_starter(source: Location, overrides: Mapping[str, Any], out: Location | None) -> Path:
+    """Surveys the data, writes a spec for it that is known to be valid, and returns its path."""
     if not isinstance(source, Path) or not isinstance(out, Path | None):
         raise InputError(
             "init works on local files; write data.path: s3://... into the spec afterwards"
@@ -35,9 +36,9 @@ def write_starter(source: Location, overrides: Mapping[str, Any], out: Location 
     file = out or Path(f"{name}.yaml")
     if file.exists():
         raise InputError(f"{file} is already there; name another file with --out")
-    of_data = {path: value for path, value in overrides.items() if path.startswith("data.")}
-    stand_in = {"data": guess_data(source), "model": {"layers": [{"dense": "classes"}]}}
-    spec, origin = load_spec(stand_in, of_data)
+    data_overrides = {path: value for path, value in overrides.items() if path.startswith("data.")}
+    placeholder = {"data": guess_data(source), "model": {"layers": [{"dense": "classes"}]}}
+    spec, origin = load_spec(placeholder, data_overrides)
     with origin.locating():
         contents = read_own(spec.data)
         classes = find_classes(contents, str(source))
@@ -45,17 +46,15 @@ def write_starter(source: Location, overrides: Mapping[str, Any], out: Location 
     counts = Counter(contents.labels("train"))
 
     document = _recipe(shape, counts)
-    document["data"] = stand_in["data"] | document["data"]
+    document["data"] = placeholder["data"] | document["data"]
     for path, value in overrides.items():
         assign(document, path, value)
     checked, _ = load_spec(document)
     for key in (key for key in DATA_PATHS if key in document["data"]):
         document["data"][key] = os.path.relpath(getattr(checked.data, key), file.parent.resolve())
-    about = (
-        f"{counts.total():,} training images of {format_shape(shape)}, in {len(classes)} classes"
-    )
+    about = f"{counts.total():,} training images of {format_shape(shape)}"
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_text(file, f"# A start for {about}.\n{write_yaml(document)}")
+    write_text(file, f"# A start for {about}, in {len(classes)} classes.\n{write_yaml(document)}")
     return file
 
 
@@ -75,9 +74,8 @@ def _from_scratch(shape: Shape, images: int) -> dict[str, Any]:
     layers: list[Any] = []
     for stage in range(max(1, min(3, min(shape[1:]).bit_length() - 2))):
         conv = {"filters": 32 << stage, "padding": "same", "batch_norm": True, "activation": "relu"}
-        layers += [{"conv": conv}] * (2 if stage else 1) + [
-            {"max_pool": {"size": 2, "padding": "same"}}
-        ]
+        layers += [{"conv": conv}] * (2 if stage else 1)
+        layers.append({"max_pool": {"size": 2, "padding": "same"}})
     return {
         "data": {"augment": [{"translate": 0.07}]},
         "model": {"layers": [*layers, {"dense": "classes"}]},

@@ -1,8 +1,7 @@
-"""From data to a spec, and from a spec to a run."""
+"""Checks specs, trains them, resumes their runs, and manages the cache of their data."""
 
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.jobs import resume_job, submit_job
@@ -15,16 +14,8 @@ from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
 
 if TYPE_CHECKING:
+    from orchestrator.data.cache import Cached
     from orchestrator.workflows.train import TrainWorkflow
-
-
-def init(
-    data: PathOrUrl, *, overrides: Mapping[str, Any] = {}, out: PathOrUrl | None = None
-) -> Path:
-    """Writes a spec that suits a folder of pictures, or a CSV, npz or IDX file."""
-    from orchestrator.api.starter import write_starter
-
-    return write_starter(locate(data), overrides, locate(out) if out else None)
 
 
 def check(
@@ -34,9 +25,12 @@ def check(
     progress: TextIO | None = None,
     trust_code: bool = False,
 ) -> RunPlan:
-    """Checks a spec against its data, without training."""
+    """Checks a spec against its data without training, and returns the data's summary and layers.
+
+    The arguments are those of `submit`. Any problem raises an `InputError`.
+    """
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
-    return _launcher(progress).outline(checked, origin)
+    return _workflow(progress).outline(checked, origin)
 
 
 def submit(
@@ -49,10 +43,25 @@ def submit(
     progress: TextIO | None = None,
     trust_code: bool = False,
 ) -> Run:
-    """Trains or searches. `spec` is a file or a mapping; `progress` gets the live console.
+    """Trains a spec's model, or runs its search, and returns the finished run.
 
-    `out` is the run's folder, by default a new one under `storage`. `address` names a cluster.
-    `trust_code` is needed only for a spec that takes its model file from someone else's run.
+    Args:
+        spec: The path of a YAML file, or a mapping with the same content.
+        overrides: Values that replace the spec's, by dotted path.
+        out: The run's folder, local or on S3. It must be new or empty.
+        storage: Where a new folder is made if there is no `out`. The default is runs/.
+        address: The dashboard URL of a Ray cluster to train on, in place of this machine.
+        progress: A stream for the live console, such as `sys.stdout`. By default it is silent.
+        trust_code: Allows a spec to take its model's Python file from someone else's run.
+
+    Raises:
+        InputError: The spec or its data cannot be used. No run folder was made.
+        RunFailedError, RunInterrupted: Training did not finish. The exception has the `run`.
+
+    Example:
+        >>> run = orchestrator.submit("cnn.yaml", overrides={"train.epochs": 2})
+        >>> run.result.status, len(run.history)
+        ('finished', 2)
     """
     if address:
         job = submit_job(
@@ -66,8 +75,8 @@ def submit(
         )
         return job.attach(out=out, progress=progress)
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
-    places = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
-    folder, result = _launcher(progress).submit(checked, origin, *places)
+    target, parent = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
+    folder, result = _workflow(progress).submit(checked, origin, target, parent)
     return finished(Run(folder.path, result))
 
 
@@ -81,7 +90,16 @@ def resume(
     progress: TextIO | None = None,
     trust_code: bool = False,
 ) -> Run:
-    """Carries on a run that did not finish, or takes it up to a total of `epochs` or `trials`."""
+    """Carries on a run from its last checkpoint, or extends a finished one, and returns it.
+
+    The other arguments, and the exceptions, are those of `submit`.
+
+    Args:
+        run: The run or its folder. With `address`, it may also be the name of a job.
+        epochs: Trains until the run has this many epochs in all.
+        trials: Searches until the run has this many trials in all.
+        overrides: May change only where the data is, `resources` and `train.accumulate`.
+    """
     if address:
         job = resume_job(
             run, address, epochs=epochs, trials=trials, overrides=overrides, trust_code=trust_code
@@ -89,10 +107,24 @@ def resume(
         return job.attach(progress=progress)
     folder = open_folder(run, trust_code)
     require_trusted(models_of(folder))
-    return finished(Run(folder.path, _launcher(progress).resume(folder, epochs, trials, overrides)))
+    return finished(Run(folder.path, _workflow(progress).resume(folder, epochs, trials, overrides)))
 
 
-def _launcher(progress: TextIO | None) -> "TrainWorkflow":
+def list_cache() -> "list[Cached]":
+    """Lists the datasets that `check` and `submit` have decoded into this machine's cache."""
+    from orchestrator.data import cache
+
+    return cache.list_cache()
+
+
+def clear_cache() -> None:
+    """Removes the decoded datasets from the cache. They are decoded again when next needed."""
+    from orchestrator.data import cache
+
+    cache.clear_cache()
+
+
+def _workflow(progress: TextIO | None) -> "TrainWorkflow":
     from orchestrator.reporting.live import decoding, watching
     from orchestrator.workflows.train import TrainWorkflow
 

@@ -1,1 +1,1 @@
-"""The commands: parse the arguments, call the API, show the answer."""
+"""The command line. Each command parses its arguments, calls the API and prints the result."""

@@ -1,8 +1,51 @@
-"""The commands, in the order of the help."""
+"""Assembles the Typer application, and defines the commands that concern no run."""
+
+from typing import Annotated, Literal
 
 import typer
 
-from orchestrator.cli import housekeeping, results, training
+from orchestrator import api
+from orchestrator.cli import results, training
+from orchestrator.reporting.console import (
+    megabytes,
+    plain_table,
+    print_json,
+    print_text,
+    stdout,
+)
+
+
+def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list") -> None:
+    """List the decoded datasets on this machine, or clear them."""
+    entries = api.list_cache()
+    size = sum(each.size for each in entries)
+    if action == "clear":
+        api.clear_cache()
+        stdout().say(f"Freed {megabytes(size - sum(each.size for each in api.list_cache()))}.")
+    elif entries:
+        rows = ((each.source, f"{each.images:,}", megabytes(each.size)) for each in entries)
+        print_text(plain_table(("Data", ">Images", ">Size"), rows))
+        stdout().line()
+        stdout().say(f"{megabytes(size)} in {entries[0].path.parent}")
+    else:
+        stdout().say("The cache is empty.")
+
+
+def examples(name: Annotated[str | None, typer.Argument(help="Print this one.")] = None) -> None:
+    """List the example specs, or print one."""
+    if name:
+        print_text(api.example(name))
+    else:
+        rows = (
+            (each, api.example(each).splitlines()[0].lstrip("# ")) for each in api.list_examples()
+        )
+        print_text(plain_table(("Name", "About"), rows))
+
+
+def schema() -> None:
+    """Print the JSON Schema of a spec, for editors."""
+    print_json(api.schema())
+
 
 app = typer.Typer(
     help="Train and tune image classifiers from a short YAML spec.",
@@ -11,11 +54,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+# The help lists the commands in this order.
 for command in (
     *(training.init, training.check, training.submit, training.resume),
     *(results.list_runs, results.show, results.compare, results.report),
     *(results.evaluate, results.predict, results.export),
     *(training.attach, training.stop, results.fetch),
-    *(housekeeping.examples, housekeeping.cache, housekeeping.schema),
+    *(examples, cache, schema),
 ):
     app.command(command.__name__.removesuffix("_runs"))(command)

@@ -1,4 +1,4 @@
-"""The entry point: turns errors and signals into a short message and an exit status."""
+"""The entry point of the command line."""
 
 import os
 import signal
@@ -13,13 +13,14 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 @exiting_quickly()
 def main() -> None:
+    """Runs a command, and turns errors and signals into a short message and an exit status."""
     # Schedulers and containers stop a job with SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     collect_garbage_rarely()
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115  (it may be closed)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        from orchestrator.cli.app import app
+        from orchestrator.cli.app import app  # Here, so that Ctrl-C during imports is handled.
 
         app(prog_name="orchestrator")
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""The commands that look at runs and use their models."""
+"""Defines the commands that look at runs and use their models. Their docstrings are the help."""
 
 import sys
 from typing import Annotated, Literal
@@ -6,26 +6,30 @@ from typing import Annotated, Literal
 import typer
 
 from orchestrator import api
-from orchestrator.cli.shared import (
+from orchestrator.cli import options
+from orchestrator.cli.options import (
     Address,
     AsJson,
+    OutFile,
     RunPath,
     RunPaths,
     Settings,
     TrustCode,
-    console,
-    overrides,
-    print_json,
-    print_text,
 )
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
 from orchestrator.reporting import predictions
-from orchestrator.reporting.classes import describe_scores, show_classes
-from orchestrator.reporting.comparison import show_comparison
-from orchestrator.reporting.console import TextConsole, counted, long_table
+from orchestrator.reporting.console import (
+    TextConsole,
+    counted,
+    plain_table,
+    print_json,
+    print_text,
+    stdout,
+)
+from orchestrator.reporting.scores import describe_scores, show_classes
 from orchestrator.reporting.summary import describe_best_epoch, show_run
-from orchestrator.reporting.tables import runs_table
+from orchestrator.reporting.tables import runs_table, show_comparison
 from orchestrator.runs.answers import Evaluation, Prediction
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 from orchestrator.storage.locations import is_url
@@ -49,7 +53,7 @@ def list_runs(
     elif runs:
         print_text(runs_table((run.path, run.result) for run in runs))
     else:
-        console().say(f"There are no runs in {parent}.")
+        stdout().say(f"There are no runs in {parent}.")
     for problem in problems:
         TextConsole(sys.stderr).say(("Skipped: ", "yellow"), problem)
 
@@ -60,7 +64,7 @@ def show(run: RunPath, as_json: AsJson = False) -> None:
     if as_json:
         print_json(found.result.model_dump(mode="json"))
     else:
-        show_run(console(), RunFolder(found.path), found.result)
+        show_run(stdout(), RunFolder(found.path), found.result)
 
 
 def compare(runs: RunPaths, as_json: AsJson = False) -> None:
@@ -69,23 +73,21 @@ def compare(runs: RunPaths, as_json: AsJson = False) -> None:
     if as_json:
         print_json(comparison.model_dump(mode="json"))
     else:
-        show_comparison(console(), comparison)
+        show_comparison(stdout(), comparison)
 
 
 def report(
     runs: RunPaths,
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Default: in the run's folder.")
-    ] = None,
+    out: OutFile = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write one HTML file about a run, or a comparison of several."""
-    console().say("Wrote ", (str(api.report(runs, out, trust_code=trust_code)), "bold"))
+    stdout().say("Wrote ", (str(api.report(runs, out, trust_code=trust_code)), "bold"))
 
 
 def fetch(
     run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run on S3 or, with --address, a job.")
+        str, typer.Argument(help="A run on S3 or, with --address, a job.", metavar="RUN")
     ],
     address: Address = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="Default: in runs/.")] = None,
@@ -93,7 +95,7 @@ def fetch(
     """Copy a run to this machine."""
     is_job = address and not is_url(run) and "/" not in run
     copy = api.Job(run, str(address)).fetch(out) if is_job else api.load_run(run).copy(out)
-    console().say("The run is in ", (str(copy.path), "bold"))
+    stdout().say("The run is in ", (str(copy.path), "bold"))
 
 
 def evaluate(
@@ -107,21 +109,21 @@ def evaluate(
 ) -> None:
     """Score a run's model."""
     found = _load_for_use(run, trust_code)
-    scores = found.evaluate(data, overrides=overrides(settings))
+    scores = found.evaluate(data, overrides=options.overrides(settings))
     if as_json:
         print_json(scores.model_dump(mode="json"))
         return
-    show_classes(shown := console(), scores, found.result.classes, "test")
-    shown.say("Accuracy  ", *describe_scores(scores, found.result.metric))
+    show_classes(console := stdout(), scores, found.result.classes, "test")
+    console.say("Accuracy  ", *describe_scores(scores, found.result.metric))
     if not isinstance(scores, Evaluation):
         return
     if scores.left_out:
         left_out = counted(scores.left_out, "image")
-        shown.say(f"Left out  {left_out} that the run trained or validated on")
+        console.say(f"Left out  {left_out} that the run trained or validated on")
     if scores.unfamiliar:
-        shown.note(predictions.describe_unfamiliar(scores.unfamiliar, scores.count))
+        console.note(predictions.describe_unfamiliar(scores.unfamiliar, scores.count))
     for note in scores.notes:
-        shown.note(note)
+        console.note(note)
 
 
 def predict(
@@ -139,7 +141,7 @@ def predict(
     if as_csv and as_json:
         raise InputError("choose one of --csv and --json")
 
-    def answer(found: list[Prediction]) -> None:
+    def print_predictions(found: list[Prediction]) -> None:
         if as_json:
             print_json(predictions.as_data(found))
         elif found:
@@ -147,20 +149,17 @@ def predict(
         if unfamiliar := sum(each.unfamiliar for each in found):
             TextConsole(sys.stderr).note(predictions.describe_unfamiliar(unfamiliar, len(found)))
 
+    loaded = _load_for_use(run, trust_code)
     try:
-        answer(
-            _load_for_use(run, trust_code).predict(paths, top=top, overrides=overrides(settings))
-        )
+        print_predictions(loaded.predict(paths, top=top, overrides=options.overrides(settings)))
     except UnreadableError as error:
-        answer(error.predictions)
+        print_predictions(error.predictions)
         raise
 
 
 def export(
     run: RunPath,
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Default: in the run's folder.")
-    ] = None,
+    out: OutFile = None,
     format: Annotated[
         Literal["onnx", "pt2"] | None, typer.Option(help="pt2 is torch.export's.")
     ] = None,
@@ -168,7 +167,7 @@ def export(
 ) -> None:
     """Write the model as ONNX or for torch.export, and check that file against the run."""
     file = _load_for_use(run, trust_code).export(out, format=format)
-    console().say("Wrote ", (str(file), "bold"), ". Loaded back, it answers as the run does.")
+    stdout().say("Wrote ", (str(file), "bold"), ". Loaded back, it answers as the run does.")
 
 
 def _load_for_use(path: str, trust_code: bool) -> api.Run:
@@ -188,4 +187,4 @@ def _list_jobs(address: str, as_json: bool) -> None:
         print_json(list(map(vars, jobs)))
     else:
         rows = ((job.name, job.status, f"{job.started:%Y-%m-%d %H:%M}") for job in jobs)
-        print_text(long_table(("Job", "Status", "Started"), rows))
+        print_text(plain_table(("Job", "Status", "Started"), rows))

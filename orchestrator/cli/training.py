@@ -1,4 +1,4 @@
-"""The commands that lead to a run."""
+"""Defines the commands that start, follow and stop runs. Their docstrings are the help."""
 
 import sys
 from collections.abc import Callable
@@ -8,23 +8,12 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from orchestrator import api
+from orchestrator.cli import options
 from orchestrator.cli.main import INTERRUPTED
-from orchestrator.cli.shared import (
-    Address,
-    AsJson,
-    RunPath,
-    Settings,
-    SpecFile,
-    TrustCode,
-    console,
-    overrides,
-    print_json,
-    print_text,
-    required,
-)
+from orchestrator.cli.options import Address, AsJson, RunPath, Settings, SpecFile, TrustCode
 from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
-from orchestrator.reporting.console import TextConsole, command
-from orchestrator.reporting.plan import show_data, show_outline
+from orchestrator.reporting.console import TextConsole, command, print_json, print_text, stdout
+from orchestrator.reporting.plan import show_data, show_plan
 from orchestrator.reporting.summary import show_closing, show_next
 from orchestrator.runs.folder import RunFolder
 
@@ -45,11 +34,11 @@ def init(
     ] = None,
 ) -> None:
     """Write a first spec for your own data."""
-    file = api.init(path, overrides=overrides(settings), out=out)
+    file = api.init(path, overrides=options.overrides(settings), out=out)
     print_text(file.read_text(encoding="utf-8"))
-    console().line()
-    console().say("Wrote ", (str(file), "bold"))
-    show_next(console(), [command("check", file), command("submit", file)])
+    stdout().line()
+    stdout().say("Wrote ", (str(file), "bold"))
+    show_next(stdout(), [command("check", file), command("submit", file)])
 
 
 def check(
@@ -59,16 +48,16 @@ def check(
     trust_code: TrustCode = False,
 ) -> None:
     """Show the layers, the data and any problem, without training."""
-    outline = api.check(
-        spec, overrides=overrides(settings), progress=sys.stderr, trust_code=trust_code
+    plan = api.check(
+        spec, overrides=options.overrides(settings), progress=sys.stderr, trust_code=trust_code
     )
     if as_json:
-        print_json(outline.model_dump(mode="json"))
+        print_json(plan.model_dump(mode="json"))
         return
-    show_outline(shown := console(), outline)
-    show_data(shown, outline.data)
-    options = (word for setting in settings or () for word in ("--set", setting))
-    shown.say(("The spec is valid.", "green"), " Run it with: ", command("submit", spec, *options))
+    show_plan(console := stdout(), plan)
+    show_data(console, plan.data)
+    flags = (word for setting in settings or () for word in ("--set", setting))
+    console.say(("The spec is valid.", "green"), " Run it with: ", command("submit", spec, *flags))
 
 
 def submit(
@@ -87,17 +76,19 @@ def submit(
     trust_code: TrustCode = False,
 ) -> None:
     """Train the spec's model, or run its search."""
-    options: dict[str, Any] = {
-        "overrides": overrides(settings),
+    arguments: dict[str, Any] = {
+        "overrides": options.overrides(settings),
         "out": out,
         "storage": storage,
         "trust_code": trust_code,
     }
     if address or detach:
-        job = api.submit_job(spec, required(address), progress=sys.stderr, **options)
-        _hand_over(job, out, detach, as_json)
+        job = api.submit_job(
+            spec, options.require_address(address), progress=sys.stderr, **arguments
+        )
+        _follow_or_detach(job, out, detach, as_json)
     else:
-        _follow(partial(api.submit, spec, **options), as_json)
+        _follow(partial(api.submit, spec, **arguments), as_json)
 
 
 def resume(
@@ -115,49 +106,50 @@ def resume(
     trust_code: TrustCode = False,
 ) -> None:
     """Carry on an interrupted run, or give a finished one more epochs or trials."""
-    options: dict[str, Any] = {
+    arguments: dict[str, Any] = {
         "epochs": epochs,
         "trials": trials,
-        "overrides": overrides(settings),
+        "overrides": options.overrides(settings),
         "trust_code": trust_code,
     }
     if address or detach:
-        job = api.resume_job(run, required(address), **options)
-        _hand_over(job, None, detach, as_json)
+        job = api.resume_job(run, options.require_address(address), **arguments)
+        _follow_or_detach(job, None, detach, as_json)
     else:
-        _follow(partial(api.resume, run, **options), as_json)
+        _follow(partial(api.resume, run, **arguments), as_json)
 
 
 def attach(job: JobName, address: Address = None, out: Out = None, as_json: AsJson = False) -> None:
     """Follow a cluster's job to its end, and bring its run here."""
-    found = api.Job(job, required(address))
+    found = api.Job(job, options.require_address(address))
     _follow(partial(found.attach, out=out), as_json, found)
 
 
 def stop(job: JobName, address: Address = None) -> None:
     """Stop a cluster's job. Its run can be resumed."""
-    found = api.Job(job, required(address))
-    console().say(f"Stopped {job}." if found.stop() else f"{job} had ended already.")
-    show_next(console(), [_about(found, "resume"), _about(found, "fetch")])
+    found = api.Job(job, options.require_address(address))
+    stdout().say(f"Stopped {job}." if found.stop() else f"{job} had ended already.")
+    show_next(stdout(), [_command_for(found, "resume"), _command_for(found, "fetch")])
 
 
-def _hand_over(job: api.Job, out: str | None, detach: bool, as_json: bool) -> None:
-    shown = TextConsole(_progress(as_json))
-    shown.say("Job ", (job.name, "bold"), " is on the cluster, and goes on if you leave.")
+def _follow_or_detach(job: api.Job, out: str | None, detach: bool, as_json: bool) -> None:
+    console = TextConsole(_progress_stream(as_json))
+    console.say("Job ", (job.name, "bold"), " is on the cluster, and goes on if you leave.")
     if not detach:
         _follow(partial(job.attach, out=out), as_json, job)
         return
-    show_next(shown, [_about(job, "attach"), _about(job, "stop")])
+    show_next(console, [_command_for(job, "attach"), _command_for(job, "stop")])
     if as_json:
         print_json({"job": job.name, "address": job.address})
 
 
 def _follow(start: Callable[..., api.Run], as_json: bool, job: api.Job | None = None) -> None:
-    stream = _progress(as_json)
+    """Calls `start` with the live console, and sums up the run however it ends."""
+    stream = _progress_stream(as_json)
 
     def close(run: api.Run) -> None:
-        on_cluster = _about(job, "resume") if job else None
-        show_closing(TextConsole(stream), RunFolder(run.path), run.result, on_cluster)
+        resume_command = _command_for(job, "resume") if job else None
+        show_closing(TextConsole(stream), RunFolder(run.path), run.result, resume_command)
         if as_json:
             print_json(run.result.model_dump(mode="json"))
 
@@ -170,15 +162,15 @@ def _follow(start: Callable[..., api.Run], as_json: bool, job: api.Job | None = 
         close(interruption.run)
         raise typer.Exit(INTERRUPTED) from None
     except KeyboardInterrupt:
-        shown = TextConsole(sys.stderr)
-        shown.say("Detached; the job goes on." if job else "interrupted before training began")
-        show_next(shown, [_about(job, "attach"), _about(job, "stop")] if job else [])
+        console = TextConsole(sys.stderr)
+        console.say("Detached; the job goes on." if job else "interrupted before training began")
+        show_next(console, [_command_for(job, "attach"), _command_for(job, "stop")] if job else [])
         raise typer.Exit(INTERRUPTED) from None
 
 
-def _progress(as_json: bool) -> TextIO:
+def _progress_stream(as_json: bool) -> TextIO:
     return sys.stderr if as_json else sys.stdout
 
 
-def _about(job: api.Job, verb: str) -> str:
+def _command_for(job: api.Job, verb: str) -> str:
     return command(verb, job.name, "--address", job.address)

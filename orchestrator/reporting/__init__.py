@@ -1,1 +1,1 @@
-"""What a person sees, all of it read from a run folder."""
+"""Everything that a person sees, in the console or in a report. It is read from run folders."""

@@ -1,21 +1,23 @@
-"""The console, and the wording of numbers and commands."""
+"""Prints to the console, and formats tables, numbers and commands."""
 
 import json
+import os
 import shlex
+import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console, RenderableType
-from rich.table import Column, Table
+from rich.console import Console, JustifyMethod, RenderableType
+from rich.table import Table
 from rich.text import Text
 
-from orchestrator.errors import one_line
+from orchestrator.errors import one_line, printable
 
 _LOG_WIDTH = 200
-_MOST_SETTING_LETTERS = 40
+_MAX_SETTING_LETTERS = 40
 _STATUS_STYLES = {
     "finished": "green",
     "running": "cyan",
@@ -26,7 +28,7 @@ _STATUS_STYLES = {
 
 
 class TextConsole(Console):
-    """Never reads markup, so that the user's names stay text."""
+    """A Rich console that never reads markup, so that the user's names are shown as they are."""
 
     def __init__(self, stream: TextIO) -> None:
         width = None if stream.isatty() else _LOG_WIDTH
@@ -42,6 +44,7 @@ class TextConsole(Console):
         self.print(line, soft_wrap=not wrap)
 
     def note(self, text: str) -> None:
+        """Prints a warning. Its indented lines are kept as separate lines."""
         self.say_lines(("Note: ", "yellow"), text, separator="\n  ")
 
     def say_lines(self, label: tuple[str, str], text: str, separator: str = "\n") -> None:
@@ -52,53 +55,72 @@ class TextConsole(Console):
             self.say(separator.removeprefix("\n"), line)
 
     def show(self, table: RenderableType) -> None:
+        """Prints a table between two blank lines."""
         self.line()
         self.print(table)
         self.line()
 
     def on_broken_pipe(self) -> None:
-        """A reader that leaves, such as `head`, must not end the training."""
+        """Falls silent, because a reader that leaves, such as `head`, must not end training."""
         self.quiet = True
 
 
-def new_table(*headers: str) -> Table:
-    """A header that starts with > is a column of numbers."""
-    columns = (
-        Column(
-            header.removeprefix(">"),
-            justify="right" if header[:1] == ">" else "left",
-            overflow="fold",
-        )
-        for header in headers
-    )
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def stdout() -> TextConsole:
+    """Returns a console for standard output."""
+    return TextConsole(sys.stdout)
 
 
-def long_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Looks like `new_table`, which takes a millisecond for each row."""
-    lines = [
-        [header.removeprefix(">") for header in headers],
-        *([*map(one_line, row)] for row in rows),
-    ]
+def print_json(value: Any) -> None:
+    """Prints a value as JSON on standard output."""
+    print_text(json.dumps(value, indent=1, default=str))
+
+
+def print_text(text: str) -> None:
+    """Prints text on standard output without Rich, and without control characters."""
+    try:
+        print(printable(text).removesuffix("\n"), flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wants. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def rich_table(headers: Sequence[str], rows: Iterable[Sequence[RenderableType]] = ()) -> Table:
+    """Builds a table in our style. A header that starts with > aligns its column to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        justify: JustifyMethod = "right" if header.startswith(">") else "left"
+        table.add_column(header.removeprefix(">"), justify=justify, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def plain_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Formats many rows in the look of `rich_table`, which would take a millisecond for each."""
+    lines = [[header.removeprefix(">") for header in headers]]
+    lines += ([*map(one_line, row)] for row in rows)
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def padded(text: str, header: str, width: int) -> str:
-        room = " " * (width - cell_len(text))
-        return room + text if header[:1] == ">" else text + room
+        padding = " " * (width - cell_len(text))
+        return padding + text if header[:1] == ">" else text + padding
 
     first, *others = ("   ".join(map(padded, line, headers, widths)).rstrip() for line in lines)
     return "\n".join([first, "─" * (sum(widths) + 3 * len(widths) - 3), *others])
 
 
 def status(name: str) -> Text:
+    """Colours the status of a run or a trial."""
     return Text(name, _STATUS_STYLES[name])
 
 
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.2%}"
+def percent(fraction: float | None) -> str:
+    """Formats a fraction as 98.76%, and None as a dash."""
+    return "-" if fraction is None else f"{fraction:.2%}"
 
 
 def duration(seconds: float) -> str:
+    """Formats a time as 0.25 s, 3 min 20 s or 2 h 5 min."""
     if seconds < 100:
         return f"{seconds:.{2 if seconds < 1 else 1}f} s"
     minutes, rest = divmod(round(seconds), 60)
@@ -106,25 +128,29 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Formats a count with its noun, as in "1 trial" and "1,000 trials"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def setting(value: Any, *, in_full: bool = False) -> str:
+    """Formats a value from a spec. A long one is shortened, unless `in_full` is set."""
     if isinstance(value, float):
         return f"{value:.3g}"
     if not isinstance(value, dict | list):
         return value if isinstance(value, str) else json.dumps(value)
     # A whole network is long, so its checksum tells it from others that begin alike.
     text = json.dumps(value).replace('"', "")
-    if in_full or len(text) <= _MOST_SETTING_LETTERS:
+    if in_full or len(text) <= _MAX_SETTING_LETTERS:
         return text
-    return f"{text[: _MOST_SETTING_LETTERS - 9]}... #{zlib.crc32(text.encode()) % 0x10000:04x}"
+    return f"{text[: _MAX_SETTING_LETTERS - 9]}... #{zlib.crc32(text.encode()) % 0x10000:04x}"
 
 
 def megabytes(size: int) -> str:
+    """Formats a number of bytes as 12.3 MB."""
     return f"{size / 1e6:,.1f} MB"
 
 
 def command(verb: str, path: object, *options: str) -> str:
+    """Formats one of our commands so that it can be pasted into a shell."""
     target = f"./{path}" if str(path).startswith("-") else str(path)
     return shlex.join(["python", "-m", "orchestrator", verb, target, *options])

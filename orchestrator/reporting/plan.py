@@ -1,48 +1,50 @@
-"""What is about to run: the data, the layers, and where."""
+"""Describes what is about to run: the data, the layers and the hardware."""
 
 from collections.abc import Iterator
 
 from orchestrator.errors import some_of
-from orchestrator.reporting.console import TextConsole, counted, new_table, setting
+from orchestrator.reporting.console import TextConsole, counted, rich_table, setting
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import Audit, DataSummary, is_imbalanced
 from orchestrator.runs.records.run import Placement, RunPlan
 
-_MOST_CLASSES_LISTED = 30
-_MOST_EXAMPLES = 5
+_MAX_CLASSES_LISTED = 30
+_MAX_EXAMPLES = 5
 _FLAT_PIXELS = 0.02
 
 
-def show_outline(console: TextConsole, outline: RunPlan) -> None:
-    data = outline.data
+def show_plan(console: TextConsole, plan: RunPlan) -> None:
+    """Prints the splits, the layer table, how the data was read, and any warnings about it."""
+    data = plan.data
     counts = ", ".join(f"{data.count(split):,} {split}" for split in data.class_counts)
     shape, classes = format_shape(data.shape), len(data.classes)
-    console.say((outline.name, "bold"), f" on {data.source} ({shape}, {classes} classes): {counts}")
-    layers = new_table("Layer", "Options", ">Output", ">Parameters")
-    for row in outline.layers:
+    console.say((plan.name, "bold"), f" on {data.source} ({shape}, {classes} classes): {counts}")
+    layers = rich_table(("Layer", "Options", ">Output", ">Parameters"))
+    for row in plan.layers:
         parameters = f"{row.parameters:,}" if row.parameters else ""
         layers.add_row("  " * row.depth + row.name, row.detail, format_shape(row.shape), parameters)
-    layers.add_row("Total", "", "", f"{outline.parameters:,}", style="bold")
+    layers.add_row("Total", "", "", f"{plan.parameters:,}", style="bold")
     console.show(layers)
-    if decisions := describe_reading(data):
+    if decisions := _describe_reading(data):
         console.say(decisions)
     for warning in data_warnings(data):
         console.note(warning)
 
 
 def show_data(console: TextConsole, data: DataSummary) -> None:
+    """Prints the images' sizes, the pixels' statistics, and each class's images by split."""
     for line in filter(None, (describe_sizes(data), describe_pixels(data))):
         console.say(line)
-    classes = new_table("Class", *(f">{split.title()}" for split in data.class_counts))
+    classes = rich_table(("Class", *(f">{split.title()}" for split in data.class_counts)))
     rows = list(zip(data.classes, *data.class_counts.values(), strict=True))
-    for name, *counts in rows[:_MOST_CLASSES_LISTED]:
+    for name, *counts in rows[:_MAX_CLASSES_LISTED]:
         classes.add_row(name, *(f"{count:,}" for count in counts))
-    if len(rows) > _MOST_CLASSES_LISTED:
-        classes.add_row(f"and {len(rows) - _MOST_CLASSES_LISTED} more", style="dim")
+    if len(rows) > _MAX_CLASSES_LISTED:
+        classes.add_row(f"and {len(rows) - _MAX_CLASSES_LISTED} more", style="dim")
     console.show(classes)
 
 
-def describe_reading(data: DataSummary) -> str | None:
+def _describe_reading(data: DataSummary) -> str | None:
     """Gives what was decided about the user's own data, as the settings that would state it."""
     if not (data.audit and data.reading):
         return None
@@ -54,34 +56,31 @@ def describe_reading(data: DataSummary) -> str | None:
 
 
 def describe_pixels(data: DataSummary) -> str:
+    """Formats the mean and the standard deviation of each channel."""
     mean, std = (", ".join(f"{each:.4f}" for each in values) for values in (data.mean, data.std))
     return f"Training pixels, from 0 to 1: mean {mean}; standard deviation {std}"
 
 
 def describe_sizes(data: DataSummary) -> str | None:
+    """Says which sizes the user's own images have. Built-in data gives None."""
     if not (audit := data.audit):
         return None
     smallest, largest, now = map(format_shape, (audit.smallest, audit.largest, data.shape[1:]))
-    sizes = (
-        f"{audit.sizes:,} sizes, from {smallest} to {largest}"
-        if audit.sizes > 1
-        else f"the size {smallest}"
-    )
-    return f"The images have {sizes}" + (
-        "" if smallest == largest == now else f", and are used at {now}"
-    )
+    resized = "" if smallest == largest == now else f", and are used at {now}"
+    if audit.sizes > 1:
+        return f"The images have {audit.sizes:,} sizes, from {smallest} to {largest}{resized}"
+    return f"The images have the size {smallest}{resized}"
 
 
 def data_warnings(data: DataSummary) -> Iterator[str]:
+    """Yields a warning for each problem in the data, such as a missing class or a leak."""
     for split, counts in data.class_counts.items():
         if absent := [name for name, count in zip(data.classes, counts, strict=True) if not count]:
-            share = f"{len(absent)} of the {len(counts)} classes"
-            yield f"{share} have no {split} image: {some_of(absent)}."
-    sizes = sorted(
-        each for each in zip(data.class_counts["train"], data.classes, strict=True) if each[0]
-    )
-    (fewest, rarest), (most, commonest) = sizes[0], sizes[-1]
-    if is_imbalanced(data.class_counts["train"]):
+            how_many = f"{len(absent)} of the {len(counts)} classes"
+            yield f"{how_many} have no {split} image: {some_of(absent)}."
+    if is_imbalanced(counts := data.class_counts["train"]):
+        sizes = [each for each in zip(counts, data.classes, strict=True) if each[0]]
+        (fewest, rarest), (most, commonest) = min(sizes), max(sizes)
         yield (
             f"The classes are imbalanced, from {fewest:,} training images ({rarest}) to {most:,} "
             f"({commonest}). train.class_weights and train.metric can allow for that."
@@ -89,25 +88,21 @@ def data_warnings(data: DataSummary) -> Iterator[str]:
     if max(data.std) < _FLAT_PIXELS:
         yield "The pixels hardly vary. Do the images use only a small part of their range?"
     if data.audit:
-        yield from _findings(data.audit)
+        yield from _audit_warnings(data.audit)
 
 
-def _findings(audit: Audit) -> Iterator[str]:
+def _audit_warnings(audit: Audit) -> Iterator[str]:
+    straddles = "in more than one of the source's own splits, which flatters the scores"
     listings = (
         (audit.skipped, "picture", "skipped as unreadable", ": "),
         (audit.copied, "picture", "found more than once; copies always share a split", " = "),
         (audit.leaks, "picture", "in more than one split, and kept only in the later one", " = "),
         (audit.conflicts, "picture", "under more than one label", " = "),
-        (
-            audit.straddling,
-            "group",
-            "in more than one of the source's own splits, which flatters the scores",
-            ", ",
-        ),
+        (audit.straddling, "group", straddles, ", "),
     )
-    for listed, noun, what, joint in listings:
+    for listed, noun, what, separator in listings:
         if listed.count:
-            lines = [joint.join(each) for each in listed.examples[:_MOST_EXAMPLES]]
+            lines = [separator.join(each) for each in listed.examples[:_MAX_EXAMPLES]]
             lines += ["and more, which check --json lists"] * (listed.count > len(lines))
             yield "\n  ".join([f"{counted(listed.count, noun)} {what}:", *lines])
     if audit.copies and not (audit.copied.count or audit.leaks.count or audit.conflicts.count):
@@ -116,6 +111,7 @@ def _findings(audit: Audit) -> Iterator[str]:
 
 
 def describe_placement(placement: Placement) -> str:
+    """Says what runs the training, with how many workers, and on which hardware."""
     each = "one GPU" if placement.device == "cuda" else counted(placement.threads, "thread")
     if placement.trial_workers > 1:
         each_trial = f"each on Ray Train with {placement.trial_workers} workers of {each}"
@@ -124,12 +120,12 @@ def describe_placement(placement: Placement) -> str:
     at_once = f"{counted(placement.workers, 'trial')} at a time, {each_trial}"
     if placement.device == "cuda" and placement.trial_workers == 1:
         at_once = f"on {counted(placement.workers, 'GPU')}, with as many trials to each as pays"
-    team = counted(placement.workers, "worker")
-    team = f"{placement.least_workers} to {team}" if placement.least_workers else team
+    workers = counted(placement.workers, "worker")
+    workers = f"{placement.least_workers} to {workers}" if placement.least_workers else workers
     nodes = f"{counted(placement.nodes, 'node')}, " if placement.is_cluster else ""
     how = {
         "process": f"Training in this process, on {each}",
-        "ray_train": f"Training on Ray Train, with {team} of {each} each",
+        "ray_train": f"Training on Ray Train, with {workers} of {each} each",
         "ray_tune": f"Training on Ray Tune, {at_once}",
     }
     return f"{how[placement.runner]} ({nodes}{placement.hardware}, {placement.precision})"

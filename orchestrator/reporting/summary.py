@@ -1,12 +1,11 @@
-"""How a run ended, and what to do next."""
+"""Prints how a run ended, and which commands could come next."""
 
 import math
 from collections import Counter
 
-from orchestrator.reporting.classes import describe_scores, show_classes
 from orchestrator.reporting.console import TextConsole, command, duration, status
-from orchestrator.reporting.curves import learning_curves
-from orchestrator.reporting.plan import describe_placement, show_outline
+from orchestrator.reporting.plan import describe_placement, show_plan
+from orchestrator.reporting.scores import describe_scores, learning_curves, show_classes
 from orchestrator.reporting.tables import describe_params, history_table, leaderboard, short_names
 from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.folder import RunFolder
@@ -17,12 +16,13 @@ from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import Pbt
 
-_MOST_FAILURES_LISTED = 3
+_MAX_FAILURES_LISTED = 3
 
 
 def show_run(console: TextConsole, folder: RunFolder, result: Result) -> None:
+    """Prints all that `show` says about a run."""
     manifest = folder.manifest()
-    show_outline(console, manifest.outline)
+    show_plan(console, manifest.outline)
     console.say(describe_placement(manifest.placement))
     if result.history:
         console.show(history_table(result))
@@ -37,20 +37,21 @@ def show_run(console: TextConsole, folder: RunFolder, result: Result) -> None:
 
 
 def show_closing(
-    console: TextConsole, folder: RunFolder, result: Result, on_cluster: str | None = None
+    console: TextConsole, folder: RunFolder, result: Result, resume_command: str | None = None
 ) -> None:
-    """`on_cluster` is the command that resumes the run where it ran."""
+    """Prints the outcome after training. A run on a cluster has its own `resume_command`."""
     if not result.trials:
         console.line()
     _show_outcome(console, folder, result)
     is_finished, further = result.status == "finished", _next_commands(folder, result)
-    look = [command(verb, folder.path) for verb in ("show", "report")] if is_finished else []
-    if on_cluster:
-        further = [on_cluster] if further and not is_finished else []
-    show_next(console, look + further)
+    viewing = [command(verb, folder.path) for verb in ("show", "report")] if is_finished else []
+    if resume_command:
+        further = [resume_command] if further and not is_finished else []
+    show_next(console, viewing + further)
 
 
 def describe_best_epoch(result: Result) -> str:
+    """Names the epoch, and the trial if there is one, that the run's model comes from."""
     trial = f"trial {result.best_trial}, " if result.best_trial else ""
     return f"{trial}epoch {result.best_epoch} of {len(result.history)}"
 
@@ -83,20 +84,20 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
 def _show_search(
     console: TextConsole, folder: RunFolder, result: Result, trials: list[TrialSummary]
 ) -> None:
-    tally = Counter(trial.status for trial in trials)
-    console.say("  Trials      ", ", ".join(f"{n} {state}" for state, n in tally.items()))
+    counts = Counter(trial.status for trial in trials)
+    console.say("  Trials      ", ", ".join(f"{n} {state}" for state, n in counts.items()))
     failures = [trial for trial in trials if trial.error]
-    for trial in failures[:_MOST_FAILURES_LISTED]:
+    for trial in failures[:_MAX_FAILURES_LISTED]:
         console.say((f"  Failed      trial {trial.id}: ", "red"), str(trial.error))
-    if (more := len(failures) - _MOST_FAILURES_LISTED) > 0:
+    if (more := len(failures) - _MAX_FAILURES_LISTED) > 0:
         console.say(f"              and {more:,} more, whose reasons show --json gives")
     if saved := result.epochs_saved:
         trained = sum(trial.epochs for trial in trials)
-        share = f"{saved / (saved + trained):.0%}"
-        console.say(f"  Epochs      {trained:,} trained; stopping early saved {saved:,} ({share})")
-    if shares := result.importances:
-        named = zip(short_names(list(shares)), shares.values(), strict=True)
-        console.say("  Mattered    ", ", ".join(f"{name} {share:.0%}" for name, share in named))
+        saving = f"{saved:,} ({saved / (saved + trained):.0%})"
+        console.say(f"  Epochs      {trained:,} trained; stopping early saved {saving}")
+    if importances := result.importances:
+        named = zip(short_names(list(importances)), importances.values(), strict=True)
+        console.say("  Mattered    ", ", ".join(f"{name} {value:.0%}" for name, value in named))
     for winner in folder.trials([result.best_trial] if result.best_trial else []):
         for stage in winner.lineage:
             label = "  Lineage     " if stage.epoch == 1 else " " * 14
@@ -105,10 +106,10 @@ def _show_search(
 
 
 def _show_finding(console: TextConsole, finding: Finding) -> None:
-    place = f" ({finding.place})" if finding.place else ""
+    source = f" ({finding.place})" if finding.place else ""
     console.line()
     console.say(("Diagnosis: ", "red" if finding.is_fatal else "yellow"), finding.seen, wrap=True)
-    console.say("Change ", (finding.path, "bold"), f"{place}: {finding.advice}", wrap=True)
+    console.say("Change ", (finding.path, "bold"), f"{source}: {finding.advice}", wrap=True)
 
 
 def _next_commands(folder: RunFolder, result: Result) -> list[str]:
@@ -125,11 +126,8 @@ def _next_commands(folder: RunFolder, result: Result) -> list[str]:
                 *([] if tune.grid else [command("resume", folder.path, "--trials", more)]),
             ]
         return [command("resume", folder.path, "--epochs", str(longer))]
-    if (
-        result.trials
-        and len(result.trials) == planned_trials(folder.spec)
-        and all(trial.status == "failed" for trial in result.trials)
-    ):
+    all_failed = result.trials and all(trial.status == "failed" for trial in result.trials)
+    if all_failed and len(result.trials or ()) == planned_trials(folder.spec):
         return []
     if result.trials or not any(finding.is_fatal for finding in result.diagnosis):
         return [] if result.status == "running" else [command("resume", folder.path)]
@@ -141,6 +139,7 @@ def _next_commands(folder: RunFolder, result: Result) -> list[str]:
 
 
 def show_next(console: TextConsole, commands: list[str]) -> None:
+    """Prints commands for the user to run next, if there are any."""
     if commands:
         console.line()
         console.say("Next:")

@@ -1,4 +1,4 @@
-"""Epochs, trials and runs as tables and lines."""
+"""Formats epochs, trials, runs and comparisons, for both the console and the HTML report."""
 
 import math
 import textwrap
@@ -7,20 +7,30 @@ from typing import Any
 
 from rich.table import Table
 
-from orchestrator.reporting.console import duration, long_table, new_table, percent, setting, status
-from orchestrator.runs.comparison import metric_name
+from orchestrator.reporting.console import (
+    TextConsole,
+    duration,
+    percent,
+    plain_table,
+    rich_table,
+    setting,
+    status,
+)
+from orchestrator.reporting.scores import describe_interval
+from orchestrator.runs.comparison import Comparison, Entry, metric_name
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch
 from orchestrator.spec.train import Metric
 from orchestrator.storage.locations import Location
 
-MOST_TRIALS_LISTED = 12
-_MOST_EPOCHS_LISTED = 30
-_MOST_REMARK_LETTERS = 48
+MAX_TRIALS_LISTED = 12
+_MAX_EPOCHS_LISTED = 30
+_MAX_NOTE_LENGTH = 48
 
 
 def epoch_line(epoch: Epoch, last_epoch: int, images: int) -> str:
+    """Formats the line that is printed when an epoch ends."""
     return (
         f"Epoch {epoch.epoch:>{len(str(last_epoch))}}/{last_epoch}  "
         f"loss {epoch.train_loss:.4f}  val loss {epoch.val_loss:.4f}  "
@@ -30,10 +40,10 @@ def epoch_line(epoch: Epoch, last_epoch: int, images: int) -> str:
 
 
 def history_table(result: Result) -> Table:
-    table = new_table(
-        ">Epoch", ">Loss", ">Accuracy", ">Val loss", ">Val accuracy", ">Rate", ">Time"
-    )
-    stride = math.ceil(len(result.history) / _MOST_EPOCHS_LISTED)
+    """Builds the table of epochs. A long run shows only some, and always its best."""
+    headers = ">Epoch", ">Loss", ">Accuracy", ">Val loss", ">Val accuracy", ">Rate", ">Time"
+    table = rich_table(headers)
+    stride = math.ceil(len(result.history) / _MAX_EPOCHS_LISTED)
     always = (1, result.best_epoch, len(result.history))
     for epoch in (e for e in result.history if e.epoch % stride == 0 or e.epoch in always):
         table.add_row(
@@ -50,6 +60,7 @@ def history_table(result: Result) -> Table:
 
 
 def trial_line(trial: Trial) -> str:
+    """Formats the line that is printed when a trial ends."""
     best = trial.history.best
     outcome = trial.error or f"val {percent(best.val_accuracy if best else None)}"
     after = f" after epoch {len(trial.history.epochs)}" if trial.history.epochs else ""
@@ -57,23 +68,24 @@ def trial_line(trial: Trial) -> str:
 
 
 def describe_params(params: dict[str, Any]) -> str:
+    """Formats a trial's hyperparameters on one line."""
     named = zip(short_names(list(params)), params.values(), strict=True)
     return ", ".join(f"{name} {setting(value)}" for name, value in named)
 
 
 def leaderboard(ranked: Sequence[Trial], metric: Metric, *, is_live: bool) -> Table:
-    headers, rows = leaderboard_rows(ranked[:MOST_TRIALS_LISTED], metric, is_live=is_live)
-    table = new_table(*headers)
-    for number, state, *rest in rows:
-        table.add_row(number, status(state), *rest)
-    if len(ranked) > MOST_TRIALS_LISTED:
-        table.add_row("", f"and {len(ranked) - MOST_TRIALS_LISTED} more", style="dim")
+    """Builds the table of the best trials. Unless `is_live`, open ones count as interrupted."""
+    headers, rows = leaderboard_rows(ranked[:MAX_TRIALS_LISTED], metric, is_live=is_live)
+    table = rich_table(headers, ((number, status(state), *rest) for number, state, *rest in rows))
+    if len(ranked) > MAX_TRIALS_LISTED:
+        table.add_row("", f"and {len(ranked) - MAX_TRIALS_LISTED} more", style="dim")
     return table
 
 
 def leaderboard_rows(
     ranked: Sequence[Trial], metric: Metric, *, is_live: bool, in_full: bool = False
 ) -> tuple[list[str], list[list[str]]]:
+    """Returns the leaderboard's headers and cells. `in_full` keeps error messages whole."""
     paths = list(dict.fromkeys(path for trial in ranked[:2] for path in trial.params))
     extra = [] if metric == "accuracy" else [f">Val {metric_name(metric)}"]
     named = (f">{name}" for name in short_names(paths))
@@ -87,22 +99,22 @@ def leaderboard_rows(
             percent(best.val_accuracy if best else None),
             *(f"{abs(best.objective(metric)):.4f}" if best else "-" for _ in extra),
             *(setting(trial.params.get(path, "-")) for path in paths),
-            trial.error if in_full and trial.error else remark(trial),
+            trial.error if in_full and trial.error else _trial_note(trial),
         ]
 
     headers = [">Trial", "Status", ">Epochs", ">Val accuracy", *extra, *named, "Note"]
     return headers, list(map(row, ranked))
 
 
-def remark(trial: Trial) -> str:
+def _trial_note(trial: Trial) -> str:
     own = "the spec's own values" if trial.is_own else None
     retried = f"tried {trial.retries + 1} times" if trial.retries else None
-    why = textwrap.shorten(trial.error or trial.reason or "", _MOST_REMARK_LETTERS)
+    why = textwrap.shorten(trial.error or trial.reason or "", _MAX_NOTE_LENGTH)
     return "; ".join(filter(None, (own, retried, why)))
 
 
 def short_names(paths: list[str]) -> list[str]:
-    """The shortest ending of each path that names it and no other."""
+    """Shortens each dotted path to the shortest ending that no other path has."""
 
     def shorten(path: str) -> str:
         steps = path.split(".")
@@ -117,6 +129,7 @@ def short_names(paths: list[str]) -> list[str]:
 
 
 def runs_table(runs: Iterable[tuple[Location, Result]]) -> str:
+    """Formats the table that `list` prints."""
     rows = (
         (
             str(path),
@@ -128,4 +141,66 @@ def runs_table(runs: Iterable[tuple[Location, Result]]) -> str:
         )
         for path, result in runs
     )
-    return long_table(("Run", "Status", ">Epochs", ">Validation", ">Test", "Started"), rows)
+    return plain_table(("Run", "Status", ">Epochs", ">Validation", ">Test", "Started"), rows)
+
+
+def comparison_columns(comparison: Comparison) -> tuple[str, ...]:
+    """Returns the ranking's headers. A metric other than accuracy gets a column of its own."""
+    scores = [">Validation", ">Test"]
+    if comparison.metric != "accuracy":
+        scores = [f">Val {metric_name(comparison.metric)}", ">Val accuracy", ">Test accuracy"]
+    return ">#", "Run", *scores, ">95% interval", ">Parameters", ">Time", "Note"
+
+
+def comparison_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    """Returns the ranking's cells, with a row for each run."""
+
+    def own_column(score: float | None) -> list[str]:
+        if comparison.metric == "loss" and score is not None:
+            return [f"{score:.4f}"]
+        return [] if comparison.metric == "accuracy" else [percent(score)]
+
+    return [
+        (
+            str(rank),
+            entry.path,
+            *own_column(entry.validation_score),
+            percent(entry.validation_accuracy),
+            percent(entry.test_accuracy),
+            describe_interval(entry.test_interval),
+            f"{entry.parameters:,}",
+            duration(entry.seconds),
+            _entry_note(entry),
+        )
+        for rank, entry in enumerate(comparison.entries, start=1)
+    ]
+
+
+def difference_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    """Returns a row for each setting that differs, with its value in each run."""
+    entries = comparison.entries
+    return [
+        (path, *(setting(each.values[path], in_full=True) for each in entries))
+        for path in entries[0].values
+    ]
+
+
+def show_comparison(console: TextConsole, comparison: Comparison) -> None:
+    """Prints the ranking, the values that differ between the specs, and the notes."""
+    console.say(f"Ranked by validation {metric_name(comparison.metric)}")
+    console.show(rich_table(comparison_columns(comparison), comparison_rows(comparison)))
+    if differences := difference_rows(comparison):
+        ranks = (f"#{rank}" for rank in range(1, len(comparison.entries) + 1))
+        console.print(rich_table(("Spec", *ranks), differences))
+        console.line()
+    for note in comparison.notes:
+        console.note(note)
+
+
+def _entry_note(entry: Entry) -> str:
+    notes = {
+        entry.status: entry.status != "finished",
+        "not comparable": not entry.is_comparable,
+        "within noise of #1": entry.is_within_noise,
+    }
+    return "; ".join(text for text, applies in notes.items() if applies)

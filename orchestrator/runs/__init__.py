@@ -1,1 +1,1 @@
-"""The run folder and the records in it."""
+"""The run folder, which is the only record of a run, and what can be worked out from it."""

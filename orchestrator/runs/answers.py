@@ -1,4 +1,4 @@
-"""What a model says of images. These are handed about, and never stored in a run."""
+"""Defines what using a model returns. None of it is stored in the run."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,22 +7,26 @@ from orchestrator.runs.records.training import Scores
 
 
 class Answer(NamedTuple):
+    """A class, and the probability that the model gives it."""
+
     label: str
     confidence: float
 
 
 class Prediction(NamedTuple):
+    """The label that a model gives one image, with its probability as `confidence`."""
+
     path: str
     label: str
     confidence: float
     top: list[Answer]
-    """The likeliest classes, from `label` down."""
+    """The likeliest classes in order, starting with `label`."""
     unfamiliar: bool = False
     """Whether the image is much brighter or darker than the training images, or its border is."""
 
 
 class Evaluation(Scores):
-    """The scores on other data than the run's own, with what was left out of that."""
+    """The scores on other data than the run's own, with counts of the images to beware of."""
 
     left_out: int
     """The images that were not scored, because the run trained or validated on them."""
@@ -32,7 +36,7 @@ class Evaluation(Scores):
 
 
 class Shown(NamedTuple):
-    """A picture in a report."""
+    """A picture in a report, with its true `label` and the model's `answer`."""
 
     webp: bytes
     label: str
@@ -42,6 +46,8 @@ class Shown(NamedTuple):
 
 
 class Gallery(NamedTuple):
+    """The pictures in a run's report, by section."""
+
     samples: Sequence[Shown] = ()
     augmented: Sequence[Shown] = ()
     answers: Sequence[Shown] = ()

@@ -1,4 +1,4 @@
-"""Runs side by side: their ranks, how sure those are, and what differs between their specs."""
+"""Ranks runs, tells whether their gaps are more than noise, and finds how their specs differ."""
 
 import math
 from collections import defaultdict
@@ -8,14 +8,13 @@ from typing import Any
 
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.base import Record
-from orchestrator.runs.records.run import Result
 from orchestrator.runs.results import read_result
 from orchestrator.runs.statistics import interval, is_within_noise
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import Metric
 
-_MOST_LAYER_LINES = 4
+_MAX_LAYER_ROWS = 4
 _ABSENT = "-"
 _MIXED_METRICS = (
     "The runs differ in train.metric ({metrics}), so they are ranked by validation accuracy. Each "
@@ -39,6 +38,8 @@ _UNKNOWN_NOISE = (
 
 
 class Entry(Record):
+    """One run's row in a `Comparison`."""
+
     path: str
     status: str
     validation_score: float | None
@@ -49,14 +50,16 @@ class Entry(Record):
     parameters: int
     seconds: float
     is_comparable: bool
-    """Whether it was validated on the same images as the first."""
+    """Whether it was validated on the same images as the best run."""
     is_within_noise: bool
-    """Of the first, on validation data."""
+    """Whether its gap to the best run, on validation data, could be chance."""
     values: dict[str, Any]
-    """Of the spec's paths that differ between the runs. For a search they are the winner's."""
+    """Its value of each setting that differs between the runs. A search gives its winner's."""
 
 
 class Comparison(Record):
+    """The ranking that `compare` returns, with `notes` on how far to trust it."""
+
     metric: Metric
     """What the runs are ranked by: their `train.metric`, or accuracy if they differ in that."""
     entries: list[Entry]
@@ -65,16 +68,16 @@ class Comparison(Record):
 
 
 def metric_name(metric: Metric) -> str:
+    """Spells a metric for use in a sentence."""
     return metric.replace("_", " ")
 
 
 def compare_runs(folders: list[RunFolder]) -> Comparison:
+    """Ranks one or more runs on validation data. The test scores play no part in that."""
     runs = [(folder, read_result(folder)) for folder in folders]
     metrics = sorted({result.metric for _, result in runs})
     metric: Metric = metrics[0] if len(metrics) == 1 else "accuracy"
-    runs.sort(
-        key=lambda run: -run[1].validation.objective(metric) if run[1].validation else math.inf
-    )
+    runs.sort(key=lambda run: -v.objective(metric) if (v := run[1].validation) else math.inf)
     (first_folder, first), differences = runs[0], _differences([folder for folder, _ in runs])
     entries: list[Entry] = []
     remarks: dict[str, list[RunFolder]] = defaultdict(list)
@@ -86,7 +89,23 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
             is_close = is_within_noise(first.validation, result.validation, metric)
             if is_close is not False:
                 remarks[_WITHIN_NOISE if is_close else _UNKNOWN_NOISE].append(folder)
-        entries.append(_entry(folder, result, metric, bool(is_comparable), bool(is_close), values))
+        validation, test = result.validation, result.test
+        # A result has the time of its last attempt only.
+        spent = folder.search_state().seconds or sum(epoch.seconds for epoch in result.history)
+        entry = Entry(
+            path=str(folder.path),
+            status=result.status,
+            validation_score=getattr(validation, metric) if validation else None,
+            validation_accuracy=validation.accuracy if validation else None,
+            test_accuracy=test.accuracy if test else None,
+            test_interval=interval(test) if test else None,
+            parameters=result.parameters,
+            seconds=max(result.seconds or 0, spent),
+            is_comparable=bool(is_comparable),
+            is_within_noise=bool(is_close),
+            values=values,
+        )
+        entries.append(entry)
     notes = [
         text.format(first=first_folder.path, others=", ".join(str(each.path) for each in others))
         for text, others in remarks.items()
@@ -94,32 +113,6 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
     if len(metrics) > 1:
         notes.insert(0, _MIXED_METRICS.format(metrics=", ".join(metrics)))
     return Comparison(metric=metric, entries=entries, notes=notes)
-
-
-def _entry(
-    folder: RunFolder,
-    result: Result,
-    metric: Metric,
-    is_comparable: bool,
-    is_close: bool,
-    values: dict[str, Any],
-) -> Entry:
-    validation, test = result.validation, result.test
-    # A result has the time of its last attempt only.
-    spent = folder.search_state().seconds or sum(epoch.seconds for epoch in result.history)
-    return Entry(
-        path=str(folder.path),
-        status=result.status,
-        validation_score=getattr(validation, metric) if validation else None,
-        validation_accuracy=validation.accuracy if validation else None,
-        test_accuracy=test.accuracy if test else None,
-        test_interval=interval(test) if test else None,
-        parameters=result.parameters,
-        seconds=max(result.seconds or 0, spent),
-        is_comparable=is_comparable,
-        is_within_noise=is_close,
-        values=values,
-    )
 
 
 def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | None:
@@ -146,14 +139,14 @@ def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | N
 def _differences(folders: list[RunFolder]) -> list[dict[str, Any]]:
     specs = [folder.trained_spec() for folder in folders]
     layers = _differing([_layer_options(spec.model) for spec in specs])
-    if len(layers[0]) > _MOST_LAYER_LINES:
+    if len(layers[0]) > _MAX_LAYER_ROWS:
         layers = _differing([_whole_layers(spec.model) for spec in specs])
     others = _differing(list(map(_other_values, folders, specs)))
     return list(map(or_, layers, others))
 
 
 def _layer_options(model: ModelSpec) -> dict[str, Any]:
-    return dict(_lines(model.model_dump().get("layers", []), "model.layers"))
+    return dict(_flatten(model.model_dump().get("layers", []), "model.layers"))
 
 
 def _whole_layers(model: ModelSpec) -> dict[str, Any]:
@@ -165,7 +158,7 @@ def _other_values(folder: RunFolder, spec: Spec) -> dict[str, Any]:
     document = spec.model_dump(exclude={"name", "vars", "tune"})
     document["model"] = folder.relative(spec.model).model_dump(exclude={"layers"})
     searched = {"tune.space": sorted(folder.spec.tune.space)} if folder.spec.tune else {}
-    return {**dict(_lines(document, "")), "ensemble": folder.spec.ensemble, **searched}
+    return {**dict(_flatten(document, "")), "ensemble": folder.spec.ensemble, **searched}
 
 
 def _differing(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -180,10 +173,10 @@ def _differing(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{path: table.get(path, _ABSENT) for path in kept} for table in tables]
 
 
-def _lines(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     is_layers = isinstance(value, list) and path.endswith("layers")
     if not (isinstance(value, dict) or is_layers):
         yield path, value
         return
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _lines(item, f"{path}.{key}".lstrip("."))
+        yield from _flatten(item, f"{path}.{key}".lstrip("."))

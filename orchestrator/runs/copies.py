@@ -1,4 +1,4 @@
-"""Copying a run from one place to another."""
+"""Copies a run between local folders, S3 and a cluster's head."""
 
 from pathlib import Path, PurePath
 
@@ -10,8 +10,8 @@ from orchestrator.storage.locks import LOCK_FILE, claimed
 
 
 def copy_run(source: RunFolder, out: Location) -> RunFolder:
-    """An earlier copy at `out` is brought up to date, unless it has trained on by itself."""
-    if _are_one(source.path, out):
+    """Copies a run. An earlier copy at `out` is updated, unless it has since been resumed."""
+    if _is_same_folder(source.path, out):
         return source
     target = RunFolder(out)
     if not target.manifest_file.exists():
@@ -23,22 +23,22 @@ def copy_run(source: RunFolder, out: Location) -> RunFolder:
     RunFolder.create(out, out.name)
     with claimed(out):
         target.result_file.unlink(missing_ok=True)
-        # So a copy that is cut short can be finished, and has no result until then.
-        order = {"run.json": -1, "result.json": 1}
-        for name in sorted(files_under(source.path), key=lambda name: order.get(name, 0)):
+        # In this order, a copy that is cut short can be finished, and has no result until then.
+        priority = {"run.json": -1, "result.json": 1}
+        for name in sorted(files_under(source.path), key=lambda name: priority.get(name, 0)):
             if not any(map(PurePath(name).match, (*TRANSIENTS, LOCK_FILE))):
                 _copy_unless_gone(source.path / name, out / name)
     return target
 
 
-def _are_one(source: Location, out: Location) -> bool:
+def _is_same_folder(source: Location, out: Location) -> bool:
     if isinstance(source, Path) and isinstance(out, Path):
         return out.exists() and out.samefile(source)
     return out == source
 
 
 def _copy_unless_gone(source: Location, target: Location) -> None:
-    """A search that is under way deletes the weights that it no longer needs."""
+    """Copies a file, unless a search that is under way has just deleted it."""
     try:
         write_copy(source, target)
     except WriteError:

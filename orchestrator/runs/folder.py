@@ -1,4 +1,4 @@
-"""The layout of a run folder. Nothing in it names the folder, so it can be moved."""
+"""Defines the layout of a run folder. No file in it names the folder, so it can be moved."""
 
 import re
 import secrets
@@ -26,11 +26,13 @@ CODE_FOLDER = "code"
 TRANSIENTS = ("progress.json", "notice.json", ".*.draft", ".tmp??????")
 
 
-class _Stamp(Record):
+class _FormatOnly(Record):
     format: int
 
 
 class TrialFolder:
+    """The files of one trial, in trials/ of its run."""
+
     def __init__(self, path: Location) -> None:
         self.path = path
         self.record_file = path / "trial.json"
@@ -38,10 +40,13 @@ class TrialFolder:
         self.weights_file = path / "model.safetensors"
 
     def progress(self) -> Progress | None:
+        """Reads how far the trial is through its epoch, if it is training."""
         return read_record(self.progress_file, Progress)
 
 
 class RunFolder:
+    """Names the files of one run, local or remote, and reads the records in them."""
+
     def __init__(self, path: Location) -> None:
         self.path = path
         self.manifest_file = path / "run.json"
@@ -60,13 +65,14 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Location) -> "RunFolder":
+        """Opens an existing run, or raises an `InputError` if this release cannot read it."""
         folder = cls(path)
-        stamp = read_record(folder.manifest_file, _Stamp)
-        if stamp is None:
+        header = read_record(folder.manifest_file, _FormatOnly)
+        if header is None:
             reason = "it has no run.json" if path.is_dir() else "there is no such folder"
             raise InputError(f"{path} is not a run: {reason}")
-        if stamp.format > FORMAT:
-            raise InputError(f"{path} has format {stamp.format}; upgrade orchestrator to open it")
+        if header.format > FORMAT:
+            raise InputError(f"{path} has format {header.format}; upgrade orchestrator to open it")
         return folder
 
     @classmethod
@@ -83,6 +89,7 @@ class RunFolder:
         return cls(out)
 
     def require_empty(self) -> None:
+        """Raises an `InputError` unless a new run could be written here."""
         if isinstance(self.path, Remote):
             names = files_under(self.path)
         elif self.path.is_dir():
@@ -94,19 +101,21 @@ class RunFolder:
             raise InputError(f"{self.path} is already in use; choose a new folder{advice}")
 
     def is_running(self) -> bool:
+        """Tells whether a live process is writing to the run."""
         return is_claimed(self.path)
 
     @cached_property
     def spec(self) -> Spec:
+        """The run's spec, with its overrides and defaults filled in."""
         return load_spec(self.spec_file)[0]
 
     def trained_spec(self) -> Spec:
-        """That of a search's winner, once it has one."""
+        """Returns the spec of a search's winner once there is one, or else the run's own."""
         has_winner = self.spec.tune and self.best_spec_file.exists()
         return load_spec(self.best_spec_file)[0] if has_winner else self.spec
 
     def write_spec(self, spec: Spec, file: Location | None = None) -> None:
-        """As spec.yaml unless told. The user's model file is copied in, if it is not there yet."""
+        """Writes a spec, by default as spec.yaml, and copies in the user's model file once."""
         document = spec.to_document()
         if spec.model.module:
             source = spec.model.module_file
@@ -117,36 +126,44 @@ class RunFolder:
         vars(self).pop("spec", None)
 
     def relative(self, model: ModelSpec) -> ModelSpec:
-        """The model as the folder's records name it."""
+        """Returns the model with its file named as the records do, relative to this folder."""
         module = model.module and f"{CODE_FOLDER}/{PurePath(model.module).name}"
         return model.model_copy(update={"module": module})
 
     def anchored(self, model: ModelSpec) -> ModelSpec:
+        """Undoes `relative`, so that the model's file can be opened."""
         module = model.module and str(self.path / model.module)
         return model.model_copy(update={"module": module})
 
     def manifest(self) -> Manifest:
+        """Reads run.json, which every run has."""
         manifest = read_record(self.manifest_file, Manifest)
         if manifest is None:
             raise InputError(f"{self.manifest_file} is missing")
         return manifest
 
     def history(self) -> History:
+        """Reads the epochs so far. In a search, each trial has its own instead."""
         return read_record(self.history_file, History) or History()
 
     def progress(self) -> Progress | None:
+        """Reads how far the run is through its epoch, if it is training."""
         return read_record(self.progress_file, Progress)
 
     def notice(self) -> Notice:
+        """Reads the message for whoever is watching the run."""
         return read_record(self.notice_file, Notice) or Notice()
 
     def search_state(self) -> SearchState:
+        """Reads the state of the search as a whole."""
         return read_record(self.search_file, SearchState) or SearchState()
 
     def write_search_state(self, **changes: Any) -> None:
+        """Changes some fields of the search's state, and keeps the others."""
         write_record(self.search_file, self.search_state().model_copy(update=changes))
 
     def stored_result(self) -> Result | None:
+        """Reads result.json, which a run that is under way or was killed lacks."""
         return read_record(self.result_file, Result)
 
     def clear_transients(self) -> None:
@@ -156,23 +173,26 @@ class RunFolder:
                 file.unlink(missing_ok=True)
 
     def trial(self, trial_id: int) -> TrialFolder:
+        """Returns the folder of a trial, whether or not that has started."""
         return TrialFolder(self.path / "trials" / f"{trial_id:04}")
 
     def trial_checkpoint(self, saved: Saved) -> Location:
+        """Returns the path of a trial's checkpoint after a given epoch."""
         return self.trial(saved.trial).path / f"epoch-{saved.epoch}.safetensors"
 
     def trial_ids(self) -> list[int]:
+        """Lists the trials that have started, in order."""
         return sorted(int(file.parent.name) for file in self.path.glob("trials/[0-9]*/trial.json"))
 
     def trials(self, ids: list[int] | None = None) -> list[Trial]:
-        files = (
-            self.trial(each).record_file for each in (self.trial_ids() if ids is None else ids)
-        )
+        """Reads the records of these trials, or of all."""
+        ids = self.trial_ids() if ids is None else ids
+        files = (self.trial(each).record_file for each in ids)
         return [trial for file in files if (trial := read_record(file, Trial))]
 
 
 def fresh_name(name: str, *, salted: bool = False) -> str:
-    """With `salted`, it is new even where that cannot be checked."""
+    """Makes a folder name from a run's name and the time. `salted` adds a random suffix."""
     slug = re.sub(r"\W+", "-", name, flags=re.ASCII if salted else 0).strip("-")[:48] or "run"
     return f"{slug}-{datetime.now():%Y%m%d-%H%M%S}" + (f"-{secrets.token_hex(2)}" if salted else "")
 

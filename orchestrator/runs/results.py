@@ -1,5 +1,6 @@
-"""A run's result, gathered from its records."""
+"""Works out a run's result from its records: the best epoch, the best trials and the notes."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator
 
@@ -8,18 +9,20 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result, Span, Status
 from orchestrator.runs.records.search import Trial, TrialSummary
 from orchestrator.runs.records.training import History
-from orchestrator.runs.saved_history import matching_weights
 from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Change, Spec
 from orchestrator.spec.space import distinct_trials, trial_spec
 from orchestrator.spec.train import Constant, Metric
+from orchestrator.storage.locations import Location, read_chunks
 
-_MADE_FROM_THE_MODEL = ("model.onnx", "model.pt2", "report.html")
-_ABOUT_THE_MODEL = ("best_trial", "members", "best_epoch", "validation", "history", "parameters")
+_DERIVED_FILES = ("model.onnx", "model.pt2", "report.html")
+_MODEL_FIELDS = ("best_trial", "members", "best_epoch", "validation", "history", "parameters")
+# A safetensors file begins with the length of its JSON header, which the format limits.
+_LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000
 
 
 def read_result(folder: RunFolder) -> Result:
-    """The stored result or, for a run that is under way or was killed, the result so far."""
+    """Returns the stored result or, if the run is under way or was killed, the result so far."""
     stored = folder.stored_result()
     if stored is None:
         return gather_result(folder, "running" if folder.is_running() else "interrupted")
@@ -27,11 +30,11 @@ def read_result(folder: RunFolder) -> Result:
         return stored
     # Earlier releases could name a model here whose weights are not the ones that were saved.
     now = gather_result(folder, stored.status)
-    return stored.model_copy(update={field: getattr(now, field) for field in _ABOUT_THE_MODEL})
+    return stored.model_copy(update={field: getattr(now, field) for field in _MODEL_FIELDS})
 
 
 def gather_result(folder: RunFolder, status: Status, members: int | None = None) -> Result:
-    """All but what only the end of a run knows: the error, or the stored model's scores."""
+    """Builds a result, without the error and the test scores that only a run's end can add."""
     spec, manifest, trials = folder.spec, folder.manifest(), folder.trials()
     if status == "finished":
         winners = best_trials(trials, spec.train.metric, members or spec.ensemble)
@@ -44,7 +47,7 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
     if not spec.has_trials:
         if status != "finished":
             history = matching_weights(history, folder.checkpoint_file)
-        notes = _notes(spec, manifest.schedules, history, status)
+        notes = _training_notes(spec, manifest.schedules, history, status)
     elif status == "finished":
         notes = list(_search_notes(folder, trials, winners))
     else:
@@ -60,7 +63,7 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
         times = "once" if restarts == 1 else f"{restarts} times"
         notes.append(f"A worker was lost {times}; training went on from the last checkpoint.")
     if status == "finished" and len(manifest.attempts) > 1:
-        made = (name for name in _MADE_FROM_THE_MODEL if (folder.path / name).exists())
+        made = (name for name in _DERIVED_FILES if (folder.path / name).exists())
         notes += [f"{name} is from before the run was resumed; write it again." for name in made]
     return Result(
         name=spec.name,
@@ -82,7 +85,7 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
 
 
 def rank_trials(trials: Iterable[Trial], metric: Metric) -> list[Trial]:
-    """Best first. Trials that failed, or have no score yet, come last."""
+    """Sorts trials with the best first. Those that failed, or have no score yet, come last."""
 
     def rank(trial: Trial) -> tuple[bool, tuple[float, ...], int]:
         best = trial.history.best
@@ -92,6 +95,7 @@ def rank_trials(trials: Iterable[Trial], metric: Metric) -> list[Trial]:
 
 
 def best_trials(trials: Iterable[Trial], metric: Metric, count: int) -> list[Trial]:
+    """Returns the best `count` of the trials that have ended without failing."""
     ended = (trial for trial in trials if trial.status in ("finished", "stopped"))
     return rank_trials(ended, metric)[:count]
 
@@ -130,7 +134,7 @@ def _summarise(trial: Trial, run_status: Status) -> TrialSummary:
 
 
 def spec_of_trial(spec: Spec, trial: Trial) -> Spec:
-    """The plain spec that trains this trial's model."""
+    """Returns the spec, with no search in it, that trains this trial's model."""
     plain = _with_values_of(spec, trial)
     # Only the file that spec.yaml names has been checked for trust.
     stages = [plain, *(spec_at(plain, change.epoch) for change in plain.changes)]
@@ -163,7 +167,9 @@ def _search_notes(folder: RunFolder, trials: list[Trial], winners: list[Trial]) 
         yield f"Not all of the grid's {points:,} points were tried."
 
 
-def _notes(spec: Spec, schedules: list[Span], history: History, status: Status) -> list[str]:
+def _training_notes(
+    spec: Spec, schedules: list[Span], history: History, status: Status
+) -> list[str]:
     train = spec.train
     notes = [
         f"From epoch {span.first_epoch}, a new {train.schedule.name} schedule was planned to "
@@ -187,3 +193,31 @@ def _notes(spec: Spec, schedules: list[Span], history: History, status: Status) 
             )
         notes.append(note)
     return notes
+
+
+def matching_weights(recorded: History, weights: Location) -> History:
+    """Corrects a history so that its best epoch is the one whose weights are in this file.
+
+    The two are written one after the other, so they can differ in a run that has not finished.
+    """
+    try:
+        saved = History.model_validate_json(json.loads(_header(weights))["__metadata__"]["history"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return recorded  # Using the model reports a missing or damaged file; showing need not.
+    if recorded.epochs[: len(saved.epochs)] != saved.epochs:
+        return saved
+    best = {"best_epoch": saved.best_epoch, "validation": saved.validation}
+    return recorded.model_copy(update=best)
+
+
+def _header(file: Location) -> bytes:
+    """Reads the JSON header of a safetensors file, without loading the weights."""
+    start = bytearray()
+    for chunk in read_chunks(file):
+        start += chunk
+        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+        if length > _MAX_HEADER_BYTES:
+            break
+        if len(start) >= _LENGTH_BYTES + length:
+            return bytes(start[_LENGTH_BYTES : _LENGTH_BYTES + length])
+    raise ValueError(f"{file} has no header")

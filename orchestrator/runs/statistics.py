@@ -1,4 +1,4 @@
-"""What scores say of each class, and how far a score can be trusted."""
+"""Computes the scores of each class, and confidence intervals."""
 
 import heapq
 import math
@@ -11,34 +11,40 @@ _Z = 1.96  # For 95%.
 
 
 class ClassScore(NamedTuple):
+    """One class's precision and recall. Each is None if it would divide by zero."""
+
     name: str
     precision: float | None
-    """None if the class was never answered."""
     recall: float | None
     images: int
 
 
 class Confusion(NamedTuple):
+    """How many images of the class `truth` were predicted as the class `answer`."""
+
     truth: str
     answer: str
     images: int
 
 
 def class_scores(scores: Scores, classes: list[str]) -> list[ClassScore]:
+    """Computes the precision and the recall of each class."""
     counts = scores.correct_per_class(), scores.answers_per_class(), scores.images_per_class()
     return [
-        ClassScore(name, _share(correct, answers), _share(correct, images), images)
-        for name, correct, answers, images in zip(classes, *counts, strict=True)
+        ClassScore(name, _ratio(correct, predicted), _ratio(correct, images), images)
+        for name, correct, predicted, images in zip(classes, *counts, strict=True)
     ]
 
 
 def weakest_first(scores: list[ClassScore]) -> list[ClassScore]:
+    """Sorts classes by rising recall. Those without images come last."""
     return sorted(scores, key=lambda each: 2 if each.recall is None else each.recall)
 
 
 def commonest_confusions(scores: Scores, classes: list[str], most: int) -> list[Confusion]:
+    """Returns up to `most` kinds of mistake, the commonest first."""
     commonest = heapq.nlargest(most, scores.mistakes(), key=lambda mistake: mistake[2])
-    return [Confusion(classes[truth], classes[answer], n) for truth, answer, n in commonest]
+    return [Confusion(classes[truth], classes[predicted], n) for truth, predicted, n in commonest]
 
 
 def interval(scores: Scores) -> tuple[float, float]:
@@ -51,14 +57,14 @@ def is_within_noise(better: Scores, worse: Scores, metric: Metric = "accuracy") 
 
     The two scores' own intervals are combined as in Newcombe's method.
     """
-    first, second = _merit_interval(better, metric), _merit_interval(worse, metric)
+    first, second = _objective_interval(better, metric), _objective_interval(worse, metric)
     if first is None or second is None:
         return None
     high, low = better.objective(metric), worse.objective(metric)
     return high - low <= math.hypot(high - first[0], second[1] - low)
 
 
-def _merit_interval(scores: Scores, metric: Metric) -> tuple[float, float] | None:
+def _objective_interval(scores: Scores, metric: Metric) -> tuple[float, float] | None:
     """Gives the 95% interval for a metric, signed so that more is better."""
     if metric == "accuracy":
         return interval(scores)
@@ -70,17 +76,17 @@ def _merit_interval(scores: Scores, metric: Metric) -> tuple[float, float] | Non
         return _wilson_interval(scores.balanced_accuracy, effective)
     if scores.loss_std is None:
         return None
-    reach = _Z * scores.loss_std / math.sqrt(scores.count)
-    return -scores.loss - reach, -scores.loss + reach
+    margin = _Z * scores.loss_std / math.sqrt(scores.count)
+    return -scores.loss - margin, -scores.loss + margin
 
 
-def _wilson_interval(share: float, images: float) -> tuple[float, float]:
-    """Unlike the normal interval, Wilson's also holds near 100% and for few images."""
+def _wilson_interval(fraction: float, images: float) -> tuple[float, float]:
+    """Gives Wilson's interval, which unlike the normal one holds near 100% and for few images."""
     pull = _Z**2 / images
-    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    centre = share + pull / 2
-    return max(0, (centre - reach) / (1 + pull)), min(1, (centre + reach) / (1 + pull))
+    margin = math.sqrt(pull * fraction * (1 - fraction) + pull**2 / 4)
+    centre = fraction + pull / 2
+    return max(0, (centre - margin) / (1 + pull)), min(1, (centre + margin) / (1 + pull))
 
 
-def _share(part: int, whole: int) -> float | None:
+def _ratio(part: int, whole: int) -> float | None:
     return part / whole if whole else None

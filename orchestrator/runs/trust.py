@@ -1,4 +1,4 @@
-"""Which model files this user allows to run.
+"""Records which model files this user allows to be executed.
 
 A run folder may come from anyone, and its model file is Python code. The user trusts a file by
 submitting it, or with `--trust-code`. Each decision is an empty file in the user's state folder,
@@ -84,7 +84,7 @@ def comes_from_a_run(model: ModelSpec, origin: Origin) -> bool:
 
 
 def is_stored(model: ModelSpec) -> bool:
-    """Whether the module's file is the copy that a run keeps in its `code` folder."""
+    """Tells whether the module's file is the copy that a run keeps in its `code` folder."""
     folder = locate(model.module_file).parent
     return folder.name == CODE_FOLDER and _is_run(folder.parent)
 

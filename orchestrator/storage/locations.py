@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -66,7 +66,7 @@ class Remote:
         return replace(self, key=self.key.parent)
 
     def read_bytes(self) -> bytes:
-        return b"".join(self.store.read(str(self.key)))
+        return b"".join(read_chunks(self))
 
     def exists(self) -> bool:
         """Tells whether this is a file. Use `is_dir` for a folder."""
@@ -132,6 +132,15 @@ def stamp(file: Location) -> str | None:
     return f"{status.st_mtime_ns}-{status.st_ino}-{status.st_size}"
 
 
+def read_chunks(file: Location) -> Iterator[bytes]:
+    """Yields a file's content bit by bit, so that a reader can stop early."""
+    if isinstance(file, Remote):
+        yield from file.store.read(str(file.key))
+        return
+    with file.open("rb") as opened:
+        yield from iter(partial(opened.read, 1 << 16), b"")
+
+
 def copy(source: Location, target: Path) -> None:
     """Copies or downloads a file to a local path. Unlike `write_copy`, this is not atomic."""
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -139,7 +148,7 @@ def copy(source: Location, target: Path) -> None:
         shutil.copyfile(source, target)
         return
     with target.open("wb") as file:
-        file.writelines(source.store.read(str(source.key)))
+        file.writelines(read_chunks(source))
 
 
 @contextmanager

@@ -8,16 +8,19 @@ from pathlib import Path
 
 import pytest
 from helpers import CLI, cli, started, tiny, tiny_file
+from PIL import Image
 
 from orchestrator import load_run, submit
 
 HEAVY = {"torch", "ray", "torchvision"}
 
 
-def imports_of(*arguments):
+def imports_of(*arguments, status=0):
+    """Runs a command, which must end with `status`, and returns the modules that it imported."""
     command = [sys.executable, "-X", "importtime", *CLI[1:], *arguments]
-    report = subprocess.run(command, capture_output=True, text=True).stderr
-    return {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr[-1000:]
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
 def test_json_goes_alone_to_standard_output_and_is_the_stored_result():
@@ -65,10 +68,14 @@ def test_bad_input_exits_2_with_one_line_and_leaves_no_run(arguments, message):
 
 def test_commands_import_only_what_they_need():
     submit(tiny(), out="runs/a")
+    watched = {*HEAVY, "boto3", "matplotlib", "numpy", "typer"}
     typo = ["submit", tiny_file(), "--set", "trian.epochs=1"]
-    for arguments in (typo, ["show", "runs/a"], ["list"], ["schema"]):
-        assert imports_of(*arguments) & {*HEAVY, "numpy", "typer"} == {"typer"}
-    assert not imports_of("check", "tiny.yaml") & HEAVY
+    assert imports_of(*typo, status=2) & watched == {"typer"}
+    for arguments in (["show", "runs/a"], ["list"], ["schema"]):
+        assert imports_of(*arguments) & watched == {"typer"}
+    assert imports_of("check", "tiny.yaml") & watched == {"typer", "numpy"}
+    Image.new("L", (28, 28)).save("digit.png")
+    assert imports_of("predict", "runs/a", "digit.png") & HEAVY == {"torch"}
     assert imports_of("submit", "tiny.yaml") & {*HEAVY, "torch._dynamo", "sympy"} == {"torch"}
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import cli, tiny
 
 from orchestrator import load_run, submit
-from orchestrator.reporting.views import SearchView, TrainingView
+from orchestrator.reporting.live import SearchView, TrainingView
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import History

@@ -15,6 +15,8 @@ from ruamel.yaml import YAML
 
 from orchestrator import InputError, check, compare, list_runs, load_run, resume, submit
 from orchestrator.storage import locks
+from orchestrator.storage.files import replacing, write_text
+from orchestrator.storage.locations import files_under, locate, stamp
 
 
 def listens(port):
@@ -96,9 +98,31 @@ def test_a_writer_that_was_taken_over_stops_and_leaves_no_result(s3):
     assert not s3.list_objects_v2(Bucket="lab", Prefix="lost/result.json")["KeyCount"]
 
 
+def test_a_stamp_tells_apart_two_quick_writes_of_one_size():
+    for file in (locate("s3://lab/stamps/file"), Path("file")):
+        stamps = [stamp(file)]
+        for text in "ab":
+            write_text(file, text)
+            stamps.append(stamp(file))
+        assert (stamps[0], len(set(stamps))) == (None, 3)
+
+
+def test_an_interrupted_write_leaves_the_old_content():
+    def write_half(file):
+        with replacing(file) as draft:
+            draft.write_text("ne")
+            raise KeyboardInterrupt
+
+    for file in (locate("s3://lab/whole/file"), Path("file")):
+        write_text(file, "old")
+        with pytest.raises(KeyboardInterrupt):
+            write_half(file)
+        assert (file.read_bytes(), files_under(file.parent)) == (b"old", ["file"])
+
+
 def test_a_bucket_that_is_not_there_is_named():
     done = cli("submit", tiny_file(), "--out", "s3://no-such-bucket/run")
-    assert done.returncode != 0
+    assert done.returncode == 1
     assert (len(done.stderr.splitlines()), "bucket does not exist" in done.stderr) == (1, True)
 
 

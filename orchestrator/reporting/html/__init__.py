@@ -1,1 +1,1 @@
-"""The report: one HTML file that needs nothing else."""
+"""Writes the report, which is one HTML file that needs no other."""

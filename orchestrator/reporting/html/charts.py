@@ -1,4 +1,4 @@
-"""The report's charts, as SVG or PNG."""
+"""Draws the report's charts. Each function returns an SVG file's content, unless it says PNG."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from orchestrator.spec.tune import Choice, Distribution, LogUniform
 
 BLUE, ORANGE, GREY, RED = "#2563eb", "#ea8a0c", "#9aa3b2", "#dc2626"
 _COLOURS = {"finished": BLUE, "running": BLUE, "stopped": GREY, "failed": RED}
-_MOST_CURVES = 300
+_MAX_CURVES = 300
 _STYLE = {
     "svg.fonttype": "none",  # The browser's fonts know more scripts.
     "font.family": "sans-serif",
@@ -39,11 +39,12 @@ _STYLE = {
 }
 
 
-class Chart:
+class _Chart:
     svg = b""
 
     @contextmanager
     def drawn(self, x: str, y: str) -> Iterator[Axes]:
+        """Yields axes with these labels to draw on, and leaves the picture in `svg`."""
         with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
             figure = Figure((4.8, 3.1), layout="constrained")
             axes = figure.add_subplot(xlabel=x, ylabel=y)
@@ -52,17 +53,17 @@ class Chart:
             if "accuracy" in y.lower():
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             yield axes
-            figure.savefig(
-                content := io.BytesIO(), format="svg", transparent=True, metadata={"Date": None}
-            )
+            content = io.BytesIO()
+            figure.savefig(content, format="svg", transparent=True, metadata={"Date": None})
         self.svg = content.getvalue()
 
 
-def learning_curve(history: Sequence[Epoch], what: str, best_epoch: int | None) -> bytes:
+def learning_curve(history: Sequence[Epoch], metric: str, best_epoch: int | None) -> bytes:
+    """Plots the "loss" or the "accuracy" of training and validation by epoch."""
     epochs, marker = [each.epoch for each in history], "o" if len(history) < 25 else ""
-    with (chart := Chart()).drawn("Epoch", what.title()) as axes:
+    with (chart := _Chart()).drawn("Epoch", metric.title()) as axes:
         for split, name, colour in (("train", "Training", BLUE), ("val", "Validation", ORANGE)):
-            values = [getattr(each, f"{split}_{what}") for each in history]
+            values = [getattr(each, f"{split}_{metric}") for each in history]
             axes.plot(epochs, values, color=colour, marker=marker, markersize=3.5, label=name)
         if best_epoch:
             axes.axvline(best_epoch, color=GREY, linestyle=":", label="Kept")
@@ -70,44 +71,36 @@ def learning_curve(history: Sequence[Epoch], what: str, best_epoch: int | None) 
     return chart.svg
 
 
-def compared_curves(histories: Sequence[Sequence[Epoch]], what: Metric) -> bytes:
-    with (chart := Chart()).drawn("Epoch", _title(what)) as axes:
+def compared_curves(histories: Sequence[Sequence[Epoch]], metric: Metric) -> bytes:
+    """Plots a validation metric by epoch, with a line for each of the ranked runs."""
+    with (chart := _Chart()).drawn("Epoch", _title(metric)) as axes:
         for rank, history in enumerate(histories, start=1):
-            values = [getattr(each, f"val_{what}") for each in history]
+            values = [getattr(each, f"val_{metric}") for each in history]
             axes.plot(range(1, len(values) + 1), values, marker="o", markersize=3, label=f"#{rank}")
         axes.legend(ncols=1 + len(histories) // 7)
     return chart.svg
 
 
 def trial_curves(ranked: Sequence[Trial], metric: Metric) -> bytes:
-    """A cross marks where a trial was stopped or failed."""
+    """Plots each trial's validation metric by epoch. A cross marks a stop or a failure."""
     scored = [trial for trial in ranked if trial.history.epochs]
-    with (chart := Chart()).drawn("Epoch", _title(metric)) as axes:
-        for trial in reversed(scored[:: -(-len(scored) // _MOST_CURVES) or 1]):
+    with (chart := _Chart()).drawn("Epoch", _title(metric)) as axes:
+        for trial in reversed(scored[:: -(-len(scored) // _MAX_CURVES) or 1]):
             values = [abs(each.objective(metric)) for each in trial.history.epochs]
             colour, width = (ORANGE, 2.2) if trial is scored[0] else (_COLOURS[trial.status], 1)
             end = "x" if trial.status in ("stopped", "failed") else "o"
             epochs = range(1, len(values) + 1)
-            axes.plot(
-                epochs,
-                values,
-                color=colour,
-                linewidth=width,
-                marker=end,
-                markersize=4,
-                markevery=[-1],
-            )
+            axes.plot(epochs, values, color=colour, lw=width, marker=end, ms=4, markevery=[-1])
     return chart.svg
 
 
 def score_against(
     path: str, distribution: Distribution, ranked: Sequence[Trial], metric: Metric
 ) -> bytes:
-    scored = [
-        (trial, best) for trial in ranked if (best := trial.history.best) and path in trial.params
-    ]
+    """Plots each trial's best score against its value of one hyperparameter."""
+    scored = [(t, best) for t in ranked if (best := t.history.best) and path in t.params]
     values = [trial.params[path] for trial, _ in scored]
-    with (chart := Chart()).drawn(path, _title(metric)) as axes:
+    with (chart := _Chart()).drawn(path, _title(metric)) as axes:
         if isinstance(distribution, Choice) or not all(type(v) in (int, float) for v in values):
             options = [*distribution.values, *(v for v in values if v not in distribution.values)]
             options = list({repr(each): each for each in options}.values())
@@ -119,24 +112,25 @@ def score_against(
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")
-        colours = [
-            _COLOURS[trial.status] if rank else ORANGE for rank, (trial, _) in enumerate(scored)
-        ]
-        merits = [abs(best.objective(metric)) for _, best in scored]
-        axes.scatter(values[::-1], merits[::-1], c=colours[::-1], s=22, alpha=0.85, linewidths=0)
+        colours = [_COLOURS[t.status] if rank else ORANGE for rank, (t, _) in enumerate(scored)]
+        scores = [abs(best.objective(metric)) for _, best in scored]
+        axes.scatter(values[::-1], scores[::-1], c=colours[::-1], s=22, alpha=0.85, linewidths=0)
     return chart.svg
 
 
-def importance_bars(shares: Mapping[str, float]) -> bytes:
-    with (chart := Chart()).drawn("Share", "") as axes:
-        axes.barh(list(shares)[::-1], list(shares.values())[::-1], color=BLUE, height=0.55)
+def importance_bars(importances: Mapping[str, float]) -> bytes:
+    """Plots how much each hyperparameter mattered."""
+    with (chart := _Chart()).drawn("Share", "") as axes:
+        axes.barh(
+            list(importances)[::-1], list(importances.values())[::-1], color=BLUE, height=0.55
+        )
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="y", visible=False)
     return chart.svg
 
 
 def confusion_picture(scores: Scores) -> bytes:
-    """A pixel a cell, for more classes than a table can hold. Hits are blue, mistakes red."""
+    """Draws a large confusion matrix as a PNG, a pixel a cell, hits blue and mistakes red."""
     counts = np.array(scores.confusion, float)
     strength = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[..., None]
     is_hit = np.eye(len(counts), dtype=bool)[..., None]

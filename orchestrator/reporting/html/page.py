@@ -7,9 +7,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from orchestrator.errors import printable
 from orchestrator.reporting import console, plan, tables
-from orchestrator.reporting.classes import describe_interval
-from orchestrator.reporting.comparison import comparison_columns, comparison_rows, difference_rows
 from orchestrator.reporting.html import charts
+from orchestrator.reporting.scores import describe_interval
+from orchestrator.reporting.tables import comparison_columns, comparison_rows, difference_rows
 from orchestrator.runs import statistics
 from orchestrator.runs.answers import Gallery
 from orchestrator.runs.comparison import compare_runs, metric_name
@@ -22,6 +22,7 @@ from orchestrator.storage.locations import Location
 
 
 def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Location) -> None:
+    """Writes the report of one run, with its `gallery`, or else a comparison of the runs."""
     environment = Environment(
         loader=PackageLoader(__package__, "templates"),
         autoescape=True,

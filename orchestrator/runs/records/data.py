@@ -17,6 +17,8 @@ def is_imbalanced(class_counts: Iterable[int]) -> bool:
 
 
 class Listed(Record):
+    """How often the audit found one kind of problem, with the names in the first few cases."""
+
     count: int = 0
     examples: list[list[str]] = []
 
@@ -25,7 +27,7 @@ class Audit(Record):
     """What was found in a user's own data."""
 
     sizes: int
-    """How many different ones the images had, before they were resized."""
+    """How many different sizes the images had, before they were resized."""
     smallest: tuple[int, int]
     largest: tuple[int, int]
     copies: int
@@ -56,43 +58,47 @@ class Reading(Record):
     group_column: str | None = None
     split_column: str | None = None
     picture_folder: str | None = None
-    """As seen from the CSV."""
+    """The folder that holds a CSV's pictures, relative to the CSV."""
     column_order: Literal["name", "position", "unknown"] | None = None
     class_names: list[str] | dict[str, str] | None = None
     pixel_range: tuple[float, float] | None = None
     dtype: str | None = None
-    """That of the arrays which have this `pixel_range`."""
+    """The type of the arrays that `pixel_range` was decided for."""
     pixel_order: PixelOrder | None = None
     bits: int | None = None
     fourth_channel: FourthChannel | None = None
 
     def updated(self, **decisions: Any) -> "Reading":
+        """Returns a copy with these decisions added."""
         return self.model_copy(update=decisions)
 
 
 class DataSummary(Record):
+    """Describes a dataset after decoding and splitting, without holding its images."""
+
     source: str
     digest: str
-    """Of every image and label, so that a run is never resumed on other data."""
+    """A hash of every image and label, so that a run is never resumed on other data."""
     shape: Shape
-    """Channels, height, width."""
+    """An image's channels, height and width."""
     classes: list[str]
     class_counts: dict[str, list[int]]
-    """Images of each class, for the splits train, validation and test."""
+    """The number of images in each class, for the splits train, validation and test."""
     mean: list[float]
     std: list[float]
-    """For each channel of the training split, with pixels from 0 to 1."""
+    """`mean` and `std` are those of each channel of the training split, with pixels from 0 to 1."""
     cache_key: str | None = None
     largest_side: int = 224
     audit: Audit | None = None
     source_digest: str | None = None
-    """Of the files and their labels before decoding, so it is the same at every `data.size`."""
+    """A hash of the files and labels before decoding, so it is the same at every `data.size`."""
     split_digest: str | None = None
-    """Of which images are in which split. Runs from before this field have an earlier split."""
+    """A hash of which images are in which split. Runs without it were split by an earlier rule."""
 
     reading: Reading | None = None
     usual_brightness: list[tuple[float, float]] | None = None
     """The limits, from 0 to 255, of the mean of a familiar image and of the mean of its border."""
 
     def count(self, split: str) -> int:
+        """Counts the images in the split "train", "validation" or "test"."""
         return sum(self.class_counts[split])

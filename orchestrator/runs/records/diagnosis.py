@@ -8,23 +8,24 @@ FindingKind = Literal["vanishing", "stuck", "diverged", "forgetting", "overfitti
 
 
 class Finding(Record):
-    """Something wrong with the training, and what to do about it."""
+    """Something wrong with the training: what was `seen`, and `advice` on what to do."""
 
     kind: FindingKind
     is_fatal: bool
     seen: str
     epoch: int
     step: int
-    """Updates since the run began."""
+    """The number of optimizer steps since the run began."""
     layer: str | None = None
     path: str
-    """The value of the spec to change."""
+    """The dotted path of the spec's value to change."""
     advice: str
     place: str | None = None
     """The file and line of that value, or of the section that should hold it."""
 
     @property
     def headline(self) -> str:
+        """The finding and its advice in one line, for an error message."""
         what = {
             "vanishing": "the signal vanished through the layers",
             "stuck": "the network got stuck on one answer",

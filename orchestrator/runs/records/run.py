@@ -18,6 +18,8 @@ Status = Literal["running", "finished", "failed", "interrupted"]
 
 
 class LayerRow(Record):
+    """One row of the layer table, with its nesting `depth` and the `shape` of its output."""
+
     name: str
     detail: str
     depth: int
@@ -26,7 +28,7 @@ class LayerRow(Record):
 
 
 class RunPlan(Record):
-    """What a spec comes to, known before any training."""
+    """The data and the network that a spec resolves to. `check` returns it."""
 
     name: str
     data: DataSummary
@@ -35,25 +37,27 @@ class RunPlan(Record):
 
 
 class Placement(Record):
+    """Where an attempt trains: what runs it, on which devices, and with how many workers."""
+
     runner: Literal["process", "ray_train", "ray_tune"]
     device: Literal["cpu", "cuda"]
     hardware: str
     precision: Precision
     workers: int
-    """What trains at once: the workers of one run, or the trials of a search."""
+    """The number of data-parallel workers or, in a search, of trials that train at once."""
     trial_workers: int = 1
     least_workers: int | None = None
-    """For an elastic run, the fewest that it goes on with."""
+    """For an elastic run, the fewest workers that it goes on with."""
     nodes: int = 1
     is_cluster: bool = False
     advice: str | None = None
     threads: int
     memory: int
-    """Bytes, of one machine or one GPU."""
+    """The memory of one machine or one GPU, in bytes."""
 
     @property
     def team(self) -> int:
-        """The workers of one model."""
+        """The number of workers that train one model together."""
         return self.trial_workers if self.runner == "ray_tune" else self.workers
 
 
@@ -75,6 +79,8 @@ class Span(Record):
 
 
 class Manifest(Record):
+    """The content of run.json: the run's plan, its attempts and its schedules."""
+
     format: int = FORMAT
     outline: RunPlan
     attempts: list[Attempt]
@@ -86,23 +92,25 @@ class Manifest(Record):
 
     @property
     def placement(self) -> Placement:
-        """That of the latest attempt."""
+        """The placement of the latest attempt."""
         return self.attempts[-1].placement
 
 
 class Notice(Record):
-    """What a run is waiting for, or has just got over."""
+    """A message for the console, such as that the run waits for nodes or has lost a worker."""
 
     text: str = ""
 
 
 class Member(Record):
+    """One network of a stored model, which has several if it is an ensemble."""
+
     model: ModelSpec
     scaling: Scaling
 
 
 class ModelCard(Record):
-    """With the weights, all that is needed to rebuild and use the model."""
+    """The content of model.json, which with the weights is enough to rebuild the model."""
 
     format: int = FORMAT
     shape: Shape
@@ -112,10 +120,16 @@ class ModelCard(Record):
     test_augment: list[WrittenView]
     resize: Resize = "stretch"
     members: list[Member]
-    """The networks whose answers are averaged. Weights are named after their place here."""
+    """The networks whose outputs are averaged. Their weights are named after their index here."""
 
 
 class Result(Record):
+    """How a run ended, or where it stands. It is `Run.result`, and the content of result.json.
+
+    `validation` holds the scores of `best_epoch`, which was chosen by `metric`. `test` is None
+    until the run has finished, and stays so if the spec's `data.test` is false.
+    """
+
     format: int = FORMAT
     name: str
     status: Status
@@ -137,6 +151,6 @@ class Result(Record):
     """The trials that make up an ensemble."""
     trials: list[TrialSummary] | None = None
     epochs_saved: int | None = None
-    """What a search's trials did not train, as they were stopped early."""
+    """The epochs that a search's trials did not train, because they were stopped early."""
     importances: dict[str, float] | None = None
-    """Each searched path's share in setting the best trials apart."""
+    """How much each hyperparameter set the best trials apart, as a fraction of the whole."""

@@ -7,6 +7,8 @@ from orchestrator.runs.records.training import History
 
 
 class TrialSummary(Record):
+    """A trial as `Run.trials` lists it, with its hyperparameters and its best epoch's accuracy."""
+
     id: int
     status: Literal["running", "finished", "stopped", "failed", "interrupted"]
     params: dict[str, Any]
@@ -17,14 +19,14 @@ class TrialSummary(Record):
 
 
 class Saved(Record):
-    """Names a trial's checkpoint."""
+    """Identifies a checkpoint by its trial and its epoch."""
 
     trial: int
     epoch: int
 
 
 class Stage(Record):
-    """In population-based training, the values that a line of weights took on at an epoch."""
+    """The hyperparameters that PBT gave a model from an epoch on, and the trial that had them."""
 
     epoch: int
     trial: int
@@ -32,11 +34,13 @@ class Stage(Record):
 
 
 class Trial(Record):
+    """The content of trial.json: all that is needed to rank a trial, or to resume it."""
+
     id: int
     status: Literal["running", "finished", "stopped", "failed"]
     params: dict[str, Any]
     parameters: int | None = None
-    """Trainable ones, in this trial's network."""
+    """The number of trainable parameters in this trial's network."""
     history: History = History()
     error: str | None = None
     reason: str | None = None
@@ -45,19 +49,21 @@ class Trial(Record):
     """Whether it tries the spec's own values, and so is never stopped."""
     epochs_saved: int = 0
     standings: list[tuple[float, float]] = []
-    """What ASHA was told: the place in the schedule, in the spec's epochs, and the merit."""
+    """What was reported to ASHA: the progress, in the spec's epochs, and the objective."""
     saved: Saved | None = None
-    """The checkpoint that it would go on from."""
+    """The checkpoint that the trial would resume from."""
     lineage: list[Stage] = []
     retries: int = 0
     slots: int = 1
-    """The room that it needs, in trials that could run in its place."""
+    """How many ordinary trials' memory this one needs."""
 
 
 class SearchState(Record):
+    """The content of search.json, which outlasts an interruption."""
+
     seconds: float = 0
-    """Spent on the search, over all attempts."""
+    """The time spent on the search, over all attempts."""
     at_once: int = 1
     ended_by: Literal["time", "target"] | None = None
     last_slots: int | None = None
-    """Those still in use, once no more trials will start."""
+    """The slots that are still in use, once no more trials will start."""

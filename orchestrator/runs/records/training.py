@@ -11,6 +11,7 @@ MOST_MATRIX_CLASSES = 500
 
 
 def as_objective(value: float, metric: Metric) -> float:
+    """Signs a metric's value so that more is better."""
     return -value if metric == "loss" else value
 
 
@@ -28,7 +29,11 @@ class ClassCounts(Record):
 
 
 class Scores(Record):
-    """How a model did on some images. It has either `confusion` or `per_class`."""
+    """How a model did on `count` images. Accuracies run from 0 to 1.
+
+    It has a `confusion` matrix for up to 500 classes, and `per_class` counts for more. The methods
+    work with either.
+    """
 
     accuracy: float
     balanced_accuracy: float
@@ -41,6 +46,7 @@ class Scores(Record):
     """The standard deviation of the images' losses. Earlier releases did not record it."""
 
     def objective(self, metric: Metric) -> float:
+        """Returns a metric, signed so that more is better."""
         return as_objective(getattr(self, metric), metric)
 
     def images_per_class(self) -> list[int]:
@@ -64,9 +70,9 @@ class Scores(Record):
         if self.per_class:
             yield from self.per_class.confusions
         for truth, row in enumerate(self._rows):
-            for answer, images in enumerate(row):
-                if images and answer != truth:
-                    yield truth, answer, images
+            for predicted, images in enumerate(row):
+                if images and predicted != truth:
+                    yield truth, predicted, images
 
     @property
     def _rows(self) -> list[list[int]]:
@@ -74,10 +80,12 @@ class Scores(Record):
 
 
 class Epoch(Record):
+    """The training and validation metrics of one epoch. Epochs are numbered from 1."""
+
     epoch: int
     seconds: float
     lr: float
-    """The rate of the epoch's last step."""
+    """The learning rate of the epoch's last step."""
     train_loss: float
     train_accuracy: float
     val_loss: float
@@ -85,11 +93,11 @@ class Epoch(Record):
     val_balanced_accuracy: float
 
     def objective(self, metric: Metric) -> float:
-        """The validation metric, signed so that more is better."""
+        """Returns a validation metric, signed so that more is better."""
         return as_objective(getattr(self, f"val_{metric}"), metric)
 
     def rank(self, metric: Metric) -> tuple[float, float]:
-        """Ties, which are common on a small validation set, go to the lower loss."""
+        """Returns a sort key, highest for the best epoch. Ties go to the lower loss."""
         return self.objective(metric), -self.val_loss
 
 
@@ -105,9 +113,11 @@ class History(Record):
 
     @property
     def best(self) -> Epoch | None:
+        """The epoch whose weights are kept, or None before the first has ended."""
         return self.epochs[self.best_epoch - 1] if self.best_epoch else None
 
     def extended(self, epoch: Epoch, validation: Scores, metric: Metric) -> "History":
+        """Returns a copy with one more epoch, which becomes the best if it ranks higher."""
         epochs = [*self.epochs, epoch]
         if self.best and self.best.rank(metric) >= epoch.rank(metric):
             return History(epochs=epochs, best_epoch=self.best_epoch, validation=self.validation)

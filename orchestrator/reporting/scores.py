@@ -1,0 +1,99 @@
+"""Shows how well a model did: its accuracy, its scores by class and its learning curves."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.reporting.console import TextConsole, counted, percent, rich_table
+from orchestrator.runs.records.training import Epoch, Scores
+from orchestrator.runs.statistics import class_scores, commonest_confusions, interval, weakest_first
+from orchestrator.spec.train import Metric
+
+_MAX_CLASSES = 20
+_MAX_CONFUSIONS = 10
+_ROWS, _MAX_COLUMNS, _MARGIN = 8, 40, 10
+_BLANK_BRAILLE = "\u2800"
+_STYLES = {"train": "blue", "validation": "yellow"}
+
+
+def describe_scores(scores: Scores, metric: Metric) -> tuple[tuple[str, str], str]:
+    """Returns the accuracy in bold, and the details that follow it, for `TextConsole.say`."""
+    wrong = round(scores.count * (1 - scores.accuracy))
+    details = f"  {wrong:,} of {counted(scores.count, 'image')} wrong, loss {scores.loss:.4f}"
+    if metric == "balanced_accuracy":
+        details += f", balanced accuracy {percent(scores.balanced_accuracy)}"
+    details += f"; 95% interval {describe_interval(interval(scores))}"
+    return (percent(scores.accuracy), "bold"), details
+
+
+def describe_interval(bounds: tuple[float, float] | None) -> str:
+    """Formats a confidence interval as "98.10 to 98.90%", and None as a dash."""
+    return f"{100 * bounds[0]:.2f} to {bounds[1]:.2%}" if bounds else "-"
+
+
+def show_classes(console: TextConsole, scores: Scores, classes: list[str], split: str) -> None:
+    """Prints precision and recall by class, then the confusion matrix or the commonest mistakes."""
+    by_class, is_cut = class_scores(scores, classes), len(classes) > _MAX_CLASSES
+    title = "Weakest classes" if is_cut else "Class"
+    table = rich_table((title, ">Precision", ">Recall", f">{split.title()} images"))
+    for row in weakest_first(by_class)[:_MAX_CLASSES] if is_cut else by_class:
+        table.add_row(row.name, percent(row.precision), percent(row.recall), f"{row.images:,}")
+    console.show(table)
+    matrix = _matrix(scores.confusion, classes) if scores.confusion and not is_cut else None
+    unlimited = console.options.update_width(10**4)
+    if matrix and console.measure(matrix, options=unlimited).maximum <= console.width:
+        console.print(matrix)
+    elif confusions := commonest_confusions(scores, classes, _MAX_CONFUSIONS):
+        rows = ((truth, predicted, f"{images:,}") for truth, predicted, images in confusions)
+        console.print(rich_table(("True class", "Taken for", ">Images"), rows))
+    console.line()
+
+
+def _matrix(confusion: list[list[int]], classes: list[str]) -> Table:
+    """Builds the confusion matrix. Long names would not fit over the columns, so get numbers."""
+    is_short = max(map(len, classes)) <= 4
+    heads = classes if is_short else [f"({number})" for number in range(1, len(classes) + 1)]
+    table = rich_table(("True \\ answer", *(f">{head}" for head in heads)))
+    table.padding = (0, 0, 0, 1)
+    for truth, (name, row) in enumerate(zip(classes, confusion, strict=True)):
+        cells = (
+            Text(str(images or "."), "bold" if column == truth else "red" if images else "dim")
+            for column, images in enumerate(row)
+        )
+        table.add_row(name if is_short else f"{heads[truth]} {name}", *cells)
+    return table
+
+
+def learning_curves(history: Sequence[Epoch], width: int) -> Table:
+    """Draws the loss and the accuracy of two or more epochs, side by side if they fit."""
+    across = 2 if width >= 2 * (_MARGIN + 20) else 1
+    columns = max(8, min(_MAX_COLUMNS, width // across - _MARGIN - 2))
+    charts = _chart(history, "loss", ".3g", columns), _chart(history, "accuracy", ".1%", columns)
+    grid = Table.grid(padding=(0, 2))
+    for first in range(0, 2, across):
+        grid.add_row(*charts[first : first + across])
+    return grid
+
+
+def _chart(history: Sequence[Epoch], metric: str, tick_format: str, columns: int) -> Text:
+    from plotille import Canvas  # Only `show` needs it, and it takes 11 ms to import.
+
+    series = [[getattr(e, f"{split}_{metric}") for e in history] for split in ("train", "val")]
+    low, high = min(map(min, series)), max(map(max, series))
+    # A character has 2x4 dots. The canvas ends one dot past its last, which is thus put at 1.
+    canvas = Canvas(columns, _ROWS, xmax=1 + 1 / (2 * columns - 1), ymax=1 + 1 / (4 * _ROWS - 1))
+    xs = [index / (len(history) - 1) for index in range(len(history))]
+    for values, colour in zip(series, _STYLES.values(), strict=True):
+        ys = (1 - (high - value) / (high - low or 1) for value in values)
+        for start, end in pairwise(zip(xs, ys, strict=True)):
+            canvas.line(*start, *end, color=colour)
+    legend = ((f"  {split}", colour) for split, colour in _STYLES.items())
+    text = Text.assemble((f"{metric.title():>{_MARGIN - 2}}", "bold"), *legend, "\n")
+    ticks = [format(high, tick_format), *[""] * (_ROWS - 2), format(low, tick_format)]
+    for tick, dots in zip(ticks, canvas.plot().splitlines(), strict=True):
+        text.append(f"{tick:>{_MARGIN - 2}} │", "dim")
+        text.append(Text.from_ansi(dots.replace(_BLANK_BRAILLE, " "))).append("\n")
+    last = f"epoch {len(history)}"
+    return text.append(f"{'':{_MARGIN}}1{last:>{columns - 1}}", "dim")
