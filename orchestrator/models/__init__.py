@@ -1,1 +1,1 @@
-"""From a list of layers to shapes, modules and first weights."""
+"""Plans and builds networks: lists of layers, backbones and custom modules."""

@@ -1,69 +1,126 @@
-"""Classifiers from torchvision and timm, with a head for the data's classes."""
+"""Builds torchvision's and timm's classifiers, with a new head for the data's classes.
 
+A library's constructor is slow, as it draws every weight, so it is called only for first weights
+(`make_backbone`). Every other network is a copy of a weightless template (`blank_backbone`).
+The libraries are imported on first use, because each takes seconds and timm is optional.
+"""
+
+import json
 import math
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import nn
 
 from orchestrator.data.downloads import downloading
 from orchestrator.devices.global_state import seeded
 from orchestrator.errors import SpecError, explain, require_extra
-from orchestrator.models.input_size import nearest_sizes, takes_size, timm_size_options
+from orchestrator.models.custom import as_spec_errors
 from orchestrator.models.parameters import backbone_heads, load_weights
+from orchestrator.models.plan import PixelStatistics
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
 
-Statistics = tuple[tuple[float, ...], tuple[float, ...]]
-_PATH = "model.backbone"
+_PATH, _SIZE_PATH = "model.backbone", "model.input_size"
 # These have extra heads in training, and rescale their input if their weights expect that.
 _INCEPTIONS = ("googlenet", "inception_v3")
 # The size of the first class scores, relative to the features. It is not zero, because SqueezeNet's
 # head is followed by a ReLU, and the diagnosis takes constant scores for a dead network.
 _HEAD_GAIN = 0.03
+# Patches are 14 or 16 pixels wide, or a multiple or a divisor of 16.
+_USUAL_SIDES = sorted({*range(14, 1025, 14), *range(16, 1025, 16)})
+_TRIED_EACH_WAY = 8
 
 
 @dataclass(frozen=True)
 class Backbone:
+    """A library's network, with the image side and the pixel statistics of its pretraining."""
+
     network: nn.Module
     side: int
-    statistics: Statistics
-    """The mean and deviation of each channel in its pretraining."""
+    statistics: PixelStatistics
+
+
+_in_use: WeakValueDictionary[tuple[str, int, int, bool], Backbone] = WeakValueDictionary()
 
 
 def make_backbone(model: ModelSpec, classes: int, seed: int = 0, *, with_weights: bool) -> Backbone:
-    """The named network with a new head. `with_weights` loads its pretrained weights."""
-    with seeded(seed):
-        backbone = _from_library(model, classes, with_weights)
-        _initialise_head(backbone.network, classes)
+    """Constructs the network. `with_weights` loads its pretrained weights, if the spec wants them.
+
+    While a caller holds the result, equal calls share it, so copy its weights and do not change it.
+    """
+    with_weights = with_weights and model.pretrained
+    key = model.model_dump_json(), classes, seed, with_weights
+    with seeded(seed), as_spec_errors(model), torch.no_grad():
+        if (backbone := _in_use.get(key)) is None:
+            backbone = _construct(model, classes, with_weights)
+            _initialise_head(backbone.network, classes)
+            _in_use[key] = backbone
     return backbone
 
 
-def refuse_unfit_size(model: ModelSpec, classes: int, reason: str) -> None:
-    """For a backbone that failed: if the input size is the cause, names sizes that work."""
+def blank_backbone(model: ModelSpec, classes: int) -> Backbone:
+    """Returns a new copy of the network whose parameters are all zero."""
+    return _copy_without_weights(_template(model.model_dump_json(), classes), "cpu")
 
-    def make(side: int | None) -> Backbone:
-        sized = model.model_copy(update={"input_size": side})
-        return make_backbone(sized, classes, with_weights=False)
 
-    def works(side: int) -> bool:
-        return takes_size(lambda: make(side).network, side)
+@lru_cache(maxsize=16)
+def _template(model_json: str, classes: int) -> Backbone:
+    """Keeps a network's structure and buffers. Parameters on the meta device take no memory."""
+    held = [each for key, each in _in_use.items() if key[:2] == (model_json, classes)]
+    model = ModelSpec.model_validate_json(model_json)
+    backbone = held[0] if held else make_backbone(model, classes, with_weights=False)
+    return _copy_without_weights(backbone, "meta")
 
-    own = make(None).side
-    side, built_for = model.input_size or own, model.args.get("img_size")
-    if works(side):
-        return
-    known = [own, built_for] if isinstance(built_for, int) else [own]
-    if sizes := sorted({*filter(works, known), *nearest_sizes(side, works)}):
-        raise SpecError(
-            "model.input_size",
-            f"{model.backbone} cannot take images of {side} pixels ({reason}); "
-            f"sizes that work: {', '.join(map(str, sizes))}",
+
+def _copy_without_weights(backbone: Backbone, device: str) -> Backbone:
+    # deepcopy takes what its memo holds for an object in place of copying that object.
+    memo = {
+        id(old): nn.Parameter(
+            torch.zeros(old.shape, dtype=old.dtype, device=device), old.requires_grad
         )
+        for old in backbone.network.parameters()
+    }
+    return deepcopy(backbone, memo)
 
 
-def _from_library(model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
+def pretraining_statistics(model: ModelSpec, classes: int) -> PixelStatistics | None:
+    """Returns the mean and deviation of each channel that a pretrained backbone expects."""
+    is_pretrained = model.backbone and model.pretrained
+    return _template(model.model_dump_json(), classes).statistics if is_pretrained else None
+
+
+def backbone_side(model: ModelSpec) -> int:
+    """Returns the side of the images that the network takes, if possible without building it."""
+    if model.input_size:
+        return model.input_size
+    with as_spec_errors(model):
+        library, name = _find(model)
+        if library == "torchvision":
+            return int(_torchvision_weights(name).transforms().crop_size[0])
+        import timm
+
+        config = timm.models.get_pretrained_cfg(name)
+    # A network that timm has renamed has no configuration under its old name.
+    if not config or any(key.startswith("pretrained_cfg") for key in model.args):
+        return _template(model.model_dump_json(), 2).side
+    return config.input_size[-1]
+
+
+def _construct(model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
+    library, name = _find(model)
+    construct = _from_timm if library == "timm" else _from_torchvision
+    return construct(name, model, classes, with_weights)
+
+
+def _find(model: ModelSpec) -> tuple[str, str]:
+    """Returns the library that has the backbone, and its name there."""
     import torchvision
 
     library, _, name = str(model.backbone).rpartition("/")
@@ -71,31 +128,37 @@ def _from_library(model: ModelSpec, classes: int, with_weights: bool) -> Backbon
     if library not in ("", "torchvision", "timm"):
         raise SpecError(_PATH, "expected a name, torchvision/NAME or timm/NAME")
     if library != "timm" and name in known:
-        return _from_torchvision(name, model, classes, with_weights)
+        return "torchvision", name
     if library == "timm":
         require_extra("timm", "timm", f"the backbone {model.backbone}")
     if library != "torchvision" and find_spec("timm"):
         import timm
 
         if timm.is_model(name):
-            return _from_timm(name, model, classes, with_weights)
+            return "timm", name
         known = timm.list_models() + ([] if library else known)
     hint = suggest(name, known)
     hint = hint if hint.startswith("did") else "torchvision's and timm's classifiers can be named"
     raise SpecError(_PATH, f"unknown backbone '{name}'; {hint}")
 
 
+def _torchvision_weights(name: str) -> Any:
+    import torchvision
+
+    return torchvision.models.get_model_weights(name).DEFAULT
+
+
 def _from_torchvision(name: str, model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
     import torchvision
 
-    weights = torchvision.models.get_model_weights(name).DEFAULT
+    weights = _torchvision_weights(name)
     preset = weights.transforms()
     options: dict[str, Any] = {}
     if name.startswith("vit_"):
-        # It learns an embedding for each place in the image.
+        # It learns an embedding for each position in the image.
         options = {"image_size": model.input_size or preset.crop_size[0]}
         if model.pretrained and options["image_size"] != preset.crop_size[0]:
-            raise SpecError("model.input_size", f"it was pretrained at {preset.crop_size[0]}")
+            raise SpecError(_SIZE_PATH, f"it was pretrained at {preset.crop_size[0]}")
     if name in _INCEPTIONS:
         options = {"aux_logits": False, "init_weights": True, "transform_input": model.pretrained}
     network = torchvision.models.get_model(name, num_classes=classes, **options | model.args)
@@ -110,25 +173,28 @@ def _from_torchvision(name: str, model: ModelSpec, classes: int, with_weights: b
 
 
 def _without_head(stored: dict[str, Any], network: nn.Module, classes: int) -> dict[str, Any]:
-    by_letters = {_letters(key): tensor for key, tensor in stored.items()}
+    by_key = {_plain_key(key): tensor for key, tensor in stored.items()}
     head = tuple(f"{name}." for name in backbone_heads(network, classes))
     return {
         key: own
         if key.startswith(head) or key.endswith("num_batches_tracked")
-        else by_letters[_letters(key)]
+        else by_key[_plain_key(key)]
         for key, own in network.state_dict().items()
     }
 
 
-def _letters(key: str) -> str:
-    """Some files have older names: DenseNet's say norm.1 for norm1, and ViT's linear_1 for 0."""
+def _plain_key(key: str) -> str:
+    """Undoes renamings: old DenseNet files say norm.1 for norm1, and ViT's linear_1 for 0."""
     return key.replace("mlp.linear_1", "mlp.0").replace("mlp.linear_2", "mlp.3").replace(".", "")
 
 
 def _from_timm(name: str, model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
     import timm
 
-    options = timm_size_options(name, model) | model.args
+    options = model.args
+    side = None if "img_size" in options else model.input_size
+    if side and _needs_img_size(name, side, model.pretrained, json.dumps(options)):
+        options = {"img_size": side, **options}
     try:
         network: Any = timm.create_model(name, with_weights, num_classes=classes, **options)
     except Exception as error:
@@ -160,3 +226,78 @@ def _no_weights(model: ModelSpec, error: Exception) -> SpecError:
         f"cannot get the weights of {model.backbone}: {explain(error)[:200]}\n"
         f"model.pretrained: false trains it from scratch",
     )
+
+
+def refuse_unfit_size(model: ModelSpec, classes: int, reason: str) -> None:
+    """Raises `SpecError` with sizes that work, if the input size is why a backbone failed."""
+
+    def make(side: int | None) -> Backbone:
+        with seeded(0):
+            return _construct(model.model_copy(update={"input_size": side}), classes, False)
+
+    def works(side: int) -> bool:
+        return _takes_size(lambda: make(side).network, side)
+
+    own = make(None).side
+    side, built_for = model.input_size or own, model.args.get("img_size")
+    if works(side):
+        return
+    known = [own, built_for] if isinstance(built_for, int) else [own]
+    if sizes := sorted({*filter(works, known), *_nearest_sizes(side, works)}):
+        raise SpecError(
+            _SIZE_PATH,
+            f"{model.backbone} cannot take images of {side} pixels ({reason}); "
+            f"sizes that work: {', '.join(map(str, sizes))}",
+        )
+
+
+def _takes_size(make: Callable[[], nn.Module], side: int) -> bool:
+    """Tries square images of that side on the meta device, which needs no values or downloads."""
+    try:
+        with torch.device("meta"), torch.no_grad():
+            make()(torch.zeros(2, 3, side, side))
+    except Exception:
+        return False
+    return True
+
+
+def _nearest_sizes(side: int, works: Callable[[int], bool]) -> list[int]:
+    """Finds the nearest usual size below `side` that works, and the nearest above."""
+    below = [each for each in reversed(_USUAL_SIDES) if each < side]
+    above = [each for each in _USUAL_SIDES if each > side]
+    found = (next(filter(works, sides[:_TRIED_EACH_WAY]), None) for sides in (below, above))
+    return [each for each in found if each]
+
+
+@lru_cache(maxsize=64)
+def _needs_img_size(name: str, side: int, is_pretrained: bool, args_json: str) -> bool:
+    """Says whether timm must be told the size to build a network that takes it."""
+    import timm
+
+    config = timm.models.get_pretrained_cfg(name)
+    if not config or not config.fixed_input_size or side == config.input_size[-1]:
+        return False
+    make = partial(timm.create_model, name, **json.loads(args_json))
+    # Some adapt to any size by themselves. They keep their own, which their weights fit.
+    if _takes_size(make, side):
+        return False
+    with torch.device("meta"):
+        network = make()
+        _require_whole_patches(network, side)
+        if is_pretrained:
+            # Empty weights of the pretrained shapes show whether timm can resample them.
+            weights = {"state_dict": network.state_dict(), "custom_load": False}
+            make(img_size=side)  # A failure to build is not the fault of the weights.
+            try:
+                make(pretrained=True, img_size=side, pretrained_cfg_overlay=weights)
+            except RuntimeError:
+                problem = "its weights fit only their own size; pretrained: false allows others"
+                raise SpecError(_SIZE_PATH, problem) from None
+    return True
+
+
+def _require_whole_patches(network: nn.Module, side: int) -> None:
+    """timm would silently leave out the pixels beyond the last whole patch."""
+    first = next((each for each in network.modules() if isinstance(each, nn.Conv2d)), None)
+    if first and first.kernel_size == first.stride and side % first.stride[0]:
+        raise SpecError(_SIZE_PATH, f"that is no multiple of its patch size, {first.stride[0]}")

@@ -1,128 +1,97 @@
-"""A blueprint as PyTorch modules."""
+"""Turns a `ModelPlan` of any kind into a network, and networks into a classifier."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import assert_never
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from orchestrator.devices.cpu_convolution import Conv2d
-from orchestrator.devices.cpu_layers import AvgPool, BitDropout, LayoutKeepingFlatten, MaxPool
+from orchestrator.data.augment import views_of
+from orchestrator.data.scaling import PixelScaler
+from orchestrator.devices.cpu_convolution import adopt_convolutions
 from orchestrator.devices.global_state import seeded
-from orchestrator.models.plan import ModelPlan, Node
-from orchestrator.models.traced import make_foreign
-from orchestrator.spec.model import (
-    Activation,
-    BatchNorm,
-    Conv,
-    Dense,
-    Dropout,
-    Flatten,
-    GlobalPool,
-    Pool,
-    Residual,
-)
-
-_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "relu": nn.ReLU,
-    "leaky_relu": nn.LeakyReLU,
-    "elu": nn.ELU,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
-}
-_RISING = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Dropout2d)
-
-
-class ResidualBlock(nn.Module):
-    def __init__(self, branch: nn.Module, shortcut: nn.Module) -> None:
-        super().__init__()
-        self.branch, self.shortcut = branch, shortcut
-
-    def forward(self, features: Tensor) -> Tensor:
-        total: Tensor = self.branch(features) + self.shortcut(features)
-        return total
-
-
-class GlobalPool2d(nn.Module):
-    def __init__(self, mode: str) -> None:
-        super().__init__()
-        self.mode = mode
-
-    def forward(self, features: Tensor) -> Tensor:
-        if self.mode == "max":
-            return nn.functional.adaptive_max_pool2d(features, 1).flatten(1)
-        # With the channels last, so that the gradient comes back in that layout.
-        return features.permute(0, 2, 3, 1).mean(dim=(1, 2))
-
-
-class UnevenConv2d(nn.Conv2d):
-    """Same padding for an even kernel, which needs one more pixel after than before."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        before, after = (self.kernel_size[0] - 1) // 2, self.kernel_size[0] // 2
-        return super().forward(nn.functional.pad(input, (before, after, before, after)))
+from orchestrator.models.backbones import blank_backbone, make_backbone
+from orchestrator.models.custom import make_custom_module
+from orchestrator.models.layers import GlobalPool2d as GlobalPool2d
+from orchestrator.models.layers import initialise_layers, make_sequential
+from orchestrator.models.plan import ModelPlan
+from orchestrator.spec.data import View
+from orchestrator.spec.model import Shape
 
 
 def build_network(model_plan: ModelPlan, device: torch.device) -> nn.Module:
-    """The network, laid out for speed. Its weights are yet to be initialised or loaded."""
-    if not model_plan.nodes:
-        return make_foreign(model_plan)[0].to(device)
-    with seeded(0):
-        network = _sequence(model_plan.nodes)
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    """Builds the network, laid out for speed. Its weights are yet to be initialised or loaded."""
+    model, shape = model_plan.model, model_plan.shape
+    if model_plan.nodes:
+        with seeded(0):
+            network = make_sequential(model_plan.nodes)
+        return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    if model.backbone:
+        backbone = blank_backbone(model, model_plan.classes)
+        inner, shape = backbone.network, (3, *[model.input_size or backbone.side] * 2)
+        adopt_convolutions(inner)
+    else:
+        inner = make_custom_module(model_plan, seed=0)
+    layout = torch.channels_last if model_plan.is_channels_last else torch.contiguous_format
+    for weight in (each for each in inner.parameters() if each.ndim == 4):
+        weight.data = weight.data.clone(memory_format=layout)
+    parts = OrderedDict([("adapter", Adapter(shape, layout)), (model.kind, inner)])
+    return nn.Sequential(parts).train().to(device)
 
 
-def _sequence(nodes: list[Node]) -> nn.Sequential:
-    modules: list[tuple[str, nn.Module]] = []
-    for node in nodes:
-        module, place = _module(node), len(modules)
-        # A rising function keeps the maximum, so it can run after the pool, on fewer values.
-        while isinstance(module, MaxPool) and place and isinstance(modules[place - 1][1], _RISING):
-            place -= 1
-        modules.insert(place, (node.name, module))
-    return nn.Sequential(OrderedDict(modules))
+def initialise(network: nn.Module, model_plan: ModelPlan, seed: int) -> None:
+    """Gives a network its first weights. They are drawn on the CPU, so any device gets the same."""
+    model = model_plan.model
+    if model_plan.nodes:
+        initialise_layers(network, model_plan, seed)
+        return
+    if model.backbone:
+        fresh = make_backbone(model, model_plan.classes, seed, with_weights=True).network
+    else:
+        fresh = make_custom_module(model_plan, seed)
+    network.get_submodule(model.kind).load_state_dict(fresh.state_dict())
 
 
-def _module(node: Node) -> nn.Module:
-    inputs, outputs = node.input[0], node.output[0]
-    match layer := node.layer:
-        case Conv(padding="same") if layer.kernel % 2 == 0:
-            return UnevenConv2d(inputs, outputs, layer.kernel, layer.stride, bias=layer.bias)
-        case Conv():
-            named = {"valid": 0, "same": layer.kernel // 2}
-            padding = layer.padding if isinstance(layer.padding, int) else named[layer.padding]
-            return Conv2d(inputs, outputs, layer.kernel, layer.stride, padding, bias=layer.bias)
-        case Dense():
-            return nn.Linear(inputs, outputs, bias=layer.bias)
-        case Pool():
-            return _pool(layer, node)
-        case GlobalPool():
-            return GlobalPool2d(layer.mode)
-        case BatchNorm():
-            norm = nn.BatchNorm1d if len(node.input) == 1 else nn.BatchNorm2d
-            return norm(inputs, momentum=layer.momentum)
-        case Dropout():
-            return (BitDropout if layer.kind == "dropout" else nn.Dropout2d)(layer.rate)
-        case Flatten():
-            return LayoutKeepingFlatten()
-        case Activation():
-            return _ACTIVATIONS[layer.name]()
-        case Residual():
-            return ResidualBlock(_sequence(node.branch), _sequence(node.shortcut))
-        case _:
-            assert_never(layer)
+def freeze_all_but_head(network: nn.Module, model_plan: ModelPlan) -> None:
+    """Leaves only the layers that give the class scores trainable."""
+    network.requires_grad_(False)
+    for name in model_plan.heads:
+        network.get_submodule(name).requires_grad_(True)
 
 
-def _pool(layer: Pool, node: Node) -> nn.Module:
-    stride, is_same = layer.stride or layer.size, layer.padding == "same"
-    # Half of the overhang is padded before the image; rounding up covers the rest.
-    top, left = (
-        max((after - 1) * stride + layer.size - before, 0) // 2
-        for before, after in zip(node.input[1:], node.output[1:], strict=True)
-    )
-    if layer.kind == "max_pool":
-        return MaxPool(layer.size, stride, (top, left), ceil_mode=is_same)
-    return AvgPool(layer.size, stride, (top, left), is_same, count_include_pad=False)
+class Adapter(nn.Module):
+    """Gives a backbone or a custom module the size, channels and memory layout that it takes."""
+
+    def __init__(self, shape: Shape, layout: torch.memory_format) -> None:
+        super().__init__()
+        self.shape, self.layout = shape, layout
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != self.shape[1:]:
+            images = F.interpolate(images, self.shape[1:], mode="bilinear")
+        images = images.expand(-1, self.shape[0], -1, -1)
+        return images.clone(memory_format=self.layout)
+
+
+class Classifier(nn.Module):
+    """Averages the probabilities that each network gives to each view of an image."""
+
+    def __init__(
+        self, members: Sequence[tuple[PixelScaler, nn.Module]], views: Sequence[View]
+    ) -> None:
+        super().__init__()
+        self.scalers = nn.ModuleList(scaler for scaler, _ in members)
+        self.networks = nn.ModuleList(network for _, network in members)
+        self.views = views
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Maps float images of 0 to 255 (image, channel, height, width) to log-probabilities."""
+        # An older run's module may squeeze away the batch axis of a single image.
+        answers = [
+            torch.atleast_2d(network(scaler(view))).log_softmax(dim=1)
+            for view in views_of(pixels, self.views)
+            for scaler, network in zip(self.scalers, self.networks, strict=True)
+        ]
+        return torch.stack(answers).logsumexp(dim=0) - math.log(len(answers))

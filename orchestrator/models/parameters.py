@@ -19,7 +19,7 @@ _TABLE_NAME = re.compile(r"emb|token|pos|scale|gamma|bias", re.IGNORECASE)
 
 
 def weight_matrices(network: nn.Module) -> dict[str, Tensor]:
-    """The weights of dense, convolution, attention and recurrent layers, by name."""
+    """Returns the weights of dense, convolution, attention and recurrent layers, by name."""
     matrices: dict[str, Tensor] = {}
     for name, parameter in network.named_parameters():
         layer, _, attribute = name.rpartition(".")
@@ -29,7 +29,7 @@ def weight_matrices(network: nn.Module) -> dict[str, Tensor]:
 
 
 def decayed_parameters(network: nn.Module) -> list[str]:
-    """The weight matrices, but for those that any module's `no_weight_decay()` names."""
+    """Names the weight matrices, but for those that any module's `no_weight_decay()` names."""
     patterns = list(_no_weight_decay(network))
     return [
         name
@@ -39,7 +39,7 @@ def decayed_parameters(network: nn.Module) -> list[str]:
 
 
 def backbone_heads(network: Any, classes: int) -> list[str]:
-    """The layers that give a backbone's class scores. A distilled network has two, for example."""
+    """Names the layers that give a backbone's class scores. A distilled network has two."""
     layers = {
         name: layer
         for name, layer in network.named_modules()
@@ -54,7 +54,7 @@ def backbone_heads(network: Any, classes: int) -> list[str]:
 
 
 def module_heads(network: nn.Module, calls: Sequence[str], classes: int) -> list[str]:
-    """The layers that give the class scores in a user's module, which may define them anywhere.
+    """Names the layers that give the class scores in a custom module, wherever it defines them.
 
     `calls` names the submodules in the order in which they returned during a forward pass. The head
     is the last one whose matrix has the size of the classes, and any that run beside it.
@@ -76,7 +76,7 @@ def module_heads(network: nn.Module, calls: Sequence[str], classes: int) -> list
 
 
 def head_matrices(network: nn.Module, heads: Sequence[str]) -> list[str]:
-    """The weights of those layers. Without any, the last matrix is the head's."""
+    """Names the weights of the `heads` layers. Without any, the last matrix is the head's."""
     names = list(weight_matrices(network))
     return [name for name in names if _layer_of(name) in heads] or names[-1:]
 
@@ -90,7 +90,7 @@ def _is_matrix(layer: nn.Module, attribute: str, parameter: Tensor) -> bool:
 
 
 def _no_weight_decay(network: nn.Module) -> Iterator[str]:
-    """Patterns of full names. A module may name a parameter, a submodule or a pattern."""
+    """Yields patterns of full names. A module may name a parameter, a submodule or a pattern."""
     for path, module in network.named_modules():
         prefix = f"{path}." if path else ""
         for name in _declared(module, "no_weight_decay"):
@@ -114,7 +114,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Raises `RuntimeError` if they do not fit."""
+    """Loads stored weights into a network, or raises `RuntimeError` if they do not fit."""
     # A state dict also holds its modules' versions, without which some refuse to load.
     state = network.state_dict()
     state.clear()

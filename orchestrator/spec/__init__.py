@@ -1,1 +1,1 @@
-"""The spec: its sections, its YAML form and its search space."""
+"""Declares, reads and checks the YAML spec. It imports neither PyTorch nor Ray."""

@@ -1,19 +1,20 @@
-"""The `data` section and its augmentations."""
+"""Declares the `data` section and its augmentations."""
 
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from orchestrator.spec.base import (
     Count,
+    Fraction,
     Keyed,
     Positive,
     Section,
-    Share,
     Text,
     Whole,
+    one_of,
+    option,
     problem,
-    read_keyed,
 )
 
 BuiltInName = Literal[
@@ -36,7 +37,6 @@ PixelOrder = Literal["interleaved", "planes"]
 FourthChannel = Literal["alpha", "drop"]
 Scaling = Literal["auto", "unit", "center", "standardize"]
 
-
 DATA_PATHS = ("path", "test_path", "picture_folder")
 COLUMNS = ("label_column", "path_column", "group_column", "split_column")
 MAX_SIDE = 4096
@@ -44,45 +44,53 @@ Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
 class Translate(Keyed):
+    """Shifts each training image by a random amount."""
+
     kind: Literal["translate"] = "translate"
     shorthand = "share"
-    share: Share = Field(default=0.1, description="The largest shift, as a share of the side.")
+    share: Fraction = option(0.1, "The largest shift, as a fraction of the side.")
 
 
 class Rotate(Keyed):
+    """Rotates each training image by a random angle."""
+
     kind: Literal["rotate"] = "rotate"
     shorthand = "degrees"
-    degrees: float = Field(default=10, ge=0, le=180, description="The largest turn, either way.")
+    degrees: float = option(10, "The largest angle, either way.", ge=0, le=180)
 
 
 class Scale(Keyed):
+    """Zooms each training image in or out by a random amount."""
+
     kind: Literal["scale"] = "scale"
     shorthand = "share"
-    share: Share = Field(default=0.1, description="The largest change of size, either way.")
+    share: Fraction = option(0.1, "The largest change of size, either way.")
 
 
 class Flip(Keyed):
+    """Mirrors half of the training images or, under `test_augment`, adds a mirrored view."""
+
     kind: Literal["flip"] = "flip"
     shorthand = "direction"
     direction: Literal["horizontal", "vertical"] = "horizontal"
 
 
 class Crop(Keyed):
-    """A random part of the image, enlarged to the whole."""
+    """Enlarges a random part of each training image to the whole."""
 
     kind: Literal["crop"] = "crop"
     shorthand = "area"
-    area: float = Field(default=0.35, gt=0, le=1, description="The smallest share that is kept.")
-    aspect: float = Field(default=4 / 3, ge=1, le=4, description="The most that it is stretched.")
+    area: float = option(0.35, "The smallest fraction that is kept.", gt=0, le=1)
+    aspect: float = option(4 / 3, "The most that it is stretched.", ge=1, le=4)
 
 
 class Jitter(Keyed):
+    """Changes the colours of each training image at random."""
+
     kind: Literal["jitter"] = "jitter"
     shorthand = "strength"
-    strength: Share = Field(
-        default=0.2, description="The largest change of brightness, contrast and saturation."
-    )
-    hue: float = Field(default=0.0, ge=0, le=0.5, description="The largest turn; 0.5 is half way.")
+    strength: Fraction = option(0.2, "The largest change of brightness, contrast and saturation.")
+    hue: float = option(0.0, "The largest shift of hue; 0.5 is half the circle.", ge=0, le=0.5)
 
 
 class Elastic(Keyed):
@@ -90,14 +98,16 @@ class Elastic(Keyed):
 
     kind: Literal["elastic"] = "elastic"
     shorthand = "share"
-    share: Share = Field(default=0.06, description="The largest move, as a share of the side.")
+    share: Fraction = option(0.06, "The largest move, as a fraction of the side.")
 
 
 class Erase(Keyed):
+    """Blanks a random rectangle in some of the training images."""
+
     kind: Literal["erase"] = "erase"
     shorthand = "probability"
     probability: float = Field(default=0.5, ge=0, le=1)
-    area: Share = Field(default=0.25, description="The largest share of the image that is blanked.")
+    area: Fraction = option(0.25, "The largest fraction that is blanked.")
 
 
 class Mix(Keyed):
@@ -106,10 +116,12 @@ class Mix(Keyed):
     kind: Literal["mixup", "cutmix"]
     shorthand = "probability"
     probability: float = Field(default=0.5, ge=0, le=1)
-    alpha: Positive = Field(default=1.0, description="The share is drawn from Beta(alpha, alpha).")
+    alpha: Positive = option(1.0, "The mixing ratio is drawn from Beta(alpha, alpha).")
 
 
 class Shift(Keyed):
+    """Adds views that are shifted by whole pixels, under `test_augment`."""
+
     kind: Literal["shift"] = "shift"
     shorthand = "pixels"
     pixels: Annotated[Count, Field(le=32)] = 1
@@ -117,18 +129,9 @@ class Shift(Keyed):
 
 Warp = Translate | Rotate | Scale | Flip | Crop
 Augmentation = Warp | Elastic | Jitter | Erase | Mix
-WrittenAugmentation = Annotated[
-    Augmentation,
-    Field(discriminator="kind"),
-    BeforeValidator(lambda value: read_keyed(value, Augmentation, "transform")),
-]
+WrittenAugmentation = Annotated[Augmentation, *one_of(Augmentation, "transform")]
 View = Flip | Shift
-WrittenView = Annotated[
-    View,
-    Field(discriminator="kind"),
-    BeforeValidator(lambda value: read_keyed(value, View, "view")),
-]
-
+WrittenView = Annotated[View, *one_of(View, "view")]
 
 ONLY_FOR = {
     **dict.fromkeys(("test_path", "class_names"), get_args(OwnName)),
@@ -142,78 +145,54 @@ ONLY_FOR = {
 
 
 class DataSpec(Section):
+    """Says where the images are, and how they are read, split, scaled and augmented."""
+
     source: Literal[BuiltInName, OwnName]
-    path: Text | None = Field(default=None, description="The source's file or folder.")
-    test_path: Text | None = Field(default=None, description="More of the source, for testing.")
-    layout: Text | None = Field(
-        default=None, description="What each level of folders means, such as SPLIT/CLASS."
+    path: Text | None = option(None, "The source's file or folder.")
+    test_path: Text | None = option(None, "A second file or folder, for testing.")
+    layout: Text | None = option(None, "What each level of folders means, such as SPLIT/CLASS.")
+    exclude: list[Text] | None = option(None, "Paths to leave out, as patterns such as '*_gt.png'.")
+    class_names: list[Text] | dict[str, Text] | None = option(
+        None, "The names of the labels 0, 1, 2, ...; or new names by label."
     )
-    exclude: list[Text] | None = Field(
-        default=None, description="Folders or files to leave out, as patterns such as '*_gt.png'."
-    )
-    class_names: list[Text] | dict[str, Text] | None = Field(
-        default=None, description="The names of the labels 0, 1, 2, ...; or new names by label."
-    )
-    size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = Field(
-        default=None, description="A side, or [height, width]. Worked out unless given."
+    size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = option(
+        None, "A side, or [height, width]. Worked out unless given."
     )
     channels: Literal[1, 3] | None = None
     resize: Resize = "stretch"
-    pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = Field(
-        default=None, description="In arrays, the values of black and white."
+    pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = option(
+        None, "In arrays, the values of black and white."
     )
-    pixel_order: PixelOrder | None = Field(
-        default=None, description="How the colours lie in a flat row of RGB values."
+    pixel_order: PixelOrder | None = option(None, "How the colours lie in a flat RGB row.")
+    column_order: Literal["name", "position"] | None = option(
+        None, "What orders a CSV's pixel columns. By default, their names."
     )
-    column_order: Literal["name", "position"] | None = Field(
-        default=None, description="What orders a CSV's pixel columns. By default, their names."
-    )
-    bits: Annotated[Count, Field(le=31)] | None = Field(
-        default=None, description="Those that 16-bit pictures really use."
-    )
-    fourth_channel: FourthChannel | None = Field(
-        default=None, description="Whether it is transparency, or a band that is left out."
-    )
-    near_copies: bool = Field(
-        default=True, description="Whether re-encoded and resized images count as copies too."
-    )
+    bits: Annotated[Count, Field(le=31)] | None = option(None, "The bits that 16-bit pictures use.")
+    fourth_channel: FourthChannel | None = option(None, "Transparency, or a band to drop.")
+    near_copies: bool = option(True, "Whether re-encoded and resized images count as copies too.")
     skip_unreadable: bool = False
     label_column: Text | None = None
     path_column: Text | None = None
-    group_column: Text | Literal[False] | None = Field(
-        default=None, description="Its rows share a split. With false, there is none."
-    )
+    group_column: Text | Literal[False] | None = option(None, "Its groups each stay in one split.")
     split_column: Text | Literal[False] | None = None
-    picture_folder: Text | None = Field(default=None, description="Where a CSV's paths start.")
-    test_share: float = Field(
-        default=0.1, gt=0, lt=1, description="Held out of data that comes without a test split."
-    )
-    validation: float = Field(
-        default=0.1, gt=0, lt=1, description="The share of the training images that is held out."
-    )
-    split_seed: Whole = Field(
-        default=0, description="Apart from `seed`, so that runs share one split."
-    )
-    limit: Count | None = Field(
-        default=None, description="Use only this many training images, the held-out ones included."
-    )
-    test: bool = Field(
-        default=True, description="Whether the final model is scored on the test set."
-    )
-    scaling: Scaling = Field(
-        default="auto", description="auto is a pretrained backbone's own, or else standardize."
-    )
-    augment: list[WrittenAugmentation] = Field(default_factory=list)
-    test_augment: list[WrittenView] = Field(
-        default_factory=list, max_length=4, description="Views whose answers are averaged."
-    )
+    picture_folder: Text | None = option(None, "Where a CSV's paths start.")
+    test_share: float = option(0.1, "The fraction held out, without a test split.", gt=0, lt=1)
+    validation: float = option(0.1, "The fraction of training images held out.", gt=0, lt=1)
+    split_seed: Whole = option(0, "Seeds the split, so that runs with any `seed` share it.")
+    limit: Count | None = option(None, "Use only this many training images, validation included.")
+    test: bool = option(True, "Whether the final model is scored on the test set.")
+    scaling: Scaling = option("auto", "auto is a pretrained backbone's own, or else standardize.")
+    augment: list[WrittenAugmentation] = option([], "Random changes to the training images.")
+    test_augment: list[WrittenView] = option([], "Views whose answers are averaged.", max_length=4)
 
     @property
     def is_built_in(self) -> bool:
+        """Says whether the source is a dataset that is known by name, such as `mnist`."""
         return self.source in get_args(BuiltInName)
 
     @property
     def sides(self) -> tuple[int, int] | None:
+        """Returns `size` as (height, width), if it is given."""
         if isinstance(self.size, int):
             return self.size, self.size
         return (self.size[0], self.size[1]) if self.size else None

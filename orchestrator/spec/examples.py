@@ -1,21 +1,4 @@
-"""The example specs, which ship in the package."""
+"""Keeps an earlier import path working."""
 
-from pathlib import Path
-
-from orchestrator.errors import InputError
-from orchestrator.spec.base import suggest
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has them inside the package, and a checkout beside it.
-_FOLDER = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
-
-
-def list_examples() -> list[str]:
-    return sorted(file.stem for file in _FOLDER.glob("*.yaml"))
-
-
-def example(name: str) -> str:
-    """The text of one."""
-    if (name := name.removesuffix(".yaml")) not in list_examples():
-        raise InputError(f"there is no example '{name}'; {suggest(name, list_examples())}")
-    return (_FOLDER / f"{name}.yaml").read_text(encoding="utf-8")
+from orchestrator.spec.loading import example as example
+from orchestrator.spec.loading import list_examples as list_examples

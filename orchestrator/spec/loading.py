@@ -1,4 +1,4 @@
-"""From a file or a mapping, plus overrides, to a checked spec."""
+"""Loads a checked spec from a file or a mapping, with overrides, and finds the example specs."""
 
 import json
 import os
@@ -9,11 +9,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.checks import check_variations
+from orchestrator.spec.base import InvalidSpecError, suggest
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.paths import assign
-from orchestrator.spec.problems import InvalidSpecError
 from orchestrator.spec.root import Spec
+from orchestrator.spec.space import check_variations
 from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
 from orchestrator.storage.locations import Location, Remote, is_url, locate, on_disk
 
@@ -21,11 +21,14 @@ SpecSource = str | os.PathLike[str] | Remote | Mapping[str, Any]
 
 _MOST_PROBLEMS = 4
 _PATHS = (*(f"data.{key}" for key in DATA_PATHS), "model.module")
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has them inside the package, and a checkout beside it.
+_EXAMPLES = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where each value of a spec was written."""
+    """Records where each value of a spec was written, so that an error can name the line."""
 
     source: str
     lines: Mapping[str, int] = field(default_factory=dict)
@@ -44,7 +47,7 @@ class Origin:
             raise InputError("\n".join(messages)) from None
 
     def place(self, path: str) -> str:
-        """Where a value, or else the section that should hold it, was written."""
+        """Returns the file and line of a value, or else of the section that should hold it."""
         for override in self.overridden:
             made_by_override = f"{override}.".startswith(f"{path}.") and path not in self.lines
             if made_by_override or f"{path}.".startswith(f"{override}."):
@@ -55,6 +58,7 @@ class Origin:
 
 
 def load_spec(source: SpecSource, overrides: Mapping[str, Any] = {}) -> tuple[Spec, Origin]:
+    """Reads a spec, sets the overrides by their dotted paths, and checks the result."""
     if isinstance(source, Mapping):
         document, origin = _plain(dict(source)), Origin("spec", overridden=tuple(overrides))
     else:
@@ -70,6 +74,7 @@ def load_spec(source: SpecSource, overrides: Mapping[str, Any] = {}) -> tuple[Sp
 
 
 def parse_override(text: str) -> tuple[str, Any]:
+    """Splits the PATH=VALUE of `--set`, and reads the value as YAML."""
     path, equals, value = text.partition("=")
     if not (equals and path.strip()):
         raise InputError(f"--set takes PATH=VALUE, such as train.epochs=3; found '{text}'")
@@ -77,6 +82,18 @@ def parse_override(text: str) -> tuple[str, Any]:
     if path in ("name", *_PATHS) and value != "null":
         return path, value  # Text as typed: YAML would cut it at a # or read 007 as 7.
     return path, read_yaml(os.fsencode(value), f"--set {path}", under=path)[0]
+
+
+def list_examples() -> list[str]:
+    """Names the example specs that ship in the package."""
+    return sorted(file.stem for file in _EXAMPLES.glob("*.yaml"))
+
+
+def example(name: str) -> str:
+    """Returns the YAML text of an example spec."""
+    if (name := name.removesuffix(".yaml")) not in list_examples():
+        raise InputError(f"there is no example '{name}'; {suggest(name, list_examples())}")
+    return (_EXAMPLES / f"{name}.yaml").read_text(encoding="utf-8")
 
 
 def _read_file(path: Location) -> tuple[dict[str, Any], dict[str, int]]:
@@ -92,7 +109,7 @@ def _read_file(path: Location) -> tuple[dict[str, Any], dict[str, int]]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy made of what YAML could hold: tuples and arrays become lists, and paths text."""
+    """Copies a value as YAML could hold it: tuples and arrays become lists, and paths text."""
     return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
@@ -110,7 +127,7 @@ def _anchor_paths(document: dict[str, Any], folder: Location) -> None:
 def _anchored(path: str, folder: Location) -> Location | str:
     if is_url(path):
         return path
-    place = locate(path)
-    if isinstance(place, Path) and not place.is_absolute():
-        place = folder / str(place)
-    return place.resolve() if isinstance(place, Path) else place
+    location = locate(path)
+    if isinstance(location, Path) and not location.is_absolute():
+        location = folder / str(location)
+    return location.resolve() if isinstance(location, Path) else location

@@ -1,35 +1,79 @@
-"""The `model` section and its layers."""
+"""The `model` section, and the layers that it can list.
 
+To add a layer, subclass `BaseLayer`, add the class to the union `Layer`, and give it a case in
+`models.layers.make_module`. Nothing here may import PyTorch, so that `check` starts quickly.
+"""
+
+import math
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from orchestrator.spec.base import Count, Keyed, Section, Share, Text, Whole, problem, read_keyed
+from orchestrator.errors import InputError
+from orchestrator.spec.base import (
+    Count,
+    Fraction,
+    Keyed,
+    Section,
+    Text,
+    Whole,
+    one_of,
+    option,
+    problem,
+)
 from orchestrator.spec.data import Side
 
+Shape = tuple[int, ...]
 ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid", "softmax"]
 Init = Literal["auto", "he", "he_uniform", "glorot", "glorot_normal", "lecun", "pytorch"]
 
 
-class Weighted(Keyed):
-    """Options of the layers that multiply their input by weights."""
+class BaseLayer(Keyed):
+    """A layer's options and arithmetic. By default it keeps the shape and has no parameters.
 
-    batch_norm: bool = Field(
-        default=False, description="Normalise before the activation; drops the bias."
-    )
+    A shape is that of one image: (channels, height, width), or (features,) once it is flat.
+    """
+
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        """Returns the shape that the layer gives, or raises `InputError` if it cannot take this."""
+        return input
+
+    def parameter_count(self, input: Shape, output: Shape) -> int:
+        """Counts the values that the layer learns."""
+        return 0
+
+    def multiply_adds(self, input: Shape, output: Shape) -> int:
+        """Counts the work for one image, from which the number of workers is chosen."""
+        return 0
+
+    def details(self) -> list[str]:
+        """Lists what the layer table shows beside the name, such as "3x3" and "stride 2"."""
+        return []
+
+
+class Weighted(BaseLayer):
+    """A layer that multiplies its input by a weight matrix, which `init` draws."""
+
+    batch_norm: bool = option(False, "Normalise before the activation; drops the bias.")
     activation: ActivationName | Literal["none"] = "none"
     bias: bool = True
-    init: Init | None = Field(default=None, description="Overrides model.init for this layer.")
+    init: Init | None = option(None, "Overrides model.init for this layer.")
+
+    def fan_in(self, input: Shape) -> int:
+        """Counts the inputs from which each output is computed."""
+        return input[0]
+
+    def parameter_count(self, input: Shape, output: Shape) -> int:
+        return (self.fan_in(input) + self.bias) * output[0]
+
+    def multiply_adds(self, input: Shape, output: Shape) -> int:
+        return self.fan_in(input) * math.prod(output)
 
 
 class Conv(Weighted):
+    """Applies a 2-D convolution with a square kernel."""
+
     kind: Literal["conv"] = "conv"
     shorthand = "filters"
     filters: Count | Literal["same", "classes"] = Field(description="same: as many as its input.")
@@ -37,36 +81,71 @@ class Conv(Weighted):
     stride: Count = 1
     padding: Literal["valid", "same"] | Whole = "valid"
 
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        named = {"same": input[0], "classes": classes}
+        filters = self.filters if isinstance(self.filters, int) else named[self.filters]
+        return filters, *_output_sides(input, self.kernel, self.stride, self.padding)
+
+    def fan_in(self, input: Shape) -> int:
+        return input[0] * self.kernel**2
+
+    def details(self) -> list[str]:
+        return _window_details(self.kernel, self.stride if self.stride > 1 else None, self.padding)
+
 
 class Dense(Weighted):
+    """Connects every input to every unit. An image is flattened first."""
+
     kind: Literal["dense"] = "dense"
     shorthand = "units"
     units: Count | Literal["classes"]
 
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        return (classes if self.units == "classes" else self.units,)
 
-class Pool(Keyed):
+
+class Pool(BaseLayer):
+    """Takes the maximum or the mean of each square window."""
+
     kind: Literal["max_pool", "avg_pool"]
     shorthand = "size"
     size: Count = 2
-    stride: Count | None = Field(default=None, description="Defaults to the size.")
+    stride: Count | None = option(None, "Defaults to the size.")
     padding: Literal["valid", "same"] = "valid"
 
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        stride = self.stride or self.size
+        if self.padding == "same" and stride == 1 and self.size % 2 == 0:
+            raise InputError("same padding with a stride of 1 needs an odd size")
+        return input[0], *_output_sides(input, self.size, stride, self.padding)
 
-class GlobalPool(Keyed):
+    def details(self) -> list[str]:
+        return _window_details(self.size, self.stride, self.padding)
+
+
+class GlobalPool(BaseLayer):
+    """Reduces each channel to its mean or its maximum."""
+
     kind: Literal["global_pool"] = "global_pool"
     shorthand = "mode"
     mode: Literal["avg", "max"] = "avg"
 
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        return require_image(input)[:1]
 
-class BatchNorm(Keyed):
+    def details(self) -> list[str]:
+        return [self.mode]
+
+
+class BatchNorm(BaseLayer):
+    """Normalises each channel over the batch, and learns a scale and a shift for it."""
+
     kind: Literal["batch_norm"] = "batch_norm"
     shorthand = "momentum"
-    momentum: float = Field(
-        default=0.1,
-        gt=0,
-        le=1,
-        description="The weight of each new batch in the running statistics.",
-    )
+    momentum: float = option(0.1, "A new batch's weight in the running statistics.", gt=0, le=1)
+
+    def parameter_count(self, input: Shape, output: Shape) -> int:
+        return 2 * input[0]
 
     @model_validator(mode="after")
     def _is_not_keras_momentum(self) -> Self:
@@ -76,54 +155,85 @@ class BatchNorm(Keyed):
         return self
 
 
-class Dropout(Keyed):
+class Dropout(BaseLayer):
+    """Zeroes a random fraction of the values, or of the whole channels, during training."""
+
     kind: Literal["dropout", "channel_dropout"]
     shorthand = "rate"
-    rate: Share
+    rate: Fraction
+
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        return require_image(input) if self.kind == "channel_dropout" else input
+
+    def details(self) -> list[str]:
+        return [f"{self.rate:.3g}"]
 
 
-class Flatten(Keyed):
+class Flatten(BaseLayer):
+    """Turns an image into one row of values."""
+
     kind: Literal["flatten"] = "flatten"
 
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        return (math.prod(input),)
 
-class Activation(Keyed):
+
+class Activation(BaseLayer):
+    """Applies an activation function. Its name alone, such as `relu`, is a layer too."""
+
     kind: Literal["activation"] = "activation"
     shorthand = "name"
+    aliases = get_args(ActivationName)
     name: ActivationName
 
 
 class Repeat(Keyed):
+    """Repeats its layers. Each copy has its own weights."""
+
     kind: Literal["repeat"] = "repeat"
     times: Count
     layers: "Layers"
 
 
-class Residual(Keyed):
+class Residual(BaseLayer):
     """Adds its input to the output of its layers, through a 1x1 projection if shapes differ."""
 
     kind: Literal["residual"] = "residual"
     shorthand = "layers"
     layers: "Layers"
-    activation: ActivationName | Literal["none"] = Field(
-        default="none", description="Follows the sum."
-    )
+    activation: ActivationName | Literal["none"] = option("none", "Follows the sum.")
 
 
-Primitive = Conv | Dense | Pool | GlobalPool | BatchNorm | Dropout | Flatten | Activation
-Layer = Primitive | Repeat | Residual
-
-
-def _read_layer(value: Any) -> Any:
-    bare_activations = get_args(ActivationName)
-    if value in bare_activations:
-        value = {"activation": value}
-    return read_keyed(value, Layer, "layer", aliases=bare_activations)
-
-
+Layer = Conv | Dense | Pool | GlobalPool | BatchNorm | Dropout | Flatten | Activation | Residual
 Layers = Annotated[
-    list[Annotated[Layer, Field(discriminator="kind"), BeforeValidator(_read_layer)]],
-    Field(min_length=1),
+    list[Annotated[Layer | Repeat, *one_of(Layer | Repeat, "layer")]], Field(min_length=1)
 ]
+
+
+def require_image(input: Shape) -> Shape:
+    """Refuses a flat input, for a layer that needs a height and a width."""
+    if len(input) == 1:
+        raise InputError(f"needs an image, but its input is already flat ({input[0]} values)")
+    return input
+
+
+def _output_sides(input: Shape, window: int, stride: int, padding: str | int) -> Shape:
+    require_image(input)
+    if padding == "same":
+        return tuple(math.ceil(side / stride) for side in input[1:])
+    margin = padding if isinstance(padding, int) else 0
+    sides = tuple((side + 2 * margin - window) // stride + 1 for side in input[1:])
+    if min(sides) < 1:
+        raise InputError(
+            f"its input is {'x'.join(map(str, input))}, too small for a {window}x{window} window; "
+            f"use `padding: same`, or fewer layers that shrink the image"
+        )
+    return sides
+
+
+def _window_details(size: int, stride: int | None, padding: str | int) -> list[str]:
+    details = [f"{size}x{size}", f"stride {stride}"] if stride else [f"{size}x{size}"]
+    return details if padding == "valid" else [*details, f"padding {padding}"]
 
 
 _OPTIONS = {
@@ -134,25 +244,25 @@ _OPTIONS = {
 
 
 class ModelSpec(Section):
-    """One of `layers`, `backbone` and `module`."""
+    """Describes the network as one of a list of `layers`, a `backbone` and your own `module`."""
 
     layers: Layers | None = None
-    init: Init = Field(
-        default="auto", description="auto suits each layer to the activation after it."
-    )
-    backbone: Text | None = Field(default=None, description="A torchvision or timm classifier.")
+    init: Init = option("auto", "auto suits each layer to the activation after it.")
+    backbone: Text | None = option(None, "A torchvision or timm classifier.")
     pretrained: bool = True
-    freeze_epochs: Whole = Field(default=0, description="At first, only the head is trained.")
-    input_size: Side | None = Field(default=None, description="Defaults to the backbone's own.")
-    module: Text | None = Field(default=None, description="Your own nn.Module: file.py:Class.")
-    args: dict[str, Any] = Field(default={}, description="For the module's or backbone's maker.")
+    freeze_epochs: Whole = option(0, "At first, only the head is trained.")
+    input_size: Side | None = option(None, "Defaults to the backbone's own.")
+    module: Text | None = option(None, "Your own nn.Module: file.py:Class.")
+    args: dict[str, Any] = option({}, "Arguments for its constructor.")
 
     @property
     def kind(self) -> str:
+        """Says which of "layers", "backbone" and "module" is given."""
         return next(kind for kind in _OPTIONS if getattr(self, kind))
 
     @property
     def module_file(self) -> str:
+        """Returns the file of `module`, without the name of the class."""
         return str(self.module).rpartition(":")[0]
 
     @model_validator(mode="after")

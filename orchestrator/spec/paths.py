@@ -1,21 +1,25 @@
-"""Reading and setting a value by its dotted path, as `--set` and searches do."""
+"""Works on a spec as plain data: values by their dotted paths, and uses of `$variables`."""
 
+import re
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
 from orchestrator.errors import SpecError
 from orchestrator.spec.base import by_tag, suggest
 from orchestrator.spec.data import Augmentation, View
-from orchestrator.spec.model import Layer
+from orchestrator.spec.model import Layer, Repeat
 
 _SHORTHANDS = {
     **{
         kind: member.shorthand
-        for kind, member in by_tag(Layer | Augmentation | View, "kind").items()
+        for kind, member in by_tag(Layer | Repeat | Augmentation | View, "kind").items()
     },
     **dict.fromkeys(("optimizer", "schedule", "scheduler"), "name"),
 }
 _SPACE = "tune.space."
+_FACTOR = r"(\d+(?:\.\d+)?)"
+VARIABLE_USE = re.compile(rf"^(?:{_FACTOR} *\* *)?\$(\w+)(?: *\* *{_FACTOR})?$")
 
 
 def assign(document: dict[str, Any], path: str, value: Any, *, must_exist: bool = False) -> None:
@@ -29,14 +33,14 @@ def assign(document: dict[str, Any], path: str, value: Any, *, must_exist: bool 
 
 
 def look_up(document: dict[str, Any], path: str, *, bare: bool = False) -> Any:
-    """With `bare`, a variant gives just the option that a bare value would set."""
+    """Returns one value. With `bare`, a variant gives only the option that a bare value sets."""
     holder, key = _locate(deepcopy(document), path, must_exist=True)
     value, option = holder[key], _SHORTHANDS.get(key)
     return value[option] if bare and option and isinstance(value, dict) else value
 
 
 def _locate(document: dict[str, Any], path: str, must_exist: bool) -> tuple[Any, Any]:
-    """The list or mapping that holds the path's value, and its key there."""
+    """Returns the list or mapping that holds the path's value, and its key there."""
     # The keys of a search space are themselves dotted paths.
     steps = ["tune", "space", path[len(_SPACE) :]] if path.startswith(_SPACE) else path.split(".")
     holder: Any = document
@@ -74,3 +78,32 @@ def _step_into(holder: Any, key: int | str, next_step: str) -> Any:
     elif option and not isinstance(value, dict):
         holder[key] = {option: value}
     return holder[key]
+
+
+def find_variables(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Yields each path in a part of a document that uses a variable, with the text there."""
+    if isinstance(value, str) and VARIABLE_USE.match(value):
+        yield path, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from find_variables(item, f"{path}.{key}")
+
+
+def variable_name(use: str) -> str:
+    """Returns `width` for `2 * $width`."""
+    return VARIABLE_USE.findall(use)[0][1]  # type: ignore[no-any-return]
+
+
+def evaluate_variable(use: str, variables: Mapping[str, Any], path: str) -> Any:
+    """Returns the value that `$name` or `2 * $name` stands for."""
+    ((before, name, after),) = VARIABLE_USE.findall(use)
+    if name not in variables:
+        hint = suggest(name, variables) if variables else "name it under `vars`"
+        raise SpecError(path, f"there is no variable '{name}'; {hint}")
+    value = variables[name]
+    if not (before or after):
+        return value
+    if type(value) not in (int, float):
+        raise SpecError(path, f"${name} is not a number, so it cannot be multiplied")
+    product = value * float(before or 1) * float(after or 1)
+    return round(product) if isinstance(value, int) and abs(product) >= 1 else product

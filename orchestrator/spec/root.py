@@ -1,18 +1,16 @@
-"""The whole spec."""
+"""Declares the top level of a spec, and converts it from and to plain data."""
 
 from copy import deepcopy
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
-from orchestrator.spec.base import Count, Section, Text, Whole, problem
+from orchestrator.spec.base import Count, InvalidSpecError, Section, Text, Whole, option, problem
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.model import ModelSpec
-from orchestrator.spec.paths import assign
-from orchestrator.spec.problems import InvalidSpecError, describe
+from orchestrator.spec.paths import assign, evaluate_variable, find_variables, variable_name
 from orchestrator.spec.train import ResourcesSpec, TrainSpec
 from orchestrator.spec.tune import TuneSpec
-from orchestrator.spec.variables import evaluate, find_uses, name_in
 
 # Trials must share one validation split, or their scores would not compare.
 VARIABLE_PARTS = ("model", "train", "data.augment", "data.scaling")
@@ -21,26 +19,26 @@ VARIANTS = ("train.optimizer", "train.optimizer.name", "train.schedule", "train.
 
 
 class Change(Section):
+    """Sets new values from one epoch on."""
+
     epoch: Count = Field(description="The first epoch that trains with these values.")
     set: dict[str, Any] = Field(min_length=1, description="Values by path, as for --set.")
 
 
 class Spec(Section):
-    """An image-classification experiment."""
+    """Describes an image-classification experiment: its data, its model and its training."""
 
-    name: Text = Field(default="run", max_length=100, description="Defaults to the file's name.")
+    name: Text = option("run", "Defaults to the file's name.", max_length=100)
     seed: Whole = 0
-    vars: dict[str, Any] = Field(default={}, description="Values to use as $name or 2 * $name.")
+    vars: dict[str, Any] = option({}, "Values to use as $name or 2 * $name.")
     data: DataSpec
     model: ModelSpec
     train: TrainSpec = TrainSpec()
-    changes: list[Change] = Field(default=[], description="Values that change during training.")
+    changes: list[Change] = option([], "Values that change during training.")
     resources: ResourcesSpec = ResourcesSpec()
-    tune: TuneSpec | None = Field(
-        default=None, description="With this section, the spec is a search."
-    )
-    ensemble: Annotated[Count, Field(le=100)] = Field(
-        default=1, description="Average this many seeds, or a search's best trials."
+    tune: TuneSpec | None = option(None, "With this section, the spec is a search.")
+    ensemble: Annotated[Count, Field(le=100)] = option(
+        1, "Average this many seeds, or a search's best trials."
     )
     _uses: dict[str, str] = PrivateAttr(default_factory=dict)
 
@@ -52,35 +50,37 @@ class Spec(Section):
 
     @property
     def has_trials(self) -> bool:
-        """Whether several models are trained side by side."""
+        """Says whether the run trains several models, as a search or an ensemble does."""
         return self.tune is not None or self.ensemble > 1
 
     @property
     def used_vars(self) -> set[str]:
-        in_space = find_uses(self.tune.model_dump()["space"], "") if self.tune else ()
-        return {name_in(use) for _, use in (*self._uses.items(), *in_space)}
+        """Names the variables that the spec or its search space uses."""
+        in_space = find_variables(self.tune.model_dump()["space"], "") if self.tune else ()
+        return {variable_name(use) for _, use in (*self._uses.items(), *in_space)}
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Spec":
+        """Validates plain data, with its variables replaced by their values."""
         uses = {
             path: use
             for section in ("model", "train", "data")
-            for path, use in find_uses(document.get(section), section)
+            for path, use in find_variables(document.get(section), section)
             if is_within(path, VARIABLE_PARTS)
         }
         variables = document.get("vars", {})
         resolved = deepcopy(document) if uses else document
         for path, use in uses.items() if isinstance(variables, dict) else ():
-            assign(resolved, path, evaluate(use, variables, path))
+            assign(resolved, path, evaluate_variable(use, variables, path))
         try:
             spec = cls.model_validate(resolved)
         except ValidationError as error:
-            raise InvalidSpecError(describe(error, resolved)) from None
+            raise InvalidSpecError.from_pydantic(error, resolved) from None
         spec._uses = uses
         return spec
 
     def to_document(self) -> dict[str, Any]:
-        """Plain data with the defaults filled in, so that later defaults cannot change a run."""
+        """Returns plain data with the defaults filled in, so later ones cannot change a run."""
         document = self.model_dump(
             exclude={key for key in ("vars", "changes") if not getattr(self, key)}
         )
@@ -90,7 +90,7 @@ class Spec(Section):
             written = variant.model_dump(exclude_unset=True)
             document["train"][key] = {"name": variant.name, **written}
         for path, use in self._uses.items():
-            if isinstance(self.vars[name_in(use)], dict | None):
+            if isinstance(self.vars[variable_name(use)], dict | None):
                 assign(document, path, None)  # It stands for all the options, not the main one.
             assign(document, path, use)
         return document
@@ -100,4 +100,5 @@ class Spec(Section):
 
 
 def is_within(path: str, parts: tuple[str, ...]) -> bool:
+    """Says whether a dotted path is one of `parts`, or lies inside one."""
     return f"{path}.".startswith(tuple(f"{part}." for part in parts))

@@ -1,34 +1,31 @@
-"""The JSON Schema of a spec as it is written, short forms included."""
+"""Makes the JSON Schema of a spec as it is written, short forms included."""
 
 import re
 from typing import Any, get_args
 
-from orchestrator.spec.base import by_tag
+from orchestrator.spec.base import Keyed, by_tag
 from orchestrator.spec.data import Augmentation, View
-from orchestrator.spec.model import Activation, ActivationName, Layer
+from orchestrator.spec.model import Layer, Repeat
+from orchestrator.spec.paths import VARIABLE_USE
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import Optimizer, Schedule
 from orchestrator.spec.tune import Distribution, Scheduler
-from orchestrator.spec.variables import USE
 
 
 def json_schema() -> dict[str, Any]:
+    """Returns the schema with which an editor completes and checks a spec."""
     schema: dict[str, Any] = _without_discriminators(Spec.model_json_schema())
     definitions = schema["$defs"]
-    for member in set(by_tag(Layer | Augmentation | View | Distribution, "kind").values()):
-        definitions[member.__name__] = _keyed(definitions[member.__name__], member.shorthand)
+    for member in set(by_tag(Layer | Repeat | Augmentation | View | Distribution, "kind").values()):
+        definitions[member.__name__] = _keyed(definitions[member.__name__], member)
     for member in set(by_tag(Optimizer | Schedule | Scheduler, "name").values()):
         options = definitions[member.__name__]
         options.pop("required", None)
         definitions[member.__name__] = {"anyOf": [options["properties"]["name"], options]}
-    definitions[Activation.__name__]["anyOf"].append({"enum": list(get_args(ActivationName))})
-    for name in _sections_under(definitions, "ModelSpec", "TrainSpec", *_names(Augmentation)):
+    augmentations = (member.__name__ for member in get_args(Augmentation))
+    for name in _sections_under(definitions, "ModelSpec", "TrainSpec", *augmentations):
         definitions[name] = _allowing_variables(definitions[name])
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
-
-
-def _names(union: Any) -> list[str]:
-    return [member.__name__ for member in get_args(union)]
 
 
 def _sections_under(definitions: dict[str, Any], *roots: str) -> set[str]:
@@ -41,7 +38,7 @@ def _sections_under(definitions: dict[str, Any], *roots: str) -> set[str]:
 
 
 def _allowing_variables(node: Any) -> Any:
-    """Any option, and any item of a list, may be a variable's name."""
+    """Lets any option, and any item of a list, be the use of a variable."""
     if isinstance(node, list):
         return [_allowing_variables(item) for item in node]
     if not isinstance(node, dict):
@@ -51,7 +48,7 @@ def _allowing_variables(node: Any) -> Any:
         shown: dict[str, Any] = {
             key: value[key] for key in ("description", "default") if key in value
         }
-        return {**shown, "anyOf": [value, {"type": "string", "pattern": USE.pattern}]}
+        return {**shown, "anyOf": [value, {"type": "string", "pattern": VARIABLE_USE.pattern}]}
 
     node = {key: _allowing_variables(value) for key, value in node.items()}
     if "properties" in node:
@@ -61,13 +58,13 @@ def _allowing_variables(node: Any) -> Any:
     return node
 
 
-def _keyed(options: dict[str, Any], shorthand: str | None) -> dict[str, Any]:
+def _keyed(options: dict[str, Any], member: type[Keyed]) -> dict[str, Any]:
     tag = options["properties"].pop("kind")
     kinds = tag.get("enum") or [tag["const"]]
     options["required"] = [key for key in options.get("required", []) if key != "kind"]
     values = [options]
-    if shorthand:
-        values.append(options["properties"][shorthand])
+    if member.shorthand:
+        values.append(options["properties"][member.shorthand])
     forms: list[dict[str, Any]] = []
     if not options["required"]:
         values.append({"type": "null"})
@@ -81,11 +78,11 @@ def _keyed(options: dict[str, Any], shorthand: str | None) -> dict[str, Any]:
         }
         for kind in kinds
     ]
-    return {"anyOf": forms}
+    return {"anyOf": [*forms, {"enum": list(member.aliases)}] if member.aliases else forms}
 
 
 def _without_discriminators(node: Any) -> Any:
-    """The tags that Pydantic selects on are not written in the YAML."""
+    """Removes the tags that Pydantic selects on, which are not written in the YAML."""
     if isinstance(node, list):
         return [_without_discriminators(item) for item in node]
     if not isinstance(node, dict):

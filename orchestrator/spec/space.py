@@ -1,23 +1,34 @@
-"""A search space: the spec that a sample stands for, and how many samples a search takes."""
+"""Derives and checks the variations of a spec: a search's trials, and `changes` by epoch."""
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import combinations
+from random import Random
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
+from orchestrator.spec.base import InvalidSpecError
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, look_up
-from orchestrator.spec.root import VARIANTS, Spec, is_within
-from orchestrator.spec.tune import MAX_TRIALS, Choice, Pbt, TuneSpec
+from orchestrator.spec.root import VARIABLE_PARTS, VARIANTS, Spec, is_within
+from orchestrator.spec.tune import MAX_TRIALS, Choice, Pbt, Range, TuneSpec
 
 Sample = dict[str, Any]
 
 _TRIALS, _TRIALS_FOR_A_TARGET, _POPULATION = 16, 100, 8
+_CHANGEABLE = (
+    "the optimizer's numbers (SGD's momentum staying above 0), train.batch_size, "
+    "train.label_smoothing, train.clip_norm, dropout rates and data.augment"
+)
+_SEARCHABLE = (
+    "a search can vary only vars, model, train (not its metric or precision), data.augment and "
+    "data.scaling"
+)
 
 
 def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
-    """The plain spec that one sample of the search stands for."""
+    """Returns the plain spec that one sample of the search stands for."""
     document = spec.to_document()
     del document["tune"], document["ensemble"]
     # Variants go first and are filled in again, as they decide which options exist.
@@ -35,8 +46,16 @@ def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     return plain.model_copy(update={"vars": used})
 
 
+def spec_at(spec: Spec, epoch: int) -> Spec:
+    """Returns the spec with the values that hold in one epoch."""
+    for change in sorted(spec.changes, key=lambda change: change.epoch):
+        if change.epoch <= epoch:
+            spec = trial_spec(spec, change.set)
+    return spec
+
+
 def own_sample(spec: Spec, tune: TuneSpec) -> Sample:
-    """The spec's own values of the searched paths, spelt as the space spells them."""
+    """Returns the spec's own values of the searched paths, spelt as the space spells them."""
     sample, own = {}, trial_spec(spec, {})
     document = {**own.to_document(), "vars": spec.vars}
 
@@ -57,7 +76,7 @@ def own_sample(spec: Spec, tune: TuneSpec) -> Sample:
 
 
 def searched_models(spec: Spec) -> list[ModelSpec]:
-    """The spec's own model, and each that one choice of its search gives."""
+    """Lists the spec's own model, and each that one choice of its search gives."""
     models = [spec.model]
     for path, distribution in spec.tune.space.items() if spec.tune else ():
         if isinstance(distribution, Choice) and is_within(path, ("model", "vars")):
@@ -66,11 +85,12 @@ def searched_models(spec: Spec) -> list[ModelSpec]:
 
 
 def lies_in_space(sample: Sample, tune: TuneSpec) -> bool:
+    """Says whether the search could have drawn this sample."""
     return all(path in sample and each.holds(sample[path]) for path, each in tune.space.items())
 
 
 def distinct_trials(spec: Spec, tune: TuneSpec) -> float:
-    """The samples that the space holds, with the spec's own values."""
+    """Counts the samples in the space, and the spec's own values. A range makes it infinite."""
     size = math.prod(
         len(each.options) if each.options else math.inf for each in tune.space.values()
     )
@@ -78,7 +98,7 @@ def distinct_trials(spec: Spec, tune: TuneSpec) -> float:
 
 
 def planned_trials(spec: Spec) -> int:
-    """The most trials that a search, or an ensemble of seeds, will run."""
+    """Returns the most trials that a search, or an ensemble of seeds, will run."""
     if (tune := spec.tune) is None:
         return spec.ensemble
     is_all_grid = len(tune.grid) == len(tune.space)
@@ -91,3 +111,98 @@ def planned_trials(spec: Spec) -> int:
     points = math.prod(map(len, tune.grid.values()))
     whole = 1 + points * math.ceil((max(wanted, spec.ensemble) - 1) / points)
     return int(min(tune.trials or whole, distinct_trials(spec, tune), MAX_TRIALS))
+
+
+def check_variations(spec: Spec) -> None:
+    """Finds the mistakes that show only when variables, changes and the space are tried out."""
+    for name in spec.vars:
+        if name not in spec.used_vars:
+            raise SpecError(f"vars.{name}", f"is never used; write ${name} where it belongs")
+    for index, change in enumerate(spec.changes):
+        with _reported_at(f"changes.{index}.set"):
+            if not _can_continue(trial_spec(spec, {}), spec_at(spec, change.epoch)):
+                raise InputError(f"only these can change during training: {_CHANGEABLE}")
+    if spec.tune:
+        _check_space(spec, spec.tune)
+        _check_budget(spec, spec.tune)
+
+
+def _check_space(spec: Spec, tune: TuneSpec) -> None:
+    """Tries every bound and choice, under every optimizer and schedule that the search tries."""
+    for outer, inner in combinations(sorted(tune.space), 2):
+        if inner.startswith(f"{outer}.") and outer not in VARIANTS:
+            raise SpecError(f"tune.space.{inner}", f"lies inside {outer}, which is searched too")
+    own, shared = trial_spec(spec, {}), (spec.train.metric, spec.train.precision)
+    for path in sorted(tune.space, key=lambda path: path not in VARIANTS):
+        with _reported_at(f"tune.space.{path}", path):
+            if not is_within(path, ("vars", *VARIABLE_PARTS)):
+                raise InputError(_SEARCHABLE)
+            for sample in _probes(tune, path):
+                trial = trial_spec(spec, sample)
+                if (trial.train.metric, trial.train.precision) != shared:
+                    raise InputError(_SEARCHABLE)
+                if trial.model.module not in (None, own.model.module):
+                    raise InputError("a run keeps one model.module; vary its model.args")
+                if isinstance(tune.scheduler, Pbt) and not _can_continue(own, trial):
+                    raise InputError(f"pbt copies weights, so it can vary only {_CHANGEABLE}")
+
+
+def _check_budget(spec: Spec, tune: TuneSpec) -> None:
+    if spec.ensemble > 1 and spec.ensemble > (trials := planned_trials(spec)):
+        raise SpecError("ensemble", f"is more than the search's {trials} trials")
+    if tune.target and tune.target > 1 and spec.train.metric != "loss":
+        raise SpecError("tune.target", f"accuracy runs from 0 to 1; write {tune.target / 100:g}")
+
+
+def _probes(tune: TuneSpec, path: str) -> Iterator[Sample]:
+    distribution = tune.space[path]
+    values = list(distribution.values)
+    if isinstance(distribution, Range):
+        # Whole bounds would hide that the values between them are not whole.
+        values.append(distribution.draw(Random(0)))
+    variants = [
+        {variant: choice}
+        for variant in VARIANTS
+        if variant in tune.space and variant != path
+        if path.startswith(variant.removesuffix(".name") + ".")
+        for choice in tune.space[variant].values
+    ]
+    return ({**variant, path: value} for variant in variants or [{}] for value in values)
+
+
+@contextmanager
+def _reported_at(path: str, obvious_path: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        first = error.problems[0] if isinstance(error, InvalidSpecError) else error
+        if isinstance(first, SpecError) and first.path == obvious_path:
+            raise SpecError(path, first.problem) from None
+        raise SpecError(path, str(first)) from None
+
+
+def _can_continue(before: Spec, after: Spec) -> bool:
+    """Says whether one spec can go on from the other's weights and optimizer state."""
+    return _fixed_part(before) == _fixed_part(after)
+
+
+def _fixed_part(spec: Spec) -> tuple[Any, ...]:
+    changeable: dict[str, Any] = {
+        "vars": True,
+        "data": {"augment"},
+        "train": {"optimizer", "batch_size", "label_smoothing", "clip_norm"},
+    }
+    optimizer = spec.train.optimizer
+    has_momentum = optimizer.name == "sgd" and optimizer.momentum > 0
+    return _without_dropout_rates(spec.model_dump(exclude=changeable)), optimizer.name, has_momentum
+
+
+def _without_dropout_rates(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_dropout_rates(item) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: key.endswith("dropout") or _without_dropout_rates(item)
+            for key, item in value.items()
+        }
+    return value

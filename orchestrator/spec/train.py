@@ -1,19 +1,30 @@
-"""The `train` and `resources` sections."""
+"""Declares the `train` and `resources` sections, with the optimizers and the schedules."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from orchestrator.spec.base import Count, Named, Positive, Section, Share, problem, read_named
+from orchestrator.spec.base import (
+    Count,
+    Fraction,
+    Named,
+    Positive,
+    Section,
+    one_of,
+    option,
+    problem,
+)
 
 Metric = Literal["accuracy", "balanced_accuracy", "loss"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
 class Sgd(Named):
+    """Trains by stochastic gradient descent with momentum."""
+
     name: Literal["sgd"] = "sgd"
     lr: Positive = 0.01
-    momentum: Share = 0.9
+    momentum: Fraction = 0.9
     nesterov: bool = False
     weight_decay: float = Field(default=0.0, ge=0)
 
@@ -25,55 +36,67 @@ class Sgd(Named):
 
 
 class AdamOptions(Named):
+    """Holds the options that Adam and its relatives have in common."""
+
     lr: Positive = 1e-3
-    betas: list[Share] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
+    betas: list[Fraction] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     eps: Positive = 1e-8
 
 
 class Adam(AdamOptions):
+    """Trains with Adam, which adds its weight decay to the gradient."""
+
     name: Literal["adam"] = "adam"
     weight_decay: float = Field(default=0.0, ge=0)
 
 
 class AdamW(AdamOptions):
+    """Trains with Adam and a decoupled weight decay."""
+
     name: Literal["adamw"] = "adamw"
     weight_decay: float = Field(default=0.01, ge=0)
 
 
 class Muon(AdamOptions):
-    """Orthogonalised momentum for the hidden layers' weights, and AdamW for the rest."""
+    """Trains the hidden weight matrices by orthogonalised momentum, and the rest with AdamW."""
 
     name: Literal["muon"] = "muon"
     lr: Positive = 1e-2
-    momentum: Share = 0.9
+    momentum: Fraction = 0.9
     weight_decay: float = Field(default=0.05, ge=0)
 
 
-Warmup = Annotated[Share, Field(description="The share of all steps over which the rate rises.")]
+Warmup = Annotated[Fraction, Field(description="The fraction of all steps over which lr rises.")]
 
 
 class Constant(Named):
+    """Keeps the learning rate constant after the warm-up."""
+
     name: Literal["constant"] = "constant"
     warmup: Warmup = 0.0
 
 
 class Decay(Named):
+    """Lowers the learning rate along a cosine or a straight line, after the warm-up."""
+
     name: Literal["cosine", "linear"]
     warmup: Warmup = 0.05
-    final: Share = Field(default=0.0, description="The last rate, as a share of the highest.")
+    final: Fraction = option(0.0, "The last learning rate, as a fraction of lr.")
 
 
 class OneCycle(Named):
+    """Raises the learning rate from lr / 25 along a cosine, and lowers it along another."""
+
     name: Literal["one_cycle"] = "one_cycle"
     warmup: Warmup = 0.3
 
 
 class Steps(Named):
+    """Multiplies the learning rate by `factor` at set points of the run."""
+
     name: Literal["step"] = "step"
     warmup: Warmup = 0.0
-    at: list[Share] = Field(
-        default=[0.5, 0.75], description="Shares of all steps at which the rate drops."
-    )
+    at: list[Fraction] = option([0.5, 0.75], "Fractions of all steps at which lr drops.")
     factor: float = Field(default=0.1, gt=0, le=1)
 
 
@@ -82,41 +105,29 @@ Schedule = Constant | Decay | OneCycle | Steps
 
 
 class EarlyStopping(Section):
-    patience: Count = Field(default=3, description="Stop after this many epochs without a gain.")
-    min_delta: float = Field(
-        default=0.0, ge=0, description="A gain must be larger than this to count."
-    )
+    """Ends a run once `train.metric` stops improving on the validation data."""
+
+    patience: Count = option(3, "Stop after this many epochs without a gain.")
+    min_delta: float = option(0.0, "A gain must be larger than this to count.", ge=0)
 
 
 class TrainSpec(Section):
+    """Says how the model is trained, and how its best epoch is chosen."""
+
     epochs: Count = 10
-    batch_size: Count = Field(default=128, description="Images for each update, over all workers.")
-    accumulate: Count = Field(default=1, description="Split each batch into this many passes.")
-    optimizer: Annotated[
-        Optimizer,
-        Field(discriminator="name"),
-        BeforeValidator(lambda value: read_named(value, Optimizer, "optimizer", "adamw")),
-    ] = AdamW()
-    schedule: Annotated[
-        Schedule,
-        Field(discriminator="name"),
-        BeforeValidator(lambda value: read_named(value, Schedule, "schedule", "cosine")),
-    ] = Decay(name="cosine")
-    label_smoothing: Share = 0.0
-    clip_norm: Positive | None = Field(
-        default=None, description="The largest norm of the gradient."
+    batch_size: Count = option(128, "Images for each update, over all workers.")
+    accumulate: Count = option(1, "Split each batch into this many passes.")
+    optimizer: Annotated[Optimizer, *one_of(Optimizer, "optimizer", "adamw")] = AdamW()
+    schedule: Annotated[Schedule, *one_of(Schedule, "schedule", "cosine")] = Decay(name="cosine")
+    label_smoothing: Fraction = 0.0
+    clip_norm: Positive | None = option(None, "The largest norm of the gradient.")
+    class_weights: Literal["balanced"] | dict[str, Positive] | None = option(
+        None, "Weights in the loss, by class name; unnamed classes get 1."
     )
-    class_weights: Literal["balanced"] | dict[str, Positive] | None = Field(
-        default=None, description="Weights in the loss, by class name; unnamed classes get 1."
-    )
-    weight_averaging: float | None = Field(
-        default=None, gt=0, lt=1, description="The decay, each step, of a running average."
-    )
-    diagnose: bool = Field(default=True, description="Stop and explain a run that cannot learn.")
+    weight_averaging: float | None = option(None, "A running average's decay a step.", gt=0, lt=1)
+    diagnose: bool = option(True, "Stop and explain a run that cannot learn.")
     early_stopping: EarlyStopping | None = None
-    metric: Metric = Field(
-        default="accuracy", description="Picks the best epoch and trial, on validation."
-    )
+    metric: Metric = option("accuracy", "Picks the best epoch and trial, on validation.")
     precision: Literal["auto"] | Precision = "auto"
 
     @model_validator(mode="after")
@@ -127,7 +138,7 @@ class TrainSpec(Section):
 
 
 class WorkerRange(Section):
-    """As many workers as there are, between these."""
+    """Uses as many workers as there are, between `min` and `max`."""
 
     min: Count
     max: Count
@@ -140,5 +151,7 @@ class WorkerRange(Section):
 
 
 class ResourcesSpec(Section):
+    """Says how many data-parallel workers train each model, and on which kind of device."""
+
     workers: Literal["auto"] | Count | WorkerRange = "auto"
     device: Literal["auto", "cpu", "gpu"] = "auto"

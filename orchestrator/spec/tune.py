@@ -1,4 +1,4 @@
-"""The `tune` section and the distributions that it draws from."""
+"""Declares the `tune` section, with its distributions and its trial schedulers."""
 
 import math
 import re
@@ -15,9 +15,9 @@ from orchestrator.spec.base import (
     Positive,
     Section,
     Whole,
+    one_of,
+    option,
     problem,
-    read_keyed,
-    read_named,
 )
 
 MAX_TRIALS = 100_000
@@ -25,6 +25,8 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 class Range(Keyed):
+    """A distribution over the numbers from [low, high]."""
+
     shorthand = "values"
     values: list[Any]
 
@@ -36,14 +38,17 @@ class Range(Keyed):
 
     @property
     def options(self) -> Sequence[Any] | None:
-        """Every value that can be drawn, if they can be counted."""
+        """Lists every value that can be drawn, if they can be counted."""
         return None
 
     def holds(self, value: Any) -> bool:
+        """Says whether the value could be drawn."""
         return type(value) in (int, float) and self.values[0] <= value <= self.values[1]
 
 
 class Uniform(Range):
+    """Draws a number evenly from [low, high]."""
+
     kind: Literal["uniform"] = "uniform"
     values: list[float]
 
@@ -52,6 +57,8 @@ class Uniform(Range):
 
 
 class LogUniform(Range):
+    """Draws a number from [low, high], evenly on a logarithmic scale."""
+
     kind: Literal["loguniform"] = "loguniform"
     values: list[Positive]
 
@@ -60,6 +67,8 @@ class LogUniform(Range):
 
 
 class Integer(Range):
+    """Draws a whole number from [low, high], both included."""
+
     kind: Literal["integer"] = "integer"
     values: list[Annotated[Whole, Field(le=10**9)]]
 
@@ -93,34 +102,32 @@ class Choice(Keyed):
 
 
 Distribution = Uniform | LogUniform | Integer | Choice
-WrittenDistribution = Annotated[
-    Distribution,
-    Field(discriminator="kind"),
-    BeforeValidator(lambda value: read_keyed(value, Distribution, "distribution")),
-]
+WrittenDistribution = Annotated[Distribution, *one_of(Distribution, "distribution")]
 
 
 class Asha(Named):
+    """Stops the weaker trials early, by asynchronous successive halving."""
+
     name: Literal["asha"] = "asha"
-    grace_epochs: Literal["auto"] | Count = Field(
-        default="auto", description="The first rung. auto: an eighth of train.epochs."
+    grace_epochs: Literal["auto"] | Count = option(
+        "auto", "The first rung. auto: an eighth of train.epochs."
     )
-    reduction: float = Field(
-        default=2, ge=1.1, description="One trial in this many passes each rung."
-    )
+    reduction: float = option(2, "One trial in this many passes each rung.", ge=1.1)
 
 
 class Pbt(Named):
+    """Replaces weak trials by varied copies of strong ones (population-based training)."""
+
     name: Literal["pbt"] = "pbt"
-    interval: Literal["auto"] | Count = Field(
-        default="auto", description="Epochs between comparisons. auto: a fifth of train.epochs."
+    interval: Literal["auto"] | Count = option(
+        "auto", "Epochs between comparisons. auto: a fifth of train.epochs."
     )
-    quantile: float = Field(
-        default=0.25, gt=0, le=0.5, description="The share of the trials that is replaced."
-    )
+    quantile: float = option(0.25, "The fraction of the trials that is replaced.", gt=0, le=0.5)
 
 
 class NoScheduler(Named):
+    """Trains every trial to its end."""
+
     name: Literal["none"] = "none"
 
 
@@ -139,24 +146,20 @@ Duration = Annotated[Positive, BeforeValidator(_read_duration, json_schema_input
 
 
 class TuneSpec(Section):
-    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = Field(
-        default=None, description="The default is 16, a whole grid, or what `time` allows."
+    """Searches `space`, which maps dotted paths to distributions, for the best trial."""
+
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = option(
+        None, "The default is 16, a whole grid, or what `time` allows."
     )
-    time: Duration | None = Field(default=None, description="Seconds, or such as 10m or 2h.")
-    target: Positive | None = Field(
-        default=None, description="End once train.metric reaches this on validation data."
-    )
+    time: Duration | None = option(None, "A limit: seconds, or such as 10m or 2h.")
+    target: Positive | None = option(None, "End once train.metric reaches this on validation data.")
     searcher: Literal["tpe", "random", "grid"] = "tpe"
-    scheduler: Annotated[
-        Scheduler,
-        Field(discriminator="name"),
-        BeforeValidator(lambda value: read_named(value, Scheduler, "scheduler", "asha")),
-    ] = Asha()
+    scheduler: Annotated[Scheduler, *one_of(Scheduler, "scheduler", "asha")] = Asha()
     space: dict[str, WrittenDistribution] = Field(min_length=1)
 
     @property
     def grid(self) -> dict[str, Sequence[Any]]:
-        """The paths whose values are all tried."""
+        """Maps each path whose values are all tried to those values."""
         return {
             path: each.options
             for path, each in self.space.items()

@@ -1,4 +1,4 @@
-"""YAML 1.2 to plain data and back, with the line of every value."""
+"""Reads YAML 1.2 as plain data, with the line of every value, and writes it back."""
 
 import io
 import json
@@ -58,6 +58,7 @@ def read_yaml(text: bytes, source: str, under: str = "") -> tuple[Any, dict[str,
 
 
 def write_yaml(data: Any) -> str:
+    """Returns plain data as YAML, with its keys in their order and without aliases."""
     yaml = YAML(typ="safe", pure=True)
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.representer.ignore_aliases = lambda _: True

@@ -1,20 +1,33 @@
 """Backbones, the user's own modules, and the spec that `init` writes."""
 
+import gc
 import shutil
+import weakref
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 import torchvision
 from helpers import cli, make_trainer, tiny, untimed, write_pictures
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from orchestrator import InputError, check, init, load_run, resume, submit
-from orchestrator.models.backbones import _without_head
+from orchestrator.models import backbones, tracing
+from orchestrator.models.backbones import (
+    _without_head,
+    backbone_side,
+    blank_backbone,
+    make_backbone,
+)
+from orchestrator.models.build import build_network, initialise
 from orchestrator.models.parameters import backbone_heads
+from orchestrator.models.plan import plan_model
 from orchestrator.spec.loading import load_spec
+from orchestrator.spec.model import ModelSpec
 from orchestrator.training.distributed import with_shared_norms
 
 FEW = {"data.limit": 60, "train.precision": "fp32", "train.optimizer.lr": 1e-3}
@@ -97,11 +110,89 @@ def test_a_model_that_makes_no_sense_is_refused(model, message):
 @pytest.mark.parametrize("name", ["squeezenet1_1", "googlenet", "timm/test_vit"])
 def test_a_backbone_is_fitted_to_the_channels_and_classes(name):
     size = {} if "vit" in name else {"input_size": 48}
-    trainer = make_trainer(
-        {**FEW, "data.limit": 20, "model": {"backbone": name, "pretrained": False, **size}}
-    )
-    trainer.run_epoch()
-    assert len(trainer.history.validation.confusion) == 10
+    model = ModelSpec(backbone=name, pretrained=False, **size)
+    model_plan = plan_model(model, (1, 28, 28), classes=7)
+    network = build_network(model_plan, torch.device("cpu"))
+    initialise(network, model_plan, seed=0)
+    grey = torch.randn(2, 1, 28, 28)
+    rgb = F.interpolate(grey, size.get("input_size", 160), mode="bilinear").repeat(1, 3, 1, 1)
+    torch.testing.assert_close(network.adapter(grey), rgb)
+    scores = network(grey)
+    assert scores.shape == (2, 7)
+    scores.sum().backward()
+    assert all(each.grad is not None for each in network.parameters())
+    assert next(network.parameters()).grad.any()
+
+
+@pytest.mark.parametrize("name", ["shufflenet_v2_x0_5", "timm/test_vit", "timm/levit_128s"])
+def test_a_copy_of_the_template_computes_what_the_library_builds(name):
+    model = ModelSpec(backbone=name, pretrained=False)
+    made, copy = make_backbone(model, 3, seed=1, with_weights=False), blank_backbone(model, 3)
+    copy.network.load_state_dict(made.network.state_dict())
+    images = torch.randn(2, 3, made.side, made.side)
+    assert copy.network(images).equal(made.network(images))
+    assert not any(each.any() for each in blank_backbone(model, 3).network.parameters())
+
+
+@pytest.fixture
+def constructions(monkeypatch):
+    """Lists a weak reference to each network that timm constructs, as if in a new process."""
+    made, create = [], timm.create_model
+
+    def recording(*args, **options):
+        made.append(weakref.ref(network := create(*args, **options)))
+        return network
+
+    monkeypatch.setattr(timm, "create_model", recording)
+    forget_plans()
+    return made
+
+
+def forget_plans():
+    backbones._template.cache_clear()
+    tracing._cached_trace.cache_clear()
+
+
+def pretrained_stand_in():
+    save_file(timm.models.resnet.test_resnet().state_dict(), "weights.safetensors")
+    local = {"pretrained_cfg_overlay": {"file": "weights.safetensors"}}
+    return {"backbone": "timm/test_resnet", "args": local}
+
+
+def test_commands_construct_a_backbone_sparingly_and_keep_none(constructions):
+    write_pictures(Path("photos"), 40, "ab")
+    data = {"source": "folder", "path": "photos"}
+    # The diagnosis of a run that has not learned would draw its first weights again.
+    train = {"epochs": 1, "diagnose": False}
+    spec = tiny({"data": data, "model": pretrained_stand_in(), "train": train, "seed": 3})
+
+    def count(command):
+        forget_plans()
+        before = len(constructions)
+        command()
+        return len(constructions) - before
+
+    assert count(lambda: check(spec)) == 1
+    # One is planned, one proves that the weights can be had, and one gives the first weights.
+    assert count(lambda: submit(spec, out="run")) == 3
+    assert count(lambda: load_run("run").predict("photos")) == 1
+    gc.collect()
+    assert not any(each() for each in constructions)
+
+
+@pytest.mark.parametrize(("name", "side"), [("inception_v3", 299), ("timm/test_vit", 160)])
+def test_a_backbones_own_side_is_found_without_constructing_it(name, side, monkeypatch):
+    monkeypatch.delattr(backbones, "_construct")
+    assert backbone_side(ModelSpec(backbone=name)) == side
+
+
+def test_a_backbone_that_is_held_serves_the_whole_run(constructions):
+    spec = tiny({**FEW, "model": pretrained_stand_in() | {"input_size": 32}, "seed": 3})
+    held = make_backbone(load_spec(spec)[0].model, 10, seed=3, with_weights=True)
+    before = deepcopy(held.network.state_dict())
+    make_trainer(spec).run_epoch()
+    assert len(constructions) == 1
+    torch.testing.assert_close(held.network.state_dict(), before)
 
 
 @pytest.mark.parametrize("name", ["mnasnet0_5", "timm/test_vit"])
@@ -153,7 +244,7 @@ def test_every_head_of_a_network_with_several_is_found(name, heads):
 
 
 def test_torchvisions_weights_and_scaling_are_used_and_frozen_at_first(monkeypatch, tmp_path):
-    """The weights are a stand-in, in the place where torchvision keeps its downloads."""
+    """The weights are a stand-in, in the folder where torchvision keeps its downloads."""
     stored = torchvision.models.shufflenet_v2_x0_5().state_dict()
     (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
     url = torchvision.models.get_model_weights("shufflenet_v2_x0_5").DEFAULT.url

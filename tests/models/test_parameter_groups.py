@@ -125,7 +125,10 @@ def test_muon_leaves_out_the_tokens_and_both_heads_of_a_distilled_transformer():
 def test_a_backbones_tables_and_scales_are_not_decayed(model, spared, matrix):
     names = decayed(model, "adamw")
     assert matrix in names
-    assert not [name for name in names if any(word in name for word in spared)]
+    every = dict(make_trainer({**FEW, "model": model}).network.named_parameters())
+    for word in spared:
+        assert any(word in name for name in every)
+        assert not any(word in name for name in names)
 
 
 @pytest.mark.parametrize(("before", "after"), [("adamw", "muon"), ("sgd", "muon"), ("muon", "sgd")])

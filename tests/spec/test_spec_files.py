@@ -1,5 +1,6 @@
 """Specs as people write them, and what they are told when one is wrong."""
 
+import json
 from pathlib import Path
 
 import jsonschema
@@ -8,6 +9,7 @@ from helpers import ROOT, tiny
 
 from orchestrator import InputError, check
 from orchestrator.spec.loading import load_spec
+from orchestrator.spec.root import Spec
 from orchestrator.spec.schema import json_schema
 from orchestrator.spec.yaml_text import read_yaml, write_yaml
 
@@ -177,6 +179,12 @@ def test_the_schema_catches_mistakes(right, wrong):
     jsonschema.validate(read_yaml(SPEC.encode(), "")[0], json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(read_yaml(SPEC.replace(right, wrong, 1).encode(), "")[0], json_schema())
+
+
+def test_the_schema_describes_every_section_and_variant():
+    described = Spec.model_json_schema()["$defs"]
+    assert [name for name, each in described.items() if "description" not in each] == []
+    assert described["Conv"]["description"] in json.dumps(json_schema())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from test_models import HEAD, layers
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.yaml_text import write_yaml
 
-rates, shares = st.floats(1e-9, 10), st.floats(0.01, 0.45)
+lrs, fractions = st.floats(1e-9, 10), st.floats(0.01, 0.45)
 awkward = ["null", "yes", "007", "1e3", "1_0", "~", "a: b", "#c", "- d", "$e", "2027-01-01", "<<"]
 text = st.sampled_from(awkward) | st.text(st.characters(codec="utf-8"), min_size=1, max_size=12)
 
@@ -23,14 +23,14 @@ def named(names, **options):
 
 
 transforms = st.sampled_from(["flip", "mixup", "cutmix", "erase", "crop", "jitter"]) | st.one_of(
-    section({kind: shares}) for kind in ("translate", "rotate", "scale")
+    section({kind: fractions}) for kind in ("translate", "rotate", "scale")
 )
 specs = section(
     {
         "name": text,
         "data": section(
             {"source": st.just("mnist")},
-            validation=shares,
+            validation=fractions,
             scaling=st.sampled_from(["unit", "center", "standardize"]),
             augment=st.lists(transforms, max_size=3, unique_by=lambda each: str(each)[:6]),
             size=st.integers(8, 64) | st.lists(st.integers(8, 64), min_size=2, max_size=2),
@@ -40,9 +40,9 @@ specs = section(
     seed=st.integers(0, 2**31 - 1),
     train=section(
         epochs=st.integers(1, 99),
-        optimizer=named(["sgd", "adam", "adamw", "muon"], lr=rates, weight_decay=shares),
-        schedule=named(["constant", "cosine", "linear", "one_cycle", "step"], warmup=shares),
-        class_weights=st.just("balanced") | st.dictionaries(text, rates, min_size=1, max_size=3),
+        optimizer=named(["sgd", "adam", "adamw", "muon"], lr=lrs, weight_decay=fractions),
+        schedule=named(["constant", "cosine", "linear", "one_cycle", "step"], warmup=fractions),
+        class_weights=st.just("balanced") | st.dictionaries(text, lrs, min_size=1, max_size=3),
         early_stopping=st.none() | section(patience=st.integers(1, 9)),
     ),
     resources=section(workers=st.sampled_from(["auto", 2, {"min": 1, "max": 4}])),
