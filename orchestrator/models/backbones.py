@@ -1,7 +1,7 @@
 """Builds torchvision's and timm's classifiers, with a new head for the data's classes.
 
-A library's constructor is slow, as it draws every weight, so it is called only for first weights
-(`make_backbone`). Every other network is a copy of a weightless template (`blank_backbone`).
+A library's constructor is slow, as it draws every weight. So `make_backbone` is called only for
+first weights and for a weightless template, which `blank_backbone` copies for every other use.
 The libraries are imported on first use, because each takes seconds and timm is optional.
 """
 
@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from orchestrator.data.downloads import downloading
-from orchestrator.devices.global_state import seeded
+from orchestrator.devices.global_state import GLOBAL_STATE_LOCK, seeded
 from orchestrator.errors import SpecError, explain, require_extra
 from orchestrator.models.custom import as_spec_errors
 from orchestrator.models.parameters import backbone_heads, load_weights
@@ -73,7 +73,8 @@ def blank_backbone(model: ModelSpec, classes: int) -> Backbone:
 @lru_cache(maxsize=16)
 def _template(model_json: str, classes: int) -> Backbone:
     """Keeps a network's structure and buffers. Parameters on the meta device take no memory."""
-    held = [each for key, each in _in_use.items() if key[:2] == (model_json, classes)]
+    with GLOBAL_STATE_LOCK:  # Another thread may be adding to the mapping.
+        held = [each for key, each in _in_use.items() if key[:2] == (model_json, classes)]
     model = ModelSpec.model_validate_json(model_json)
     backbone = held[0] if held else make_backbone(model, classes, with_weights=False)
     return _copy_without_weights(backbone, "meta")
