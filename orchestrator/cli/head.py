@@ -1,4 +1,4 @@
-"""The job that `submit --address` and `resume --address` start on a cluster's head."""
+"""The entry point of the job that `submit` and `resume` start on a Ray cluster's head."""
 
 import os
 import signal
@@ -11,17 +11,16 @@ from typing import Any
 
 from orchestrator.cli.main import BAD_INPUT, FAILED
 from orchestrator.errors import InputError, printable
-from orchestrator.launchers.ray.cluster import RayClusterLauncher
-from orchestrator.launchers.ray.job_messages import (
-    BOARD,
+from orchestrator.launchers.jobs import (
     REQUEST_FILE,
     STORAGE_VARIABLE,
+    JobRequest,
     JobStatus,
-    Request,
     Submission,
 )
+from orchestrator.launchers.ray.cluster import RayClusterLauncher
 from orchestrator.launchers.ray.nodes import join_cluster
-from orchestrator.launchers.ray.session import SCRATCH_VARIABLE
+from orchestrator.launchers.ray.runtime import JOBS_FOLDER, SCRATCH_VARIABLE
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.live import watching
 from orchestrator.reporting.summary import show_closing
@@ -34,51 +33,55 @@ from orchestrator.storage.locations import Location, Remote, locate
 from orchestrator.workflows.train import TrainWorkflow
 
 
-class _Job:
-    def __init__(self, name: str, logs: Path) -> None:
-        self.name, self.board, self.job_status = name, logs / BOARD, JobStatus()
-        (self.board / name).mkdir(parents=True)
+class HeadJob:
+    """Runs a request, and keeps its `JobStatus` in the head's log folder for the client."""
 
-    def post(self, **news: Any) -> None:
-        self.job_status = self.job_status.model_copy(update=news)
-        write_record(self.board / f"{self.name}.json", self.job_status)
+    def __init__(self, name: str, logs: Path) -> None:
+        self.name, self.jobs_folder, self.status = name, logs / JOBS_FOLDER, JobStatus()
+        (self.jobs_folder / name).mkdir(parents=True)
+
+    def update_status(self, **changes: Any) -> None:
+        """Changes some fields of the status that the client reads."""
+        self.status = self.status.model_copy(update=changes)
+        write_record(self.jobs_folder / f"{self.name}.json", self.status)
 
     def announce(self, text: str) -> None:
-        if text != self.job_status.notice:
+        """Tells the client what the job is waiting for."""
+        if text != self.status.notice:
             print(text, flush=True)
-            self.post(notice=text)
+            self.update_status(notice=text)
 
     @contextmanager
-    def showing(self, folder: RunFolder) -> Iterator[None]:
+    def _watching(self, folder: RunFolder) -> Iterator[None]:
         self.link(folder)
         with watching(folder, sys.stdout):
             yield
 
     def link(self, folder: RunFolder) -> None:
+        """Tells the client where the run is, and lets the dashboard serve a local one."""
         if isinstance(folder.path, Path):
             with suppress(FileExistsError):
-                (self.board / self.name / folder.path.name).symlink_to(folder.path)
-        self.post(run=str(folder.path))
+                (self.jobs_folder / self.name / folder.path.name).symlink_to(folder.path)
+        self.update_status(run=str(folder.path))
 
-    def carry_out(self, request: Request) -> tuple[RunFolder, Result]:
+    def run(self, request: JobRequest) -> tuple[RunFolder, Result]:
+        """Submits or resumes the run, as the request asks."""
         task = request.task
-        site = RayClusterLauncher(task if isinstance(task, Submission) else None, self.announce)
-        launcher = TrainWorkflow(site, watching=self.showing)
+        launcher = RayClusterLauncher(task if isinstance(task, Submission) else None, self.announce)
+        workflow = TrainWorkflow(launcher, watching=self._watching)
         if isinstance(task, Submission):
             out = self._folder_for(task)
-            return launcher.submit(load_spec(task.spec)[0], Origin(**task.origin), out, out.parent)
-        earlier = read_record(self.board / f"{Path(task.run).name}.json", JobStatus)
-        place = earlier.run if earlier and earlier.run and "/" not in task.run else task.run
-        folder = RunFolder.open(locate(place))
+            return workflow.submit(load_spec(task.spec)[0], Origin(**task.origin), out, out.parent)
+        earlier = read_record(self.jobs_folder / f"{Path(task.run).name}.json", JobStatus)
+        path = earlier.run if earlier and earlier.run and "/" not in task.run else task.run
+        folder = RunFolder.open(locate(path))
         if not task.trust_code:
             require_trusted(models_of(folder), task.trusted_digests)
-        return folder, launcher.resume(folder, task.epochs, task.trials, task.overrides)
+        return folder, workflow.resume(folder, task.epochs, task.trials, task.overrides)
 
     def _folder_for(self, task: Submission) -> Location:
-        out, storage = (
-            task.out and locate(task.out),
-            task.storage or os.environ.get(STORAGE_VARIABLE),
-        )
+        out = task.out and locate(task.out)
+        storage = task.storage or os.environ.get(STORAGE_VARIABLE)
         if isinstance(out, Remote) or (out and not storage):
             return out
         parent = locate(storage or "~/runs")
@@ -86,16 +89,17 @@ class _Job:
 
 
 def main() -> int:
-    request = Request.model_validate_json(Path(REQUEST_FILE).read_bytes())
-    job = _Job(request.job, join_cluster())
-    # After Ray has set its own. The Jobs API stops a job with this signal.
+    """Runs the request in the job's working folder, and returns the exit status."""
+    request = JobRequest.model_validate_json(Path(REQUEST_FILE).read_bytes())
+    job = HeadJob(request.job, join_cluster())
+    # The Jobs API stops a job with this signal. Joining the cluster sets Ray's own handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as os.environ[SCRATCH_VARIABLE]:
         try:
-            folder, result = job.carry_out(request)
+            folder, result = job.run(request)
         except InputError as error:
             print(printable(f"error: {error}"))
-            job.post(refusal=str(error))
+            job.update_status(refusal=str(error))
             return BAD_INPUT
     job.link(folder)
     show_closing(TextConsole(sys.stdout), folder, result)

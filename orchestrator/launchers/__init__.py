@@ -1,1 +1,1 @@
-"""Where a run is carried out: in this process, on a private Ray, or on a cluster."""
+"""Launchers decide where a run trains: in this process, on a private Ray, or on a cluster."""

@@ -1,36 +1,27 @@
-"""Where a run is carried out. This is the local machine; `cluster.site` is the other."""
+"""Trains on this machine. What training needs is imported late, so that `check` starts quickly."""
 
-from orchestrator.data.decoding import OnProgress
-from orchestrator.data.images import Decoded
-from orchestrator.launchers.machine import this_machine
-from orchestrator.launchers.placement import place
+from orchestrator.launchers.base import Finalize, Launcher
+from orchestrator.launchers.placement import choose_placement, local_machine
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import searched_models
 from orchestrator.storage.locations import Location
-from orchestrator.training.plan import decode_data
 
 
-class LocalLauncher:
-    def decode(self, spec: Spec, on_progress: OnProgress) -> Decoded:
-        """The spec's data, from the cache if it is there."""
-        return decode_data(spec, on_progress)
+class LocalLauncher(Launcher):
+    """Runs a single worker in this process, and several workers or trials on a private Ray."""
 
-    def prepare(
-        self, spec: Spec, outline: RunPlan, parent: Location
-    ) -> tuple[Placement, str | None]:
-        """Readies the hardware for a run under `parent`, and says where it published the data."""
-        placement = place(spec, outline.data, this_machine(spec.resources.device))
-        _fetch_pretrained_weights(spec, outline.data)
+    def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
+        placement = choose_placement(spec, plan.data, local_machine(spec.resources.device))
+        _fetch_pretrained_weights(spec, plan.data)
         return placement, None
 
-    def train_and_finalize(self, folder: RunFolder) -> Result:
+    def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         import torch
 
         from orchestrator.devices.hardware import return_freed_memory
-        from orchestrator.launchers.finalize import finalize
         from orchestrator.launchers.ray.private import run_on_private_ray
         from orchestrator.launchers.worker import fit
         from orchestrator.training.distributed import DistributedContext
@@ -46,7 +37,7 @@ class LocalLauncher:
 
 
 def _fetch_pretrained_weights(spec: Spec, data: DataSummary) -> None:
-    """Once, before there is a run to fail, and for workers that do not go online."""
+    """Downloads them before there is a run to fail, and for workers that stay offline."""
     models = searched_models(spec)
     if any(model.backbone and model.pretrained for model in models):
         from orchestrator.models.backbones import make_backbone

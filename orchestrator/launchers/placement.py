@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, Literal
+
+import psutil
 
 from orchestrator.errors import SpecError
-from orchestrator.launchers.machine import Machine
 from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Placement
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import planned_trials
-from orchestrator.spec.train import Precision, TrainSpec, WorkerRange
+from orchestrator.spec.train import Precision, WorkerRange
 from orchestrator.training.plan import (
     images_per_pass,
     least_bytes,
@@ -27,37 +29,81 @@ _BYTES_PER_GRADIENT = 4
 _HIDDEN_BY_BACKWARD = 0.5
 
 
-def place(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
+@dataclass(frozen=True)
+class Machine:
+    """The hardware that a run may use: this machine, or so many equal nodes of a cluster."""
+
+    device: Literal["cpu", "cuda"]
+    hardware: str
+    precision: Precision
+    cores: int
+    gpus: int
+    memory: int
+    """The bytes of the machine, or of one GPU."""
+    nodes: int = 1
+    """The count includes those that an autoscaler can add."""
+    is_cluster: bool = False
+
+
+def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
+    """Describes this machine, with its GPUs unless the CPU is wanted."""
+    import torch  # It is imported late, because `check` must start without it.
+
+    from orchestrator.devices.hardware import fastest_precision, hardware_name
+
+    cores = torch.get_num_threads()
+    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    if wanted == "gpu" and not gpus:
+        raise SpecError(
+            "resources.device", f"asks for a GPU; this machine has {cores} cores, no GPU"
+        )
+    device = torch.device("cuda" if gpus else "cpu")
+    return Machine(
+        device="cuda" if gpus else "cpu",
+        hardware=hardware_name(device),
+        precision=fastest_precision(device),
+        cores=cores,
+        gpus=gpus,
+        memory=torch.cuda.get_device_properties(0).total_memory
+        if gpus
+        else psutil.virtual_memory().total,
+    )
+
+
+def choose_placement(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
+    """Lays out the workers of a run or a search, or refuses a spec that the hardware cannot run."""
     model_plan = plan_trainable_model(spec, data)
-    fastest = _fastest_team(spec, model_plan, machine)
-    least, team = _team_sizes(spec, machine, fastest)
-    plan_trainable_model(spec, data, team, machine.device)
+    fastest = _fastest_world_size(spec, model_plan, machine)
+    # A search makes better use of more GPUs by running more trials.
+    automatic = fastest if machine.gpus and not spec.has_trials else 1
+    least, world_size = _world_size_range(spec, machine, automatic)
+    plan_trainable_model(spec, data, world_size, machine.device)
     images = images_per_pass(spec.train, data.count("train"), least)
-    sharing = 1 if machine.gpus else math.ceil(team / machine.nodes)
+    sharing = 1 if machine.gpus else math.ceil(world_size / machine.nodes)
     require_fit(model_plan, images, machine.memory // sharing)
 
-    teams = 1
+    layout: dict[str, Any] = {"runner": "ray_train", "workers": world_size}
+    models = 1
     if spec.has_trials:
-        room = int(machine.memory // (_PROCESS_BYTES + 2 * least_bytes(model_plan, images)))
-        per_node = machine.gpus or max(1, min(machine.cores, room))
-        teams = min(planned_trials(spec), max(1, machine.nodes * per_node // team))
-    nodes = _nodes_for(teams * team, machine)
-    is_in_process = team == 1 and not machine.is_cluster
+        fitting = int(machine.memory // (_PROCESS_BYTES + 2 * least_bytes(model_plan, images)))
+        per_node = machine.gpus or max(1, min(machine.cores, fitting))
+        models = min(planned_trials(spec), max(1, machine.nodes * per_node // world_size))
+        layout = {"runner": "ray_tune", "workers": models, "trial_workers": world_size}
+    elif machine.is_cluster:
+        layout["least_workers"] = least if least < world_size else None
+    elif world_size == 1:
+        layout["runner"] = "process"
+    nodes = _nodes_for(models * world_size, machine)
     return Placement(
-        runner="ray_tune" if spec.has_trials else "process" if is_in_process else "ray_train",
+        **layout,
         device=machine.device,
         hardware=machine.hardware,
         precision=_precision(spec, machine),
-        workers=teams if spec.has_trials else team,
-        trial_workers=team if spec.has_trials else 1,
-        least_workers=least
-        if least < team and machine.is_cluster and not spec.has_trials
-        else None,
-        threads=max(1, machine.cores // math.ceil(teams * team / nodes)),
+        threads=max(1, machine.cores // math.ceil(models * world_size / nodes)),
         memory=machine.memory,
         nodes=nodes,
         is_cluster=machine.is_cluster,
-        advice=_advice(spec, model_plan, machine, team, fastest),
+        advice=_advice(spec, model_plan, machine, world_size, fastest),
     )
 
 
@@ -66,48 +112,43 @@ def _nodes_for(workers: int, machine: Machine) -> int:
     return math.ceil(workers / machine.gpus) if machine.gpus else min(workers, machine.nodes)
 
 
-def _seconds(spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int) -> float:
-    nodes = _nodes_for(workers, machine)
-    units = workers if machine.gpus else nodes * machine.cores
-    return step_seconds(model_plan, spec.train, machine.device, workers, units, nodes)
-
-
-def _fastest_team(spec: Spec, model_plan: ModelPlan, machine: Machine) -> int:
+def _fastest_world_size(spec: Spec, model_plan: ModelPlan, machine: Machine) -> int:
     most = machine.nodes * (machine.gpus or 1)
     most = min(most, max(1, spec.train.batch_size // (4 * spec.train.accumulate)))
     sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
-    seconds = {size: _seconds(spec, model_plan, machine, size) for size in sizes}
+    seconds = {size: _step_seconds(spec, model_plan, machine, size) for size in sizes}
     return next(size for size in sizes if seconds[size] <= _WORTHWHILE * min(seconds.values()))
 
 
-def _team_sizes(spec: Spec, machine: Machine, fastest: int) -> tuple[int, int]:
-    """The fewest and the most workers for one model."""
+def _world_size_range(spec: Spec, machine: Machine, automatic: int) -> tuple[int, int]:
+    """Returns the fewest and the most workers for one model."""
     asked = spec.resources.workers
     if asked == "auto":
-        team = fastest if machine.gpus and not spec.has_trials else 1
-        return math.ceil(team / 2) if machine.is_cluster else team, team
+        return math.ceil(automatic / 2) if machine.is_cluster else automatic, automatic
     least, most = (asked.min, asked.max) if isinstance(asked, WorkerRange) else (asked, asked)
-    there = machine.nodes * (machine.gpus or machine.cores)
+    available = machine.nodes * (machine.gpus or machine.cores)
     where = "the cluster can have" if machine.is_cluster else "this machine has"
-    if machine.gpus and least > there:
+    if machine.gpus and least > available:
         raise SpecError(
             "resources.workers",
-            f"asks for {least} GPUs, but {where} {there}; "
+            f"asks for {least} GPUs, but {where} {available}; "
             f"resources.device: cpu puts the workers on its cores",
         )
-    if least > there * (1 if machine.is_cluster else _MOST_WORKERS_PER_CORE):
-        raise SpecError("resources.workers", f"asks for {least} workers, but {where} {there} cores")
-    return least, max(least, min(most, there))
+    if least > available * (1 if machine.is_cluster else _MOST_WORKERS_PER_CORE):
+        raise SpecError(
+            "resources.workers", f"asks for {least} workers, but {where} {available} cores"
+        )
+    return least, max(least, min(most, available))
 
 
 def _advice(
-    spec: Spec, model_plan: ModelPlan, machine: Machine, team: int, fastest: int
+    spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int, fastest: int
 ) -> str | None:
-    asked, best = (_seconds(spec, model_plan, machine, size) for size in (team, fastest))
-    if team <= fastest or asked < 1.1 * best:
+    asked, best = (_step_seconds(spec, model_plan, machine, size) for size in (workers, fastest))
+    if workers <= fastest or asked < 1.1 * best:
         return None
     return (
-        f"By estimate, a step takes {asked / best:.1f} times as long on {team} workers as on "
+        f"By estimate, a step takes {asked / best:.1f} times as long on {workers} workers as on "
         f"{fastest}, as the batch is too little work to share. Lower resources.workers, or raise "
         f"train.batch_size."
     )
@@ -123,9 +164,9 @@ def _precision(spec: Spec, machine: Machine) -> Precision:
 
 
 @dataclass(frozen=True)
-class Costs:
+class _Costs:
     flops: float
-    """A second, of one GPU or one core."""
+    """The operations that one GPU or one core does in a second."""
     seconds_per_operation: float
     graphed_seconds_per_operation: float
     seconds_per_hop: float
@@ -133,17 +174,17 @@ class Costs:
     bytes_between_nodes: float
 
 
-COSTS = {
-    "cuda": Costs(60e12, 60e-6, 12e-6, 50e-6, 15e9, 3e9),
-    "cpu": Costs(150e9, 50e-6, 50e-6, 1e-3, 2e9, 0.5e9),
+_COSTS = {
+    "cuda": _Costs(60e12, 60e-6, 12e-6, 50e-6, 15e9, 3e9),
+    "cpu": _Costs(150e9, 50e-6, 50e-6, 1e-3, 2e9, 0.5e9),
 }
 
 
-def step_seconds(
-    model_plan: ModelPlan, train: TrainSpec, device: str, workers: int, units: int, nodes: int
-) -> float:
-    """`units` are all the GPUs, or all the cores, of the workers."""
-    costs = COSTS[device]
+def _step_seconds(spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int) -> float:
+    """Estimates the time of one training step. docs/clusters.md gives the formula."""
+    train, device, costs = spec.train, machine.device, _COSTS[machine.device]
+    nodes = _nodes_for(workers, machine)
+    units = workers if machine.gpus else nodes * machine.cores
     work = (
         _FLOPS_PER_MULTIPLY_ADD * model_plan.multiply_adds * train.batch_size / costs.flops / units
     )
@@ -151,8 +192,8 @@ def step_seconds(
     launches = each * model_plan.operations * train.accumulate
     # A GPU works while its host launches.
     own = max(work, launches) if device == "cuda" else work + launches
-    rate = costs.bytes_between_nodes if nodes > 1 else costs.bytes_inside_node
-    ring = 2 * (workers - 1) / workers * _BYTES_PER_GRADIENT * model_plan.parameters / rate
+    bandwidth = costs.bytes_between_nodes if nodes > 1 else costs.bytes_inside_node
+    ring = 2 * (workers - 1) / workers * _BYTES_PER_GRADIENT * model_plan.parameters / bandwidth
     exchanges = 1 + (2 * len(model_plan.norms) * train.accumulate if device == "cuda" else 0)
     waits = exchanges * costs.seconds_per_hop * math.log2(workers)
     return own + max(ring - _HIDDEN_BY_BACKWARD * own, 0) + waits

@@ -1,4 +1,4 @@
-"""What Optuna makes of the trials on record: the next sample, and which values mattered."""
+"""Asks Optuna for the next sample, and for the values that mattered, given the trials so far."""
 
 import warnings
 from collections.abc import Collection, Sequence
@@ -21,13 +21,13 @@ from orchestrator.spec.tune import Choice, Distribution, Integer, LogUniform, Tu
 
 # TPE's cost grows with the trials that it is shown, so it sees the best and the latest.
 _MOST_BEST, _MOST_LATEST = 40, 120
-_BEST_SHARE, _LEAST_BEST = 0.1, 4
+_BEST_FRACTION, _LEAST_BEST = 0.1, 4
 
 
 def next_sample(
     tune: TuneSpec, metric: Metric, trials: Collection[Trial], fixed: Sample, random: Random
 ) -> Sample:
-    """The study is made anew each time, so a resumed search knows all that an unbroken one does."""
+    """Asks TPE for a sample. The study is made anew, so a resumed search has forgotten nothing."""
     ended = [trial for trial in trials if trial.status != "running"]
     shown = {each.id: each for each in rank_trials(ended, metric)[:_MOST_BEST]}
     shown |= {each.id: each for each in ended[-_MOST_LATEST:]}
@@ -46,10 +46,10 @@ def next_sample(
 
 
 def importances(tune: TuneSpec, metric: Metric, trials: Sequence[Trial]) -> dict[str, float]:
-    """By PED-ANOVA: how differently the best trials and all trials are spread over each path."""
-    share = max(_BEST_SHARE, _LEAST_BEST / len(trials))
+    """Scores each path by PED-ANOVA: how the best trials' values differ from all trials'."""
+    fraction = max(_BEST_FRACTION, _LEAST_BEST / len(trials))
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=share)
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=fraction)
         study = _study(tune, metric, trials)
         found = optuna.importance.get_param_importances(study, evaluator=evaluator)
     return {path: float(value) for path, value in found.items()}
@@ -61,7 +61,7 @@ def _study(
     trials: Sequence[Trial],
     sampler: optuna.samplers.BaseSampler | None = None,
 ) -> optuna.Study:
-    """Trials count by rank, which also places those that failed or were stopped."""
+    """Makes a study of the trials' ranks, which failed and stopped trials have too."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     ranked = rank_trials((trial for trial in trials if _is_usable(trial, tune)), metric)
     ranks = {trial.id: rank for rank, trial in enumerate(ranked)}
@@ -92,7 +92,7 @@ def _frozen(tune: TuneSpec, trial: Trial, rank: int | None) -> FrozenTrial:
 
 def _distribution(distribution: Distribution) -> BaseDistribution:
     if isinstance(distribution, Choice):
-        # By position, as Optuna cannot hold a whole network.
+        # A choice goes by its index, as Optuna cannot hold a whole network.
         return CategoricalDistribution(range(len(distribution.values)))
     low, high = distribution.values
     if isinstance(distribution, Integer):

@@ -1,4 +1,4 @@
-"""The values of each new trial. They follow from the seed and the trials on record alone."""
+"""Draws the values of each new trial, from the seed and the trials on record alone."""
 
 from collections.abc import Collection
 from itertools import product
@@ -15,6 +15,8 @@ _REDRAWS, _REDRAWS_A_POINT = 1000, 50
 
 
 class Sampler:
+    """Goes through the grid, and draws the other values at random or with Optuna's TPE."""
+
     def __init__(self, spec: Spec, tune: TuneSpec, earlier: Collection[Trial]) -> None:
         self.spec, self.tune, self.own = spec, tune, own_sample(spec, tune)
         points = (dict(zip(tune.grid, each, strict=True)) for each in product(*tune.grid.values()))
@@ -22,16 +24,17 @@ class Sampler:
         self.seen = {repr(trial.params) for trial in earlier}
 
     def propose(self, trial_id: int, trials: Collection[Trial]) -> Sample:
+        """Returns the values for a new trial. Trial 1 gets the spec's own."""
         sample = self.own if trial_id == 1 else self._unseen(trial_id, trials)
         self.seen.add(repr(sample))
         return sample
 
     def _unseen(self, trial_id: int, trials: Collection[Trial]) -> Sample:
-        """A sample repeats only if others are hard to find."""
+        """Draws a sample, which repeats an earlier one only if others are hard to find."""
         space, random = self.tune.space, Random(f"{self.spec.seed}/{trial_id}")
         point = self.points[(trial_id - 2) % len(self.points)]
         if self._can_learn_from(trials):
-            from orchestrator.search.optuna_study import next_sample
+            from orchestrator.search.optuna_study import next_sample  # Optuna loads slowly.
 
             suggested = next_sample(self.tune, self.spec.train.metric, trials, point, random)
             if repr(suggested) not in self.seen:

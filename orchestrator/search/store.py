@@ -1,21 +1,27 @@
-"""A search's trials as the run folder records them. The driver alone writes these records."""
+"""Keeps a search's state in the run folder. Only the search's driver writes these records."""
+
+import time
+from datetime import datetime
 
 from orchestrator.loggers.tensorboard import write_events
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
+from orchestrator.runs.records.training import as_objective
 from orchestrator.runs.results import best_trials
 from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import Location
 
+_SECONDS_BETWEEN_RECORDS = 1
+
 
 class TrialStore:
-    """It also deletes the weights and checkpoints that no trial needs any more."""
+    """Holds the trials' records, and deletes the weights and checkpoints that no trial needs."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.metric = folder, folder.spec.train.metric
         self.trials = {trial.id: trial for trial in folder.trials()}
         self.open = {each.id for each in self.trials.values() if each.status == "running"}
-        self.leaders = best_trials(self.trials.values(), self.metric, folder.spec.ensemble)
+        self.best = best_trials(self.trials.values(), self.metric, folder.spec.ensemble)
         self.checkpoints: set[Location] = set(folder.path.glob("trials/*/epoch-*.safetensors"))
         for trial in self.open_trials():
             # A copy that was taken during the search may lack it.
@@ -24,9 +30,11 @@ class TrialStore:
         self._drop_unused_checkpoints()
 
     def open_trials(self) -> list[Trial]:
+        """Lists the trials that have not ended, oldest first."""
         return [self.trials[trial_id] for trial_id in sorted(self.open)]
 
     def record(self, trial: Trial) -> None:
+        """Writes a trial's new state."""
         if trial.id not in self.trials:
             self.folder.trial(trial.id).path.mkdir(parents=True, exist_ok=True)
             self.open.add(trial.id)
@@ -36,9 +44,9 @@ class TrialStore:
         if trial.status != "running":
             self.open.discard(trial.id)
             trial = trial.model_copy(update={"saved": None})
-            rivals = [trial, *self.leaders]
-            self.leaders = best_trials(rivals, self.metric, self.folder.spec.ensemble)
-            outranked = {each.id for each in rivals} - {each.id for each in self.leaders}
+            rivals = [trial, *self.best]
+            self.best = best_trials(rivals, self.metric, self.folder.spec.ensemble)
+            outranked = {each.id for each in rivals} - {each.id for each in self.best}
         if trial.id in outranked:
             # Its confusion matrix would be most of the record.
             history = trial.history.model_copy(update={"validation": None})
@@ -57,3 +65,38 @@ class TrialStore:
         for file in self.checkpoints - needed:
             file.unlink(missing_ok=True)
         self.checkpoints = needed
+
+
+class Budget:
+    """Tracks a search's time limit and target score, over all its attempts."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.tune = folder, folder.spec.tune
+        state, started = folder.search_state(), folder.manifest().attempts[-1].started
+        waited = (datetime.now().astimezone() - started).total_seconds()
+        self.origin = time.monotonic() - waited - state.seconds
+        self.ended_by = state.ended_by
+        self._record()
+
+    def is_spent(self) -> bool:
+        """Tells whether the time is up, or the target has been reached."""
+        seconds = time.monotonic() - self.origin
+        if not self.ended_by and self.tune and self.tune.time and seconds >= self.tune.time:
+            self.ended_by = "time"
+            self._record()
+        elif seconds > self.recorded + _SECONDS_BETWEEN_RECORDS:
+            self._record()
+        return self.ended_by is not None
+
+    def observe(self, trial: Trial) -> None:
+        """Notes whether this trial has reached the target."""
+        metric, best = self.folder.spec.train.metric, trial.history.best
+        if not (self.tune and self.tune.target and best) or self.ended_by == "target":
+            return
+        if best.objective(metric) >= as_objective(self.tune.target, metric):
+            self.ended_by = "target"
+            self._record()
+
+    def _record(self) -> None:
+        self.recorded = time.monotonic() - self.origin
+        self.folder.write_search_state(seconds=self.recorded, ended_by=self.ended_by)

@@ -1,1 +1,1 @@
-"""What a command does, from a checked spec to a stored result."""
+"""Workflows are what a command does, from a checked spec to a stored result."""

@@ -1,4 +1,7 @@
-"""From a checked spec, or a stored run, to its result. Bad input changes no folder."""
+"""Takes a checked spec, or a stored run, to its result. Bad input changes no folder.
+
+What needs PyTorch is imported late, because `check` and a cluster's head start without it.
+"""
 
 import platform
 import time
@@ -15,6 +18,7 @@ from orchestrator.data.dataset import Dataset, split_up
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.run_images import dataset_of, record_images
 from orchestrator.errors import InputError, OrchestratorError, RunError, WriteError, explain
+from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Attempt, Manifest, Placement, Result, RunPlan, Span
@@ -36,7 +40,9 @@ _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 
 @dataclass(frozen=True)
 class TrainWorkflow:
-    site: LocalLauncher = field(default_factory=LocalLauncher)
+    """Checks, submits and resumes runs. `decoding` and `watching` show their progress."""
+
+    launcher: Launcher = field(default_factory=LocalLauncher)
     decoding: Callable[[], AbstractContextManager[OnProgress]] = lambda: nullcontext(quietly)
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
 
@@ -47,18 +53,19 @@ class TrainWorkflow:
     def submit(
         self, spec: Spec, origin: Origin, out: Location | None, parent: Location
     ) -> tuple[RunFolder, Result]:
+        """Trains a new run in `out`, or else in a new folder under `parent`."""
         if out:
             RunFolder(out).require_empty()
         plan, dataset = self._resolve(spec, origin)
         with origin.locating():
-            placement, published = self.site.prepare(spec, plan, out.parent if out else parent)
+            placement, published = self.launcher.prepare(spec, plan, out.parent if out else parent)
         folder = RunFolder.create(out, spec.name, parent)
         with claimed(folder.path):
             folder.require_empty()
             record_images(folder, dataset)
-            begin(folder, spec, plan, placement, published)
+            start_run(folder, spec, plan, placement, published)
             with self.watching(folder):
-                return folder, carry_out(folder, origin, self.site)
+                return folder, _execute(folder, origin, self.launcher)
 
     def resume(
         self,
@@ -67,6 +74,7 @@ class TrainWorkflow:
         trials: int | None,
         overrides: Mapping[str, Any],
     ) -> Result:
+        """Carries a run on, or extends it to a total of `epochs` or `trials`."""
         for path in overrides:
             if not is_within(path, _MAY_CHANGE):
                 raise InputError(
@@ -86,14 +94,14 @@ class TrainWorkflow:
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
             plan = self.outline(spec, origin, folder)
             with origin.locating():
-                placement, published = self.site.prepare(spec, plan, folder.path.parent)
+                placement, published = self.launcher.prepare(spec, plan, folder.path.parent)
             reopen(folder, plan, placement, published, epochs)
             if budget:
                 folder.write_search_state(ended_by=None)
             if budget or overrides:
                 folder.write_spec(spec)
             with self.watching(folder):
-                return carry_out(folder, origin, self.site)
+                return _execute(folder, origin, self.launcher)
 
     def _resolve(
         self, spec: Spec, origin: Origin, earlier: RunFolder | None = None
@@ -103,19 +111,19 @@ class TrainWorkflow:
                 if earlier:
                     dataset = dataset_of(earlier, spec.data, on_progress)
                 else:
-                    dataset = split_up(self.site.decode(spec, on_progress), spec.data)
+                    dataset = split_up(self.launcher.load_data(spec, on_progress), spec.data)
             return outline(spec, dataset), dataset
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         """Tells a finished run, for instance, where its data has moved."""
         with claimed(folder.path):
             spec, origin = load_spec(folder.spec_file, overrides)
-            require_same_work(folder, self.outline(spec, origin, folder))
+            _require_same_data_and_model(folder, self.outline(spec, origin, folder))
             folder.write_spec(spec)
 
 
 def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
-    """The overrides that make this many trials in all the run's only budget."""
+    """Returns the overrides that make this total of trials the run's only budget."""
     spec, started = folder.spec, len(folder.trial_ids())
     if not spec.has_trials:
         raise InputError(f"{folder.path} is not a search; --epochs trains it longer")
@@ -127,19 +135,16 @@ def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
     return budget if spec.tune else {"ensemble": trials}
 
 
-def begin(
-    folder: RunFolder,
-    spec: Spec,
-    outline: RunPlan,
-    placement: Placement,
-    published: str | None = None,
+def start_run(
+    folder: RunFolder, spec: Spec, plan: RunPlan, placement: Placement, published: str | None = None
 ) -> None:
+    """Writes the spec and the manifest, which turn an empty folder into a run."""
     folder.write_spec(spec)
     # The run's copy is what will be executed, and the user may have edited the original since.
     trust(models_of(folder))
     schedule = Span(first_epoch=1, last_epoch=spec.train.epochs)
     manifest = Manifest(
-        outline=outline,
+        outline=plan,
         attempts=[_attempt(placement)],
         schedules=[schedule],
         published_data=published,
@@ -147,24 +152,24 @@ def begin(
     write_record(folder.manifest_file, manifest)
 
 
-def require_same_work(folder: RunFolder, outline: RunPlan) -> None:
-    earlier, now = folder.manifest().outline, outline.data
+def _require_same_data_and_model(folder: RunFolder, plan: RunPlan) -> None:
+    earlier, now = folder.manifest().outline, plan.data
     if (earlier.data.digest, earlier.data.class_counts) != (now.digest, now.class_counts):
         raise InputError(f"the {now.source} data is not what {folder.path} was trained on")
-    if earlier.parameters != outline.parameters:
+    if earlier.parameters != plan.parameters:
         raise InputError(f"{folder.spec_file} no longer describes the network that was trained")
 
 
 def reopen(
     folder: RunFolder,
-    outline: RunPlan,
+    plan: RunPlan,
     placement: Placement,
     published: str | None,
     epochs: int | None,
 ) -> None:
     """Readies a run to go on. It changes nothing unless the run can."""
     manifest = folder.manifest()
-    require_same_work(folder, outline)
+    _require_same_data_and_model(folder, plan)
     done = 0
     has_model = folder.card_file.exists() and not folder.spec.has_trials
     if folder.checkpoint_file.exists() or has_model:
@@ -179,7 +184,7 @@ def reopen(
         begun = [span for span in schedules if span.first_epoch <= done]
         schedules = [*begun, Span(first_epoch=done + 1, last_epoch=epochs)]
     attempts = [*manifest.attempts, _attempt(placement)]
-    data = manifest.outline.data.model_copy(update={"cache_key": outline.data.cache_key})
+    data = manifest.outline.data.model_copy(update={"cache_key": plan.data.cache_key})
     changes = {
         "attempts": attempts,
         "schedules": schedules,
@@ -192,17 +197,16 @@ def reopen(
     folder.clear_transients()
 
 
-def carry_out(folder: RunFolder, origin: Origin, site: LocalLauncher) -> Result:
+def _execute(folder: RunFolder, origin: Origin, launcher: Launcher) -> Result:
     """Trains, keeps the best model, scores it once, and records how that ended."""
     started = time.monotonic()
     try:
-        result = site.train_and_finalize(folder)
+        result = launcher.run(folder, _finalize)
     except KeyboardInterrupt:
         result = gather_result(folder, "interrupted")
     except Exception as error:
-        result = gather_result(folder, "failed").model_copy(
-            update={"error": _report(error, folder)}
-        )
+        message = _log_failure(error, folder)
+        result = gather_result(folder, "failed").model_copy(update={"error": message})
     findings = [
         each.model_copy(update={"place": Path(origin.place(each.path)).name})
         for each in result.diagnosis
@@ -219,6 +223,12 @@ def carry_out(folder: RunFolder, origin: Origin, site: LocalLauncher) -> Result:
     return result
 
 
+def _finalize(folder: RunFolder) -> Result:
+    from orchestrator.workflows.finalize import finalize
+
+    return finalize(folder)
+
+
 def _attempt(placement: Placement) -> Attempt:
     versions = {"python": platform.python_version(), "system": platform.platform()}
     for package in _RECORDED_PACKAGES:
@@ -227,7 +237,7 @@ def _attempt(placement: Placement) -> Attempt:
     return Attempt(started=datetime.now().astimezone(), placement=placement, versions=versions)
 
 
-def _report(error: Exception, folder: RunFolder) -> str:
+def _log_failure(error: Exception, folder: RunFolder) -> str:
     if not isinstance(error, OrchestratorError):
         with suppress(OSError, WriteError):
             folder.logs.mkdir(exist_ok=True)

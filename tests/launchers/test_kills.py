@@ -61,8 +61,8 @@ def survives(kills, workers):
                 if (victim := kills.pop(0)) == "driver":
                     process.kill()
                     continue
-                chance.choice(team := ray_processes(process, "RayTrainWorker")).kill()
-                psutil.wait_procs(team, timeout=60)
+                chance.choice(actors := ray_processes(process, "RayTrainWorker")).kill()
+                psutil.wait_procs(actors, timeout=60)
         wait_until(lambda: load_run("run").result.status == "interrupted")
         arguments = "resume", "run"
     done = len(Checkpoint.load(Path("run/checkpoint.safetensors")).history.epochs)
@@ -85,6 +85,6 @@ def test_a_run_outlives_fifteen_kills_of_its_process():
 
 
 @pytest.mark.kills
-def test_a_team_outlives_five_kills_of_workers_and_the_driver():
+def test_several_workers_outlive_five_kills_of_workers_and_the_driver():
     run = survives([*["worker"] * 4, "driver"], workers=2)
     assert "A worker was lost 4 times" in run.result.notes[-1]

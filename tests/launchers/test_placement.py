@@ -4,18 +4,19 @@ import pytest
 from helpers import NOISY_LAYERS, ROOT, tiny
 
 from orchestrator import InputError, check
-from orchestrator.launchers.machine import Machine
-from orchestrator.launchers.placement import place
+from orchestrator.launchers.placement import Machine, choose_placement
 from orchestrator.spec.loading import load_spec
 
 LAPTOP = Machine("cpu", "A laptop", "fp32", cores=8, gpus=0, memory=16 * 10**9)
-SERVER = Machine("cuda", "A card", "bf16", cores=32, gpus=4, memory=80 * 10**9)
+SERVER = Machine("cuda", "A GPU", "bf16", cores=32, gpus=4, memory=80 * 10**9)
 SEARCH = {"tune": {"trials": 4, "space": {"train.epochs": {"integer": [1, 9]}}}}
 
 
 def placed(machine, overrides, source=None):
     source = source or tiny()
-    return place(load_spec(source, overrides)[0], check(source, overrides=overrides).data, machine)
+    return choose_placement(
+        load_spec(source, overrides)[0], check(source, overrides=overrides).data, machine
+    )
 
 
 @pytest.mark.parametrize(

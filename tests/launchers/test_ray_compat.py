@@ -11,7 +11,8 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 
 from orchestrator.launchers.ray import compat as core
 from orchestrator.launchers.ray import compat_train as train
-from orchestrator.launchers.ray.session import RAY_SETTINGS
+from orchestrator.launchers.ray.jobs import _SubmissionClient
+from orchestrator.launchers.ray.runtime import RAY_SETTINGS
 
 RAY = Path(ray.__file__).parent
 
@@ -34,6 +35,12 @@ def test_our_trainers_override_what_exists():
         methods = (name for name, each in vars(ours).items() if callable(each))
         assert all(hasattr(ours.__base__, name) for name in methods)
     assert train.is_dead_worker(WorkerHealthCheckFailedError("gone", RuntimeError()))
+
+
+def test_our_job_client_overrides_what_exists():
+    assert all(
+        hasattr(_SubmissionClient.__base__, name) for name in ("_do_request", "_raise_error")
+    )
 
 
 def test_a_placement_group_is_told_by_its_job():

@@ -1,5 +1,6 @@
 """Several workers on real Ray Train, against one worker in this process."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -48,30 +49,37 @@ def is_alive(process):
 )
 def test_several_workers_make_the_same_updates_and_scores_as_one(workers, changes, held_out):
     alone = submit(tiny({**EXACT, **changes}), out="alone").result
-    team = submit(tiny({**EXACT, **changes, "resources.workers": workers}), out="team").result
-    assert RunFolder(load_run("team").path).manifest().attempts[0].placement.runner == "ray_train"
-    torch.testing.assert_close(checkpoint_tensors("team"), checkpoint_tensors("alone"))
-    assert load_run(Path("team").rename("moved")).evaluate() == team.test
-    assert team.validation.count == held_out
+    several = submit(tiny({**EXACT, **changes, "resources.workers": workers}), out="several").result
+    assert (
+        RunFolder(load_run("several").path).manifest().attempts[0].placement.runner == "ray_train"
+    )
+    torch.testing.assert_close(checkpoint_tensors("several"), checkpoint_tensors("alone"))
+    assert load_run(Path("several").rename("moved")).evaluate() == several.test
+    assert several.validation.count == held_out
     # The controller, its barrier and the workers: no idle or unused actor is started.
     assert len(list(Path("moved/logs/ray").glob("python-core-worker-*"))) == 2 + workers
-    assert team.validation.confusion == alone.validation.confusion
-    for ours, theirs in zip(team.history, alone.history, strict=True):
+    logs = Path("moved/logs/ray").glob("ray-train-app-worker-*")
+    reported = [
+        re.findall(r"Reporting training result.*?'epoch': (\d+)", log.read_text()) for log in logs
+    ]
+    assert reported == [["1", "2"]] * workers
+    assert several.validation.confusion == alone.validation.confusion
+    for ours, theirs in zip(several.history, alone.history, strict=True):
         assert ours.train_accuracy == theirs.train_accuracy
         assert ours.train_loss == pytest.approx(theirs.train_loss, rel=1e-5)
         assert ours.val_loss == pytest.approx(theirs.val_loss, rel=1e-5)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_stopped_team_leaves_no_process_and_resumes(number, status):
+def test_a_stopped_run_leaves_no_process_and_resumes(number, status):
     changes = {"resources.workers": 2, "model.layers": NOISY_LAYERS, "train.epochs": 100_000}
     with started("submit", tiny_file(changes), "--out", "run") as process:
         wait_until(lambda: saved_epochs("run") >= 1)
-        family = Process(process.pid).children(recursive=True)
+        children = Process(process.pid).children(recursive=True)
         process.send_signal(number)
         _, err = process.communicate(timeout=60)
     assert (process.returncode, err) == (status, "")
-    wait_until(lambda: not any(map(is_alive, family)), seconds=15)
+    wait_until(lambda: not any(map(is_alive, children)), seconds=15)
     assert load_run("run").result.status == "interrupted"
     if number == signal.SIGKILL:
         total = len(Checkpoint.load(Path("run/checkpoint.safetensors")).history.epochs) + 2

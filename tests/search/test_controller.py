@@ -8,36 +8,35 @@ import torch
 from helpers import NOISY_LAYERS, make_trainer, stored_validation, tiny, trained, untimed
 
 from orchestrator import check
-from orchestrator.launchers.finalize import finalize
-from orchestrator.launchers.machine import this_machine
-from orchestrator.launchers.placement import place
+from orchestrator.launchers.placement import choose_placement, local_machine
+from orchestrator.launchers.ray.tune import TuneAsha
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.results import spec_of_trial
 from orchestrator.search import runner
 from orchestrator.search.controller import SearchController
-from orchestrator.search.messages import TrialResult
+from orchestrator.search.messages import RetryPolicy, SlotPool, TrialResult, trials_per_gpu
 from orchestrator.search.schedulers import AshaScheduler
-from orchestrator.search.slots import SlotPool, trials_per_card
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.tune import Asha
 from orchestrator.training.averaged_score import AveragedWeightsScore
 from orchestrator.training.distributed import DistributedContext
-from orchestrator.workflows.train import begin
+from orchestrator.workflows.finalize import finalize
+from orchestrator.workflows.train import start_run
 
-RATE = "train.optimizer.lr"
-RATES = {RATE: {"loguniform": [1e-5, 3e-2]}}
+LR = "train.optimizer.lr"
+LR_SPACE = {LR: {"loguniform": [1e-5, 3e-2]}}
 CPU = torch.device("cpu")
 POPULATION = {
     "model.layers": NOISY_LAYERS,
     "train.epochs": 4,
-    RATE: 1e-4,
+    LR: 1e-4,
     "seed": 1,
     "train.precision": "fp32",
     "tune": {
         "trials": 4,
         "scheduler": {"name": "pbt", "quantile": 0.5},
         "space": {
-            **RATES,
+            **LR_SPACE,
             "model.layers.1.dropout": {"uniform": [0, 0.5]},
             "train.batch_size": {"choice": [16, 32, 64]},
         },
@@ -46,26 +45,28 @@ POPULATION = {
 
 
 def new_search(changes, name="run"):
-    spec, outline = load_spec(tiny(changes))[0], check(tiny(changes))
+    spec, plan = load_spec(tiny(changes))[0], check(tiny(changes))
     folder = RunFolder.create(Path(name), name)
-    placement = place(spec, outline.data, this_machine("cpu"))
-    begin(folder, spec, outline, placement.model_copy(update={"threads": torch.get_num_threads()}))
+    placement = choose_placement(spec, plan.data, local_machine("cpu"))
+    start_run(folder, spec, plan, placement.model_copy(update={"threads": torch.get_num_threads()}))
     return folder
+
+
+def new_controller(folder, slots=1):
+    return SearchController(folder, SlotPool(1, slots, 10**10), TuneAsha)
 
 
 def work(folder, epochs=10**6):
     """Runs the search on one slot, as a new process would, and drops it after so many epochs."""
-    controller, worker = (
-        SearchController(folder, SlotPool(1, 1, 10**10)),
-        runner.TrialRunner(folder, DistributedContext(CPU)),
-    )
-    while order := controller.next_request():
-        goes_on = True
-        while goes_on:
-            report = worker.step(order)
+    controller = new_controller(folder)
+    worker = runner.TrialRunner(folder, DistributedContext(CPU))
+    while request := controller.next_request():
+        continues = True
+        while continues:
+            result = worker.step(request)
             if (epochs := epochs - 1) < 0:
                 return None
-            goes_on = controller.receive(order.trial, report)
+            continues = controller.receive(request.trial, result)
     assert controller.is_over
     return finalize(folder)
 
@@ -75,10 +76,10 @@ def outcomes(folder):
 
 
 def test_the_specs_own_values_run_to_the_end_however_they_fare():
-    changes = {RATE: 1e-5, "train.epochs": 4, "tune": {"trials": 3, "space": RATES}}
-    controller = SearchController(folder := new_search(changes), SlotPool(1, 2, 10**10))
+    changes = {LR: 1e-5, "train.epochs": 4, "tune": {"trials": 3, "space": LR_SPACE}}
+    controller = new_controller(folder := new_search(changes), slots=2)
     own, other = controller.next_request(), controller.next_request()
-    controller.halving.passes(other.trial, 1, 1.0)
+    controller.asha.pruner.keeps(other.trial, 1, 1.0)
     worker = runner.TrialRunner(folder, DistributedContext(CPU))
     assert [controller.receive(1, worker.step(own)) for _ in range(4)] == [True, True, True, False]
     assert folder.trials([1])[0].status == "finished"
@@ -87,7 +88,7 @@ def test_the_specs_own_values_run_to_the_end_however_they_fare():
 @pytest.mark.parametrize("searcher", ["tpe", "random"])
 def test_a_search_that_is_dropped_again_and_again_ends_as_an_unbroken_one(searcher, monkeypatch):
     monkeypatch.setattr(runner, "_SECONDS_BETWEEN_SAVES", 0)
-    tune = {"trials": 14, "searcher": searcher, "space": RATES}
+    tune = {"trials": 14, "searcher": searcher, "space": LR_SPACE}
     whole, broken = (new_search({"train.epochs": 4, "tune": tune}, name) for name in "ab")
     result = work(whole)
     while not work(broken, epochs=3):
@@ -115,8 +116,8 @@ def test_a_population_copies_its_best_and_best_yaml_trains_the_winner_again():
 
 
 def test_the_target_ends_the_search():
-    tune = {"target": 0.6, "scheduler": "none", "space": {RATE: {"uniform": [0.01, 0.02]}}}
-    result = work(new_search({RATE: 1e-5, "train.epochs": 20, "tune": tune}))
+    tune = {"target": 0.6, "scheduler": "none", "space": {LR: {"uniform": [0.01, 0.02]}}}
+    result = work(new_search({LR: 1e-5, "train.epochs": 20, "tune": tune}))
     own, winner = result.trials
     assert (own.status, own.epochs) == ("finished", 20)
     assert (winner.status, winner.reason) == ("stopped", "the search reached its target")
@@ -124,7 +125,7 @@ def test_the_target_ends_the_search():
 
 
 def test_time_is_counted_over_all_attempts():
-    folder = new_search({"tune": {"time": "1h", "space": RATES}})
+    folder = new_search({"tune": {"time": "1h", "space": LR_SPACE}})
     work(folder, epochs=5)
     folder.search_file.write_text('{"seconds": 3600}')
     started = len(folder.trials())
@@ -142,30 +143,28 @@ def test_a_population_that_runs_out_of_time_keeps_a_model_with_the_printed_score
     assert stored_validation(folder).confusion == result.validation.confusion
 
 
-@pytest.mark.parametrize("rates", list(permutations([1e30, 0.05, 1e-4])))
-def test_nan_never_wins(rates):
-    own, *others = rates
-    tune = {"space": {RATE: {"grid": others}}}
+@pytest.mark.parametrize("lrs", list(permutations([1e30, 0.05, 1e-4])))
+def test_nan_never_wins(lrs):
+    own, *others = lrs
+    tune = {"space": {LR: {"grid": others}}}
     result = work(new_search({"train.optimizer": {"name": "sgd", "lr": own}, "tune": tune}))
-    by_rate = {trial.params[RATE]: trial for trial in result.trials}
-    assert result.best_trial == by_rate[0.05].id
-    assert by_rate[1e30].status == "failed"
+    by_lr = {trial.params[LR]: trial for trial in result.trials}
+    assert result.best_trial == by_lr[0.05].id
+    assert by_lr[1e30].status == "failed"
 
 
 def test_the_saved_model_is_that_of_the_best_epoch_and_not_the_last():
     changes = {"train.epochs": 12, "train.schedule": "constant", "train.metric": "loss"}
-    tune = {"scheduler": "none", "space": {RATE: {"grid": [0.1]}}}
-    result = work(folder := new_search({**changes, RATE: 0.1, "tune": tune}))
+    tune = {"scheduler": "none", "space": {LR: {"grid": [0.1]}}}
+    result = work(folder := new_search({**changes, LR: 0.1, "tune": tune}))
     assert 1 < result.best_epoch < 12
     assert stored_validation(folder).loss == pytest.approx(result.validation.loss)
 
 
-def test_a_trial_without_enough_memory_waits_for_more_room_until_there_is_no_more():
-    controller = SearchController(
-        folder := new_search({"tune": {"space": RATES}}), SlotPool(1, 4, 10**10)
-    )
-    orders = [controller.next_request() for _ in range(5)]
-    assert orders.pop() is None
+def test_a_trial_without_enough_memory_waits_for_more_slots_until_there_are_no_more():
+    controller = new_controller(folder := new_search({"tune": {"space": LR_SPACE}}), slots=4)
+    requests = [controller.next_request() for _ in range(5)]
+    assert requests.pop() is None
     with pytest.raises(RuntimeError) as refusal:
         torch.empty(1 << 60, dtype=torch.uint8)
     no_memory = TrialResult.of_failure(refusal.value)
@@ -174,58 +173,70 @@ def test_a_trial_without_enough_memory_waits_for_more_room_until_there_is_no_mor
     controller.receive(1, TrialResult(outcome="failed", error="x"))
     retry = controller.next_request()
     assert (retry.trial, retry.slots, retry.device_share) == (2, 2, 0.5)
-    for trial, report in ((2, no_memory), *((n, TrialResult(outcome="failed")) for n in (3, 4))):
+    for trial, result in ((2, no_memory), *((n, TrialResult(outcome="failed")) for n in (3, 4))):
         assert controller.next_request() is None
-        controller.receive(trial, report)
+        controller.receive(trial, result)
     assert controller.next_request().slots == 4
     controller.receive(2, no_memory)
     assert "out of memory on a whole device" in folder.trials([2])[0].error
+
+
+def test_a_trial_that_keeps_losing_its_worker_fails_at_the_third_loss():
+    controller = new_controller(folder := new_search({"tune": {"space": LR_SPACE}}))
+    for attempt in range(3):
+        request = controller.next_request()
+        assert (request.trial, request.attempt) == (1, attempt)
+        controller.receive(1, TrialResult(outcome="lost", error="it died"))
+    assert [(trial.status, trial.error) for trial in folder.trials()] == [("failed", "it died")]
+
+
+def test_a_new_checkpoint_starts_the_count_of_lost_workers_again():
+    retries = RetryPolicy(most_losses=2)
+    assert [retries.allows_retry(each) for each in (None, "a", "b", "b")] == [True] * 3 + [False]
 
 
 @pytest.mark.parametrize(
     ("busy", "gigabytes", "cores", "expected"),
     [(0.95, 1, 16, 1), (0.5, 1, 16, 2), (0.01, 1, 16, 8), (0.1, 20, 16, 2), (0.1, 1, 3, 3)],
 )
-def test_a_card_takes_the_trials_that_its_idle_time_and_memory_allow(
+def test_a_gpu_takes_the_trials_that_its_idle_time_and_memory_allow(
     busy, gigabytes, cores, expected
 ):
-    assert trials_per_card(busy, gigabytes * 10**9, 80 * 10**9, cores) == expected
+    assert trials_per_gpu(busy, gigabytes * 10**9, 80 * 10**9, cores) == expected
 
 
-def test_rungs_lie_at_shares_of_each_trials_schedule_and_after_its_warm_up():
+def test_rungs_lie_at_fractions_of_each_trials_schedule_and_after_its_warm_up():
     def train(**values):
         return load_spec(tiny({f"train.{key}": each for key, each in values.items()}))[0].train
 
-    halving = AshaScheduler(Asha(), train(epochs=16), [])
-    assert halving.rungs(train(epochs=16)) == {2: 2, 4: 4, 8: 8}
-    assert halving.rungs(train(epochs=32)) == {4: 2, 8: 4, 16: 8}
-    assert halving.rungs(train(epochs=16, schedule="one_cycle")) == {8: 8}
+    asha = AshaScheduler(Asha(), train(epochs=16), [], TuneAsha)
+    assert asha.rungs(train(epochs=16)) == {2: 2, 4: 4, 8: 8}
+    assert asha.rungs(train(epochs=32)) == {4: 2, 8: 4, 16: 8}
+    assert asha.rungs(train(epochs=16, schedule="one_cycle")) == {8: 8}
 
 
-def test_a_high_rate_is_judged_by_where_it_would_settle_and_its_training_is_untouched():
-    changes = {RATE: 0.1, "train.epochs": 8, "train.batch_size": 8, "train.metric": "loss"}
+def test_a_high_lr_is_judged_by_where_it_would_settle_and_its_training_is_untouched():
+    changes = {LR: 0.1, "train.epochs": 8, "train.batch_size": 8, "train.metric": "loss"}
     changes |= {"data.limit": 1500, "data.validation": 0.3}
     watched, plain = make_trainer(changes), make_trainer(changes)
-    outlook = AveragedWeightsScore(watched)
-    watched.run_epoch(lambda epoch, images: outlook.observe(images))
-    assert outlook.objective() > watched.history.epochs[0].objective("loss")
+    averaged = AveragedWeightsScore(watched)
+    watched.run_epoch(lambda epoch, images: averaged.observe(images))
+    assert averaged.objective() > watched.history.epochs[0].objective("loss")
     watched.run_epoch(), plain.run_epoch(), plain.run_epoch()
     assert untimed(watched.history.epochs) == untimed(plain.history.epochs)
 
 
 def test_four_trials_at_once_get_four_samples_and_the_same_four_next_time():
     def first_four(name):
-        controller = SearchController(
-            new_search({"tune": {"space": RATES}}, name), SlotPool(1, 4, 10**10)
-        )
+        controller = new_controller(new_search({"tune": {"space": LR_SPACE}}, name), slots=4)
         return [controller.next_request().spec["train"]["optimizer"]["lr"] for _ in range(4)]
 
-    assert len(set(rates := first_four("a"))) == 4
-    assert first_four("b") == rates
+    assert len(set(lrs := first_four("a"))) == 4
+    assert first_four("b") == lrs
 
 
 def test_two_hundred_trials_stay_within_the_stated_disk_use():
-    tune = {"trials": 200, "searcher": "random", "space": RATES}
+    tune = {"trials": 200, "searcher": "random", "space": LR_SPACE}
     result = work(folder := new_search({"data.limit": 20, "train.diagnose": False, "tune": tune}))
     files = (file for part in ("trials", "tensorboard") for file in (folder.path / part).rglob("*"))
     size = sum(file.stat().st_size for file in files if file.is_file())
@@ -233,12 +244,12 @@ def test_two_hundred_trials_stay_within_the_stated_disk_use():
 
 
 def test_the_last_trial_gets_the_cores_that_the_others_have_left(monkeypatch):
-    folder, threads = new_search({"tune": {"trials": 2, "space": RATES}}), []
+    folder, threads = new_search({"tune": {"trials": 2, "space": LR_SPACE}}), []
     placement = folder.manifest().placement
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    controller = SearchController(folder, SlotPool(1, 2, 10**10))
+    controller = new_controller(folder, slots=2)
     worker = runner.TrialRunner(folder, DistributedContext(CPU))
-    for order in (controller.next_request(), controller.next_request()):
-        while controller.receive(order.trial, worker.step(order)):
+    for request in (controller.next_request(), controller.next_request()):
+        while controller.receive(request.trial, worker.step(request)):
             pass
     assert (threads[0], threads[-1]) == (placement.threads, placement.threads * placement.workers)

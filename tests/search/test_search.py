@@ -24,7 +24,7 @@ from orchestrator.data.dataset import load_dataset
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.folder import RunFolder
 
-RATES = {"train.optimizer.lr": {"loguniform": [1e-5, 3e-2]}}
+LR_SPACE = {"train.optimizer.lr": {"loguniform": [1e-5, 3e-2]}}
 
 
 def ended_trials(run):
@@ -36,7 +36,7 @@ def slots(run):
 
 
 def test_asha_stops_weak_trials_and_the_best_one_becomes_the_model():
-    changes = {"tune": {"trials": 14, "space": RATES}, "train.epochs": 4, "data.test": True}
+    changes = {"tune": {"trials": 14, "space": LR_SPACE}, "train.epochs": 4, "data.test": True}
     done = cli("submit", tiny_file(changes), "--out", "run", "--json")
     assert done.returncode == 0
     result, folder = load_run("run").result, RunFolder(Path("run"))
@@ -100,7 +100,7 @@ def test_a_search_fails_with_the_reason_if_every_trial_does():
 
 
 def test_a_killed_search_resumes_without_repeating_or_forgetting_trials_and_takes_more():
-    tune = {"trials": 10, "searcher": "random", "space": RATES}
+    tune = {"trials": 10, "searcher": "random", "space": LR_SPACE}
     changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 3}
     with started("submit", tiny_file(changes), "--out", "run") as process:
         wait_until(lambda: len(ended_trials("run")) >= 3)
@@ -120,7 +120,7 @@ def test_a_killed_search_resumes_without_repeating_or_forgetting_trials_and_take
 
 
 def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
-    tune = {"trials": 4, "scheduler": "pbt", "space": RATES}
+    tune = {"trials": 4, "scheduler": "pbt", "space": LR_SPACE}
     changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 5}
     with started("submit", tiny_file(changes), "--out", "run") as process:
         wait_until(lambda: any(trial.lineage for trial in RunFolder(Path("run")).trials()))
@@ -136,7 +136,7 @@ def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
 
 
 def test_trials_of_several_workers_stop_early_in_turn_and_leave_no_placement_group():
-    # The spec's own rate is the best, so ASHA stops all the others.
+    # The spec's own lr is the best, so ASHA stops all the others.
     tune = {"space": {"train.optimizer.lr": {"grid": [1e-4, 1e-5, 1e-6]}}}
     changes = {"tune": tune, "resources.workers": 2, "train.epochs": 3, "train.precision": "fp32"}
     environment = {**os.environ, "OMP_NUM_THREADS": "2"}
@@ -153,7 +153,7 @@ def test_trials_of_several_workers_stop_early_in_turn_and_leave_no_placement_gro
 
 
 def test_weights_that_cannot_be_written_end_the_search_and_fail_no_trial():
-    spec = tiny_file({"tune": {"trials": 3, "space": RATES}})
+    spec = tiny_file({"tune": {"trials": 3, "space": LR_SPACE}})
     with started("submit", spec, "--out", "run") as process:
         wait_until(Path("run/run.json").exists)
         blocked = [RunFolder(Path("run")).trial(number).weights_file for number in (1, 2, 3)]

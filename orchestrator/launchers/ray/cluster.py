@@ -1,4 +1,4 @@
-"""A run that is carried out on a cluster, from a job on its head."""
+"""Trains on a Ray cluster, from inside a job on its head. The head itself trains nothing."""
 
 import secrets
 import shutil
@@ -16,14 +16,12 @@ from orchestrator.data.cache import cache_root, load_entry, publish
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import Decoded
 from orchestrator.errors import InputError, OrchestratorError, SpecError, WriteError
-from orchestrator.launchers.local import LocalLauncher
-from orchestrator.launchers.machine import Machine, this_machine
-from orchestrator.launchers.placement import place
+from orchestrator.launchers.base import Finalize, Launcher
+from orchestrator.launchers.jobs import DATA_ARCHIVE, STORAGE_VARIABLE, Submission
+from orchestrator.launchers.placement import Machine, choose_placement, local_machine
 from orchestrator.launchers.ray.compat import is_group_of_job
-from orchestrator.launchers.ray.dispatch import run_on_ray
-from orchestrator.launchers.ray.job_messages import DATA_ARCHIVE, STORAGE_VARIABLE, Submission
 from orchestrator.launchers.ray.nodes import cluster_machine, live_nodes
-from orchestrator.launchers.ray.session import scratch_folder
+from orchestrator.launchers.ray.runtime import run_on_ray, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
 from orchestrator.spec.root import Spec
@@ -35,11 +33,13 @@ _WATCH_SECONDS = 2
 _RISING_PRECISION = ("fp32", "fp16", "bf16")
 
 
-class RayClusterLauncher(LocalLauncher):
+class RayClusterLauncher(Launcher):
+    """Uses the cluster that this process has joined, and calls `announce` when it has to wait."""
+
     def __init__(self, submission: Submission | None, announce: Callable[[str], None]) -> None:
         self.submission, self.announce = submission, announce
 
-    def decode(self, spec: Spec, on_progress: OnProgress) -> Decoded:
+    def load_data(self, spec: Spec, on_progress: OnProgress) -> Decoded:
         if self.submission and (key := self.submission.carried_data):
             shutil.unpack_archive(DATA_ARCHIVE, source := scratch_folder())
             if decoded := load_entry(key, source):
@@ -52,27 +52,25 @@ class RayClusterLauncher(LocalLauncher):
                 f"the cluster's head has no {path}{f', and {why}' if why else ''}. Put the data on "
                 f"S3 or on the head, and name that place here",
             )
-        return super().decode(spec, on_progress)
+        return super().load_data(spec, on_progress)
 
-    def prepare(
-        self, spec: Spec, outline: RunPlan, parent: Location
-    ) -> tuple[Placement, str | None]:
+    def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
         machine = cluster_machine(spec.resources.device, self.announce)
         any_precision = spec.model_copy(
             update={"train": spec.train.model_copy(update={"precision": "auto"})}
         )
-        draft = place(any_precision, outline.data, machine)
+        draft = choose_placement(any_precision, plan.data, machine)
         with _marker_in(parent) as marker:
             seen = self._inspect_nodes(draft, marker)
         precision = min((each.precision for each in seen), key=_RISING_PRECISION.index)
         names = ", ".join(sorted({each.hardware for each in seen}))
         memory = min(each.memory for each in seen)
         machine = replace(machine, hardware=names, precision=precision, memory=memory)
-        placement = place(spec, outline.data, machine)
-        publish(cache_root() / str(outline.data.cache_key), parent / _DATA_FOLDER)
+        placement = choose_placement(spec, plan.data, machine)
+        publish(cache_root() / str(plan.data.cache_key), parent / _DATA_FOLDER)
         return placement, str(parent / _DATA_FOLDER)
 
-    def train_and_finalize(self, folder: RunFolder) -> Result:
+    def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         placement = folder.manifest().placement
 
         def announce(text: str) -> None:
@@ -82,23 +80,23 @@ class RayClusterLauncher(LocalLauncher):
         try:
             with _reporting_waits(placement, announce):
                 run_on_ray(folder)
-                # On a worker, as a small head would take long over the test set.
-                concluding = ray.remote(max_calls=1, **_one_worker(placement))(_finalize)
-                return _result_of(concluding.remote(folder))  # type: ignore[no-any-return]
+                # A worker does this, as a small head would take long over the test set.
+                task = ray.remote(max_calls=1, **_one_worker(placement))(_finalize_on_worker)
+                return _result_of(task.remote(folder, finalize))  # type: ignore[no-any-return]
         except KeyboardInterrupt:
             ray.shutdown()  # The workers must stop writing before the result is.
             raise
 
     def _inspect_nodes(self, draft: Placement, marker: Location) -> list[Machine]:
-        """Those that are up or, if none is, the first that the autoscaler brings."""
+        """Describes the nodes that are up or, if none is, the first that the autoscaler adds."""
         on_gpus, inspect = draft.device == "cuda", ray.remote(max_calls=1)(_inspect)
         up = [node for node, has in live_nodes().items() if (has.gpus if on_gpus else has.cores)]
         if up:
-            # Without resources, so that a busy node answers too.
-            places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in up)
+            # These tasks ask for no resources, so that a busy node answers too.
+            strategies = (NodeAffinitySchedulingStrategy(node, soft=False) for node in up)
             calls = [
                 inspect.options(num_cpus=0, scheduling_strategy=at).remote(marker, on_gpus)
-                for at in places
+                for at in strategies
             ]
             seen = []
             for call in calls:
@@ -117,15 +115,12 @@ class RayClusterLauncher(LocalLauncher):
 
 
 def _one_worker(placement: Placement) -> dict[str, Any]:
-    return (
-        {"num_gpus": 1, "num_cpus": 0}
-        if placement.device == "cuda"
-        else {"num_cpus": placement.threads}
-    )
+    on_gpu = placement.device == "cuda"
+    return {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": placement.threads}
 
 
 def _result_of(call: Any) -> Any:
-    """Our own errors come back as they were raised."""
+    """Waits for a task, and raises its error without Ray's wrapper."""
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:
@@ -134,6 +129,7 @@ def _result_of(call: Any) -> Any:
 
 @contextmanager
 def _marker_in(parent: Location) -> Iterator[Location]:
+    """Writes a file by which a node can tell that it sees the run storage."""
     marker = parent / f".shared-{secrets.token_hex(8)}"
     try:
         parent.mkdir(parents=True, exist_ok=True)
@@ -149,7 +145,7 @@ def _marker_in(parent: Location) -> Iterator[Location]:
 def _inspect(marker: Location, on_gpus: bool) -> Machine:
     with suppress(OSError):
         if marker.exists():
-            return this_machine("gpu" if on_gpus else "cpu")
+            return local_machine("gpu" if on_gpus else "cpu")
     raise InputError(
         f"the node {ray.util.get_node_ip_address()} cannot see {marker.parent}, where the run "
         f"would be stored. Name a folder that all nodes mount, or an s3:// URL that they can "
@@ -157,10 +153,8 @@ def _inspect(marker: Location, on_gpus: bool) -> Machine:
     )
 
 
-def _finalize(folder: RunFolder) -> Result:
-    import torch
-
-    from orchestrator.launchers.finalize import finalize
+def _finalize_on_worker(folder: RunFolder, finalize: Finalize) -> Result:
+    import torch  # The head starts without it.
 
     torch.set_num_threads(folder.manifest().placement.threads)
     return finalize(folder)
@@ -171,21 +165,20 @@ def _reporting_waits(
 ) -> AbstractContextManager[None]:
     said, before = "", ""
 
-    def look() -> None:
+    def check() -> None:
         nonlocal said, before
-        # Only what lasts for two looks is a wait.
-        if (now := _wait_for(placement)) == before != said:
+        # Only what lasts for two checks is a wait.
+        if (now := _describe_wait(placement)) == before != said:
             announce((said := now) or "The workers are there")
         before = now
 
-    return repeating(look, _WATCH_SECONDS)
+    return repeating(check, _WATCH_SECONDS)
 
 
-def _wait_for(placement: Placement) -> str:
+def _describe_wait(placement: Placement) -> str:
     kind, noun = ("GPU", "GPUs") if placement.device == "cuda" else ("CPU", "cores")
-    needed = (placement.least_workers or placement.team) * (
-        1 if kind == "GPU" else placement.threads
-    )
+    per_worker = 1 if kind == "GPU" else placement.threads
+    needed = (placement.least_workers or placement.team) * per_worker
     if (up := int(ray.cluster_resources().get(kind, 0))) < needed:
         return f"Waiting for the autoscaler: {up} of the {needed} {noun} that are needed are up"
     job = ray.get_runtime_context().get_job_id()

@@ -1,4 +1,4 @@
-"""Ray Core's private switches. Importing this does not import Ray."""
+"""Holds our uses of Ray Core's private switches. Importing this does not import Ray."""
 
 import sys
 from pathlib import Path
@@ -16,13 +16,13 @@ PRIVATE_NODE_SETTINGS = {
 _UNUSED_DAEMONS = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
-def furnish_home(home: Path) -> None:
-    """Ray asks the clouds' metadata services where it runs, unless its home holds this file."""
+def disable_cloud_probe(home: Path) -> None:
+    """Writes the file without which Ray asks the clouds' metadata services where it runs."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
 def start_lean_node(scratch: Path, *, cores: int, gpus: int, store_bytes: int) -> None:
-    """Without the dashboard, the autoscaler, the relay of logs or the agent's metrics server."""
+    """Starts Ray without its dashboard, autoscaler, log monitor or metrics server."""
     import ray
     from ray._private.node import Node
 
@@ -40,8 +40,10 @@ def start_lean_node(scratch: Path, *, cores: int, gpus: int, store_bytes: int) -
 
 
 def logs_in(scratch: Path) -> Path:
+    """Returns the log folder of the Ray that was started in `scratch`."""
     return scratch / "session_latest" / "logs"
 
 
 def is_group_of_job(placement_group_id: str, job_id: str) -> bool:
+    """Tells whether a job made a placement group, which Ray's table of them does not say."""
     return placement_group_id.endswith(job_id)

@@ -1,4 +1,4 @@
-"""Ray Train without the actors that we have no use for. Each takes over a second to start."""
+"""Uses Ray Train's private APIs to leave out idle actors, which take a second each to start."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 
 class ClusterTrainer(DataParallelTrainer):
-    """`TorchTrainer` without its process group, Ray Data, or PyTorch in the driver."""
+    """Works like `TorchTrainer`, without a process group, Ray Data, or PyTorch in the driver."""
 
     unused: tuple[type, ...] = (DatasetsCallback,)
 
@@ -20,7 +20,7 @@ class ClusterTrainer(DataParallelTrainer):
 
 
 class PrivateTrainer(ClusterTrainer):
-    """On a Ray that has no autoscaler, and ends with the job."""
+    """The trainer for a private Ray, which has no autoscaler and ends with the run."""
 
     # The cleaner would also wait 12 s for a dashboard.
     unused = (DatasetsCallback, PlacementGroupCleanerCallback)
@@ -32,11 +32,12 @@ class PrivateTrainer(ClusterTrainer):
 
 class _WithoutAutoscaler(FixedScalingPolicy):
     def after_controller_start(self, train_run_context: Any) -> None:
-        """There is no one to ask for nodes."""
+        """Does nothing, as there is no autoscaler to ask for nodes."""
 
     def _maybe_send_resource_request(self) -> None:
-        """Nor to remind."""
+        """Does nothing, as there is no request to renew."""
 
 
 def is_dead_worker(error: BaseException) -> bool:
+    """Tells whether this is Ray Train's error for a worker that stopped answering."""
     return isinstance(error, WorkerHealthCheckFailedError)

@@ -1,128 +1,203 @@
-"""A job as its user sees it: started, followed, stopped, and its run brought home."""
+"""Jobs on a Ray cluster, through its Jobs API. The user needs only the dashboard's port and token.
 
+The Jobs API cannot return files. So a job puts its status, and a link to its run, into the head's
+log folder, which the dashboard serves.
+"""
+
+import glob
+import logging
+import os
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
+from urllib.parse import quote, urlsplit
 
-from orchestrator.errors import InputError, RunError
-from orchestrator.launchers.ray.dashboard import Dashboard, LogFolder
-from orchestrator.launchers.ray.job_messages import BOARD, JobStatus
-from orchestrator.launchers.ray.session import RAY_SETTINGS
-from orchestrator.runs.copies import copy_run
-from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+import requests
+from ray.job_submission import JobSubmissionClient
+
+from orchestrator.errors import InputError
+from orchestrator.launchers.jobs import (
+    ACTIVE_STATES,
+    POLL_SECONDS,
+    JobClient,
+    JobStatus,
+    JobSummary,
+)
+from orchestrator.launchers.ray.runtime import JOBS_FOLDER, RAY_SETTINGS
+from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.files import read_record
-from orchestrator.storage.locations import Location, Remote, is_url, locate
+from orchestrator.storage.locations import Remote, Store, is_url, locate
 
+_DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+_TIMEOUTS = 5, 120
 _ENTRYPOINT = "python -m orchestrator.cli.head"
-_MARK = {"made_by": "orchestrator"}
-_PATIENCE = {
-    "RAY_JOB_STOP_WAIT_TIME_S": "30",  # For writing the result.
+_METADATA = {"made_by": "orchestrator"}
+_JOB_SETTINGS = {
+    "RAY_JOB_STOP_WAIT_TIME_S": "30",  # A stopped job needs time to write its result.
     # An elastic run may ask for a node that has just gone, and counts again only after this.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
 }
-_UNDER_WAY = ("PENDING", "RUNNING")
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.5, 60
+
+
+class RayJobClient(JobClient):
+    """The client for the Ray cluster whose dashboard answers at `address`."""
+
+    def __init__(self, address: str) -> None:
+        address = _DEFAULT_ADDRESS if address == "auto" else address.rstrip("/")
+        self.address = address if "://" in address else f"http://{address}"
+        if not self.address.startswith(("http://", "https://")):
+            raise InputError(f"--address takes the dashboard's URL, such as {_DEFAULT_ADDRESS}")
+        self.client = _SubmissionClient(self.address)
+        try:
+            with suppress(FileNotFoundError):
+                self.client.get_job_info("none")
+        except PermissionError:
+            raise InputError(
+                f"{self.address} refused the token. It is read from RAY_AUTH_TOKEN, "
+                f"RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token, and must be the cluster's"
+            ) from None
+        except OSError:
+            raise InputError(
+                f"no Ray dashboard answers at {self.address}. `ray dashboard cluster.yaml` opens "
+                f"a tunnel to it at {_DEFAULT_ADDRESS}"
+            ) from None
+
+    def submit(self, name: str, package: bytes) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            (archive := Path(folder, "job.zip")).write_bytes(package)
+            self.client.submit_job(
+                submission_id=name,
+                entrypoint=_ENTRYPOINT,
+                runtime_env={"working_dir": archive, "env_vars": RAY_SETTINGS | _JOB_SETTINGS},
+                metadata=_METADATA,
+            )
+
+    def status(self, name: str) -> JobStatus:
+        job = self._job(name)
+        status, last_output = self._written_status(name, job), ""
+        if _state(job) not in ACTIVE_STATES and not status.run:
+            output = self.client.get_job_logs(name).strip() or job.message or ""
+            last_output = output.rpartition("\n")[2]
+        return status.model_copy(update={"state": _state(job), "last_output": last_output})
+
+    def stop(self, name: str) -> bool:
+        if was_active := _state(self._job(name)) in ACTIVE_STATES:
+            self.client.stop_job(name)
+        while _state(self._job(name)) in ACTIVE_STATES:
+            time.sleep(POLL_SECONDS)
+        return was_active
+
+    def open_run(self, name: str) -> RunFolder:
+        job = self._job(name)
+        if (path := self._written_status(name, job).run) is None:
+            raise InputError(f"the job {name} has no run yet")
+        if is_url(path):
+            return RunFolder.open(locate(path))
+        on_head = RunFolder.open(self._jobs_folder(job) / name / PurePosixPath(path).name)
+        # This machine may mount the same storage, or have another run at the same path.
+        with suppress(InputError, OSError):
+            here = RunFolder.open(Path(path))
+            if here.manifest().attempts[0].started == on_head.manifest().attempts[0].started:
+                return here
+        return on_head
+
+    def list_jobs(self) -> list[JobSummary]:
+        jobs: list[Any] = [job for job in self.client.list_jobs() if job.metadata == _METADATA]
+        return [
+            JobSummary(job.submission_id, _state(job), datetime.fromtimestamp(job.start_time / 1e3))
+            for job in sorted(jobs, key=lambda job: job.start_time)
+        ]
+
+    def _job(self, name: str) -> Any:
+        with suppress(FileNotFoundError):
+            return self.client.get_job_info(quote(name, safe=""))
+        raise InputError(f"{self.address} has no job '{name}'; `list --address` shows its jobs")
+
+    def _jobs_folder(self, job: Any) -> Remote:
+        store = _LogStore(self.client, job.driver_node_id)
+        return Remote(store, PurePosixPath(JOBS_FOLDER), f"{self.address}/")
+
+    def _written_status(self, name: str, job: Any) -> JobStatus:
+        if not job.driver_node_id:
+            return JobStatus()
+        return read_record(self._jobs_folder(job) / f"{name}.json", JobStatus) or JobStatus()
+
+
+def _state(job: Any) -> str:
+    return str(job.status.value).lower()
+
+
+class _SubmissionClient(JobSubmissionClient):
+    """Ray's client, on a connection of our own.
+
+    Ray's has no timeout, lets RAY_ADDRESS override the address that it is given, sends the token
+    to any proxy that the environment names, and raises a `RuntimeError` for every refusal.
+    """
+
+    def __init__(self, address: str) -> None:
+        headers: Any = {"Authorization": f"Bearer {token}" if (token := _token()) else None}
+        # This skips the constructor that reads RAY_ADDRESS.
+        super(JobSubmissionClient, self).__init__(address, headers=headers)
+        self.address, self.session = address, requests.Session()
+        self.session.headers.update(headers)
+        # A proxy cannot reach this machine's end of a tunnel anyway.
+        self.session.trust_env = urlsplit(address).hostname not in ("127.0.0.1", "localhost")
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+
+    def get(self, endpoint: str, **query: Any) -> requests.Response:
+        """Starts to download from an endpoint that Ray's client has no method for."""
+        response = self._do_request("GET", endpoint, params=query, stream=True)
+        return response if response.ok else self._raise_error(response)
+
+    def _do_request(
+        self, method: str, endpoint: str, *, json_data: Any = None, **options: Any
+    ) -> requests.Response:
+        url = self.address + endpoint
+        return self.session.request(method, url, json=json_data, timeout=_TIMEOUTS, **options)
+
+    def _raise_error(self, r: requests.Response) -> NoReturn:
+        reason = r.text.strip().rpartition("\n")[2]
+        kind: type[OSError] = PermissionError if r.status_code in (401, 403) else OSError
+        if r.status_code == 404 or "A file is not found" in reason:
+            kind = FileNotFoundError
+        raise kind(f"{self.address} answered {r.status_code}: {reason}")
+
+
+def _token() -> str | None:
+    """Reads the token where Ray looks for it. Ray's client sends it only under RAY_AUTH_MODE."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token.strip()
+    with suppress(FileNotFoundError):
+        file = os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
+        return Path(file).read_text(encoding="utf-8").strip()
+    return None
 
 
 @dataclass(frozen=True)
-class JobSummary:
-    name: str
-    status: str
-    started: datetime
+class _LogStore(Store):
+    """A node's log folder, as a read-only store."""
 
+    client: _SubmissionClient
+    node: str
 
-def start_job(dashboard: Dashboard, name: str, package: bytes) -> None:
-    dashboard.start_job(name, _ENTRYPOINT, package, RAY_SETTINGS | _PATIENCE, _MARK)
+    def read(self, key: str) -> Iterator[bytes]:
+        query, chunk = {"node_id": self.node, "filename": key, "lines": -1}, b""
+        with self.client.get("/api/v0/logs/file", **query) as response:
+            for chunk in response.iter_content(1 << 20):
+                yield chunk
+        # A file that is not there may come as an empty one, and a record is never empty.
+        if not chunk and (key.endswith(".json") or not self._matches(glob.escape(key))):
+            raise FileNotFoundError(f"the cluster's head has no {key}")
 
+    def files(self, prefix: str) -> dict[str, str]:
+        return dict.fromkeys(self._matches(f"{glob.escape(prefix)}/**/*"), "")
 
-def list_jobs(dashboard: Dashboard) -> list[JobSummary]:
-    ours = (job for job in dashboard.jobs() if job.get("metadata") == _MARK)
-    found = [
-        JobSummary(
-            job["submission_id"],
-            job["status"].lower(),
-            datetime.fromtimestamp(job["start_time"] / 1e3),
-        )
-        for job in ours
-    ]
-    return sorted(found, key=lambda job: job.started)
-
-
-def stop_job(dashboard: Dashboard, name: str) -> bool:
-    """Returns whether it was still under way."""
-    if was_going := dashboard.job(name)["status"] in _UNDER_WAY:
-        dashboard.stop_job(name)
-    while dashboard.job(name)["status"] in _UNDER_WAY:
-        time.sleep(_POLL_SECONDS)
-    return was_going
-
-
-def follow_job(
-    dashboard: Dashboard,
-    name: str,
-    say: Callable[[str], None],
-    watching: Callable[[RunFolder], AbstractContextManager[None]],
-) -> RunFolder:
-    """Shows the job until it ends, and returns its run where it lies."""
-    folder, notice, heard_at, is_over = None, "", time.monotonic(), False
-    with ExitStack() as shown:
-        while not is_over:
-            try:
-                job = dashboard.job(name)
-                job_status = _bulletin(dashboard, name, job)
-                if job_status.notice and job_status.notice != notice:
-                    say(notice := job_status.notice)
-                if job_status.run and not folder:
-                    shown.enter_context(watching(found := run_of(dashboard, name)))
-                    folder = found
-                heard_at, is_over = time.monotonic(), job["status"] not in _UNDER_WAY
-            except OSError as error:
-                if time.monotonic() > heard_at + _PATIENCE_SECONDS:
-                    raise RunError(
-                        f"lost touch with the job {name}, which goes on: {error}"
-                    ) from None
-            time.sleep(0 if is_over else _POLL_SECONDS)
-    if job_status.refusal:
-        raise InputError(job_status.refusal)
-    if folder is None:
-        last_lines = dashboard.job_log(name).strip().splitlines()[-1:] or [job["message"]]
-        why = "was stopped" if job["status"] == "STOPPED" else f"failed: {last_lines[0]}"
-        raise RunError(f"before it had a run, the job {name} {why}")
-    return folder
-
-
-def run_of(dashboard: Dashboard, name: str) -> RunFolder:
-    """Read directly if this machine can, and otherwise through the dashboard."""
-    job = dashboard.job(name)
-    if (place := _bulletin(dashboard, name, job).run) is None:
-        raise InputError(f"the job {name} has no run yet")
-    if is_url(place):
-        return RunFolder.open(locate(place))
-    through_head = RunFolder.open(_board(dashboard, job) / name / PurePosixPath(place).name)
-    with suppress(InputError, OSError):
-        here = RunFolder.open(Path(place))
-        if here.manifest().attempts[0].started == through_head.manifest().attempts[0].started:
-            return here
-    return through_head
-
-
-def bring_home(folder: RunFolder, out: Location | None) -> RunFolder:
-    """Copies a run to `out`, or under runs/, unless it is in reach where it is wanted."""
-    if out is None and isinstance(folder.path, Path):
-        return folder
-    return copy_run(folder, out or DEFAULT_PARENT / folder.path.name)
-
-
-def _board(dashboard: Dashboard, job: dict[str, Any]) -> Remote:
-    node = job["driver_node_id"]
-    return Remote(LogFolder(dashboard, node), PurePosixPath(BOARD), f"{dashboard.address}/")
-
-
-def _bulletin(dashboard: Dashboard, name: str, job: dict[str, Any]) -> JobStatus:
-    if not job.get("driver_node_id"):
-        return JobStatus()
-    return read_record(_board(dashboard, job) / f"{name}.json", JobStatus) or JobStatus()
+    def _matches(self, pattern: str) -> list[str]:
+        answer = self.client.get("/api/v0/logs", node_id=self.node, glob=pattern).json()
+        groups = answer["data"]["result"].values()
+        return [name for names in groups for name in names if not name.endswith("/")]

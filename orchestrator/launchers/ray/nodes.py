@@ -1,4 +1,4 @@
-"""What a cluster has, and what its autoscaler can add."""
+"""Counts the nodes that a Ray cluster has, and those that its autoscaler can add."""
 
 import time
 from collections import Counter
@@ -11,7 +11,7 @@ import ray
 from ruamel.yaml import YAML
 
 from orchestrator.errors import SpecError
-from orchestrator.launchers.machine import Machine
+from orchestrator.launchers.placement import Machine
 
 _UNKNOWN_MEMORY = 10**15
 _JOINING_SECONDS = 900
@@ -19,42 +19,44 @@ _JOINING_SECONDS = 900
 
 @dataclass(frozen=True)
 class NodeSize:
+    """The cores and GPUs of one node."""
+
     cores: int
     gpus: int
 
     @classmethod
     def of(cls, resources: dict[str, float]) -> "NodeSize":
+        """Reads a node's size from its Ray resources."""
         return cls(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
 
 
 def join_cluster() -> Path:
-    """Returns the folder of this node's logs."""
+    """Connects to the Ray that runs on this node, and returns the node's log folder."""
     context: Any = ray.init(address="auto", log_to_driver=False)
     return Path(context.address_info["session_dir"]) / "logs"
 
 
 def live_nodes() -> dict[str, NodeSize]:
+    """Returns the size of each node that is up, by its id."""
     return {node["NodeID"]: NodeSize.of(node["Resources"]) for node in ray.nodes() if node["Alive"]}
 
 
-def possible_nodes(config: dict[str, Any]) -> Counter[NodeSize]:
-    """`config` is the autoscaler's."""
+def _possible_nodes(config: dict[str, Any]) -> Counter[NodeSize]:
     possible = Counter(live_nodes().values())
     if _has_own_machines(config):
         # The autoscaler brings back one that has died, and Ray forgets what that had.
         gone = len(_machines_seen()) - possible.total()
-        return possible + Counter(
-            {max(possible, key=lambda shape: (shape.gpus, shape.cores)): gone}
-        )
+        largest = max(possible, key=lambda size: (size.gpus, size.cores))
+        return possible + Counter({largest: gone})
     scalable: Counter[NodeSize] = Counter()
     for kind in config.get("available_node_types", {}).values():
         scalable[NodeSize.of(kind["resources"])] += min(kind["max_workers"], config["max_workers"])
-    largest_first = sorted(scalable.elements(), key=lambda shape: (-shape.gpus, -shape.cores))
+    largest_first = sorted(scalable.elements(), key=lambda size: (-size.gpus, -size.cores))
     return possible | Counter(largest_first[: config.get("max_workers", 0)])
 
 
 def _autoscaler_config(announce: Callable[[str], None]) -> dict[str, Any]:
-    """As `ray up` left it on the head. Without one, the cluster is taken to be fixed."""
+    """Reads the config that `ray up` left on the head. Without one, the cluster counts as fixed."""
     if not (file := Path.home() / "ray_bootstrap_config.yaml").exists():
         return {}
     config: dict[str, Any] = YAML(typ="safe").load(file)
@@ -78,20 +80,20 @@ def _machines_seen() -> set[str]:
 def cluster_machine(
     wanted: Literal["auto", "cpu", "gpu"], announce: Callable[[str], None]
 ) -> Machine:
-    """As so many equal nodes. What only a live node can tell is left open."""
-    shapes = possible_nodes(_autoscaler_config(announce))
-    with_gpus = [shape for shape in shapes.elements() if shape.gpus and wanted != "cpu"]
-    usable = with_gpus or [shape for shape in shapes.elements() if shape.cores]
+    """Describes the cluster as equal nodes, leaving open what only a live node can tell."""
+    sizes = _possible_nodes(_autoscaler_config(announce))
+    with_gpus = [size for size in sizes.elements() if size.gpus and wanted != "cpu"]
+    usable = with_gpus or [size for size in sizes.elements() if size.cores]
     if not usable or (wanted == "gpu" and not with_gpus):
-        cores = sum(shape.cores for shape in usable)
+        cores = sum(size.cores for size in usable)
         raise SpecError(
             "resources.device",
             f"asks for a {'GPU' if wanted == 'gpu' else 'core'}; the cluster can have {cores} "
             f"cores and no GPU. Add such a node type to its config, or set this to auto",
         )
     # A larger node counts as several of the smallest.
-    cores = max(1, min(shape.cores for shape in usable))
-    gpus = min((shape.gpus for shape in with_gpus), default=0)
-    nodes = sum(shape.gpus // gpus if gpus else shape.cores // cores for shape in usable)
+    cores = max(1, min(size.cores for size in usable))
+    gpus = min((size.gpus for size in with_gpus), default=0)
+    nodes = sum(size.gpus // gpus if gpus else size.cores // cores for size in usable)
     device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
     return Machine(device, "", "bf16", cores, gpus, _UNKNOWN_MEMORY, nodes, is_cluster=True)

@@ -1,7 +1,12 @@
-"""One model on several workers, with Ray Train."""
+"""Trains one model on several workers, with Ray Train.
 
+PyTorch is imported only inside the workers' functions, so Ray's driver and controller start sooner.
+"""
+
+import math
 import os
 import socket
+import time
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -13,14 +18,12 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 
 from orchestrator.errors import WORKER_DIED, OrchestratorError, RunError, WorkerLostError, explain
-from orchestrator.launchers.ray.compat_train import (
-    ClusterTrainer,
-    PrivateTrainer,
-    is_dead_worker,
-)
-from orchestrator.launchers.ray.session import restore_user_home, scratch_folder
+from orchestrator.launchers.ray.compat_train import ClusterTrainer, PrivateTrainer, is_dead_worker
+from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement
+from orchestrator.runs.records.training import Epoch
+from orchestrator.search.messages import RetryPolicy
 from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import stamp
 
@@ -28,14 +31,16 @@ if TYPE_CHECKING:
     from orchestrator.training.distributed import DistributedContext
 
 Work = Callable[["DistributedContext"], None]
-_MOST_LOSSES_WITHOUT_A_SAVE = 6
+_MOST_LOSSES = 6
+# `ray.train.report` is a barrier, and Train's controller takes only one report each time it polls.
+_SECONDS_BETWEEN_REPORTS = 0.5
 
 
-class _PeerGpus(Backend):
+class _SharedGpusBackend(Backend):
     share_cuda_visible_devices = True  # NCCL must see the other workers' GPUs.
 
 
-class _OwnRendezvous(BackendConfig):
+class _NoProcessGroupConfig(BackendConfig):
     """Leaves the process group to the workers.
 
     `TorchConfig` meets through a TCP store, which listens on every interface and queries DNS.
@@ -43,19 +48,18 @@ class _OwnRendezvous(BackendConfig):
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _PeerGpus
+        return _SharedGpusBackend
 
 
 def run_data_parallel(folder: RunFolder) -> None:
-    """Only a lost worker is tried again. Train's own retries would also repeat a user's mistake."""
-    placement, losses = folder.manifest().placement, []
+    """Trains a run to its end, and restarts it from its checkpoint when a worker is lost."""
+    placement, retries = folder.manifest().placement, RetryPolicy(_MOST_LOSSES)
     while True:
         try:
             return run_workers(partial(_fit, folder), placement)
         except WorkerLostError as error:
-            losses.append(saved := stamp(folder.checkpoint_file))
-            if (times := losses.count(saved)) == _MOST_LOSSES_WITHOUT_A_SAVE:
-                raise RunError(f"{times} times in a row, {error}") from error
+            if not retries.allows_retry(stamp(folder.checkpoint_file)):
+                raise RunError(f"{_MOST_LOSSES} times in a row, {error}") from error
             _record_restart(folder, len(folder.history().epochs) + 1)
 
 
@@ -63,9 +67,9 @@ def run_workers(work: Work, placement: Placement) -> None:
     """Calls `work` in every worker of a new Ray Train run."""
     on_gpus, least = placement.device == "cuda", placement.least_workers
     trainer = (ClusterTrainer if placement.is_cluster else PrivateTrainer)(
-        _join,
+        _worker_main,
         train_loop_config={"work": work, "placement": placement},
-        backend_config=_OwnRendezvous(),
+        backend_config=_NoProcessGroupConfig(),
         scaling_config=ray.train.ScalingConfig(
             num_workers=(least, placement.team) if least else placement.team,  # type: ignore[arg-type]
             use_gpu=on_gpus,
@@ -78,7 +82,7 @@ def run_workers(work: Work, placement: Placement) -> None:
     except ray.train.WorkerGroupError as error:
         raise _first_cause(list(error.worker_failures.values())) from error
     except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
-        # A worker died while the team was forming, or the controller did.
+        # A worker died while the group was starting, or the controller did.
         raise WorkerLostError(f"{WORKER_DIED} ({explain(error)})") from error
 
 
@@ -92,7 +96,7 @@ def _record_restart(folder: RunFolder, epoch: int) -> None:
 
 
 def _first_cause(failures: list[Exception]) -> Exception:
-    """When one worker fails, the others only see their connection break."""
+    """Picks the error to show. When one worker fails, the others only see a broken connection."""
     causes = [each for each in failures if not _is_lost_peer(each)]
     causes.sort(key=lambda each: not isinstance(each, OrchestratorError))
     return causes[0] if causes else WorkerLostError(f"{WORKER_DIED} ({explain(failures[0])})")
@@ -103,36 +107,37 @@ def _is_lost_peer(error: Exception) -> bool:
     return from_collective or is_dead_worker(error) or isinstance(error, ray.exceptions.RayError)
 
 
-def _join(config: dict[str, Any]) -> None:
+def _worker_main(config: dict[str, Any]) -> None:
     restore_user_home()
-    # Imported here, so that Ray's driver and controller never load PyTorch.
     import torch
     import torch.distributed as dist
 
     from orchestrator.training.distributed import DistributedContext
 
-    context, placement = ray.train.get_context(), config["placement"]
+    worker, placement = ray.train.get_context(), config["placement"]
     torch.set_num_threads(placement.threads)
     device = torch.device("cpu")
     if placement.device == "cuda":
         from ray.train.torch import get_device
 
         torch.cuda.set_device(device := get_device())
-    team = DistributedContext(device, context.get_world_rank(), context.get_world_size())
-    if team.size > 1:
-        store = _meet_over_tcp(team) if placement.is_cluster else _meet_in_a_file(team)
+    context = DistributedContext(device, worker.get_world_rank(), worker.get_world_size())
+    if context.size > 1:
+        store = _tcp_store(context) if placement.is_cluster else _file_store(context)
         backend = "nccl" if placement.device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size)
-    config["work"](team)
+        dist.init_process_group(backend, store=store, rank=context.rank, world_size=context.size)
+    config["work"](context)
 
 
-def _meet_in_a_file(team: "DistributedContext") -> Any:
+def _file_store(context: "DistributedContext") -> Any:
     from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-    return FileStore(broadcast_from_rank_zero(str(scratch_folder() / uuid.uuid4().hex)), team.size)
+    return FileStore(
+        broadcast_from_rank_zero(str(scratch_folder() / uuid.uuid4().hex)), context.size
+    )
 
 
-def _meet_over_tcp(team: "DistributedContext") -> Any:
+def _tcp_store(context: "DistributedContext") -> Any:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     address = ray.util.get_node_ip_address()
@@ -140,15 +145,39 @@ def _meet_over_tcp(team: "DistributedContext") -> Any:
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.family == socket.AF_INET and each.address == address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    if team.is_main_process:
-        store = TCPStore(address, 0, team.size, is_master=True, wait_for_workers=False)
+    if context.is_main_process:
+        store = TCPStore(address, 0, context.size, is_master=True, wait_for_workers=False)
         broadcast_from_rank_zero((address, store.port))
         return store
-    leader, port = broadcast_from_rank_zero((address, 0))
-    return TCPStore(leader, port, team.size)
+    host, port = broadcast_from_rank_zero((address, 0))
+    return TCPStore(host, port, context.size)
 
 
-def _fit(folder: RunFolder, team: "DistributedContext") -> None:
+def _fit(folder: RunFolder, context: "DistributedContext") -> None:
     from orchestrator.launchers.worker import fit
 
-    fit(folder, team)
+    reporter = _MetricsReporter(context)
+    fit(folder, context, reporter.on_epoch)
+    reporter.flush()
+
+
+class _MetricsReporter:
+    """Reports epochs to Ray Train. Of very short epochs, it skips some but never the last."""
+
+    def __init__(self, context: "DistributedContext") -> None:
+        self.context, self.reported_at = context, -math.inf
+        self.unreported: Epoch | None = None
+
+    def on_epoch(self, epoch: Epoch) -> None:
+        import torch
+
+        self.unreported = epoch
+        is_due = time.monotonic() >= self.reported_at + _SECONDS_BETWEEN_REPORTS
+        # Every worker must report the same epochs, so they all do if any finds that it is time.
+        if self.context.sum(torch.tensor([int(is_due)], device=self.context.device)).item():
+            self.flush()
+
+    def flush(self) -> None:
+        if self.unreported:
+            ray.train.report(self.unreported.model_dump())
+            self.unreported, self.reported_at = None, time.monotonic()

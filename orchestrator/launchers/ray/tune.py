@@ -1,31 +1,37 @@
-"""A search on Ray Tune, which places the agenda's orders on warm actors and steps them."""
+"""Runs a search on Ray Tune.
+
+Our `SearchController` says which trial trains next and whether it goes on. Tune places each trial
+on a warm actor, steps it, and reports a dead actor. Tune's ASHA compares the trials at a rung.
+"""
 
 import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from orchestrator.errors import WORKER_DIED, OrchestratorError
-from orchestrator.launchers.ray.session import restore_user_home, scratch_folder
+from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.launchers.ray.trainable import TrialActor
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Placement
 from orchestrator.search.controller import SearchController
-from orchestrator.search.messages import TrialRequest, TrialResult
-from orchestrator.search.slots import SlotPool, trials_per_card
+from orchestrator.search.messages import SlotPool, TrialRequest, TrialResult, trials_per_gpu
+from orchestrator.search.schedulers import Pruner
 from orchestrator.spec.space import planned_trials
 
 
 def run_search(folder: RunFolder) -> None:
-    controller = SearchController(folder, find_slots(folder))
+    """Trains a run's trials until its controller has none left."""
+    controller = SearchController(folder, _find_slots(folder), TuneAsha)
     adapter = _TuneAdapter(controller, folder.manifest().placement)
     if adapter.peek() is None:
         adapter.close()
@@ -39,7 +45,7 @@ def run_search(folder: RunFolder) -> None:
             search_alg=_Searcher(adapter),
             scheduler=_Scheduler(adapter),
             num_samples=-1,
-            max_concurrent_trials=controller.room.slots,
+            max_concurrent_trials=controller.pool.slots,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
@@ -53,65 +59,87 @@ def run_search(folder: RunFolder) -> None:
     adapter.close()
 
 
+class TuneAsha(Pruner):
+    """Lets Tune's `ASHAScheduler` compare the trials at each rung."""
+
+    def __init__(self, grace_epochs: int, reduction: float) -> None:
+        self.scheduler: Any = ASHAScheduler(
+            time_attr="rung",
+            metric="objective",
+            mode="max",
+            max_t=10**12,  # A trial ends itself.
+            grace_period=grace_epochs,
+            reduction_factor=reduction,
+            stop_last_trials=False,
+        )
+
+    def keeps(self, trial_id: int, rung: float, objective: float) -> bool:
+        trial = SimpleNamespace(trial_id=trial_id)
+        self.scheduler.on_trial_add(None, trial)
+        # This is a little past the rung, which Tune works out with other rounding.
+        result = {"rung": rung * (1 + 1e-9), "objective": objective}
+        return bool(self.scheduler.on_trial_result(None, trial, result) != TrialScheduler.STOP)
+
+
 class _TuneAdapter:
-    """The agenda in Tune's terms. It holds back our errors, which Tune would bury in its own."""
+    """Puts the controller in Tune's terms, and defers our errors, which Tune would bury."""
 
     def __init__(self, controller: SearchController, placement: Placement) -> None:
         self.controller, self.placement = controller, placement
-        self.fault: OrchestratorError | None = None
+        self.error: OrchestratorError | None = None
         self.upcoming: dict[str, Any] | None = None
 
     def peek(self) -> dict[str, Any] | None:
-        if self.upcoming is None and self.fault is None:
-            with self._holding_faults():
-                if order := self.controller.next_request():
-                    self.upcoming = self._config(order)
+        if self.upcoming is None and self.error is None:
+            with self._deferring_errors():
+                if request := self.controller.next_request():
+                    self.upcoming = self._config(request)
         return self.upcoming
 
     def take(self) -> Any:
         config, self.upcoming = self.peek(), None
         if config:
             return config
-        if self.fault or self.controller.is_over:
+        if self.error or self.controller.is_over:
             return Searcher.FINISHED
         # Tune ends an actor that has no trial, and a new one takes seconds to start.
         return self._config(None) if self.controller.is_between_generations else None
 
-    def receive(self, trial_id: int | None, report: TrialResult | None) -> bool:
-        """Whether the actor is to take another step."""
-        if trial_id is None or report is None:
-            return self.controller.is_between_generations and not self.fault
-        with self._holding_faults():
-            return self.controller.receive(trial_id, report) and not self.fault
+    def receive(self, trial_id: int | None, result: TrialResult | None) -> bool:
+        """Passes a result on, and returns whether the actor is to take another step."""
+        if trial_id is None or result is None:
+            return self.controller.is_between_generations and not self.error
+        with self._deferring_errors():
+            return self.controller.receive(trial_id, result) and not self.error
         return False
 
     def close(self) -> None:
-        if self.fault:
-            raise self.fault
+        if self.error:
+            raise self.error
         if not self.controller.is_over:
             raise RuntimeError("Ray Tune ended with trials left to run; see the run's logs")
 
-    def _config(self, order: TrialRequest | None) -> dict[str, Any]:
-        slots = order.slots if order else 1
+    def _config(self, request: TrialRequest | None) -> dict[str, Any]:
+        slots = request.slots if request else 1
         if self.placement.trial_workers > 1:
             resources = {"memory": 1.0}  # Ray Train reserves the workers; Tune needs some request.
         elif self.placement.device == "cuda":
-            # Rounded down to Ray's precision, or three thirds would not fit.
-            resources = {"GPU": int(self.controller.room.share(slots) * 1e4) / 1e4}
+            # It is rounded down to Ray's precision, or three thirds would not fit.
+            resources = {"GPU": int(self.controller.pool.fraction(slots) * 1e4) / 1e4}
         else:
             resources = {"CPU": slots * self.placement.threads}
-        text = order and order.model_dump_json()
-        return {"trial": order and order.trial, "order": text, "resources": resources}
+        text = request and request.model_dump_json()
+        return {"trial": request and request.trial, "request": text, "resources": resources}
 
     @contextmanager
-    def _holding_faults(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
         try:
             yield
         except OrchestratorError as error:
-            self.fault = self.fault or error
+            self.error = self.error or error
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tune pickles its searcher for `Tuner.restore`, which is never called."""
+        """Saves nothing. Tune pickles its searcher for `Tuner.restore`, which we never call."""
         return {}
 
 
@@ -124,7 +152,7 @@ class _Searcher(Searcher):
         return self.adapter.take()
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The scheduler has told the agenda."""
+        """Does nothing, as `_Scheduler` has already told the controller."""
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
@@ -136,15 +164,15 @@ class _Scheduler(FIFOScheduler):
         self.adapter = adapter
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: Any) -> str:
-        report = result["report"] and TrialResult.model_validate_json(result["report"])
-        goes_on = self.adapter.receive(trial.config["trial"], report)
-        return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
+        ours = result["result"] and TrialResult.model_validate_json(result["result"])
+        continues = self.adapter.receive(trial.config["trial"], ours)
+        return TrialScheduler.CONTINUE if continues else TrialScheduler.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: TuneTrial) -> None:
         self.adapter.receive(trial.config["trial"], TrialResult(outcome="lost", error=WORKER_DIED))
 
 
-def find_slots(folder: RunFolder) -> SlotPool:
+def _find_slots(folder: RunFolder) -> SlotPool:
     placement = folder.manifest().placement
     if placement.trial_workers > 1:
         return SlotPool(placement.workers, 1, placement.memory)
@@ -154,17 +182,16 @@ def find_slots(folder: RunFolder) -> SlotPool:
         )
     if planned_trials(folder.spec) <= placement.workers:
         return SlotPool(placement.workers, 1, placement.memory)
-    # In a process of its own, which takes its CUDA context with it.
-    busy_share, trial_bytes = ray.get(
+    # The measurement gets a process of its own, which takes its CUDA context with it.
+    busy_fraction, trial_bytes = ray.get(
         ray.remote(num_gpus=1, max_calls=1)(_measure_gpu).remote(folder)
     )
-    per_card = trials_per_card(busy_share, trial_bytes, placement.memory, placement.threads)
-    return SlotPool(placement.workers, per_card, placement.memory)
+    per_gpu = trials_per_gpu(busy_fraction, trial_bytes, placement.memory, placement.threads)
+    return SlotPool(placement.workers, per_gpu, placement.memory)
 
 
 def _measure_gpu(folder: RunFolder) -> tuple[float, int]:
     restore_user_home()
-    # Imported here, so that Ray's driver never loads PyTorch.
-    from orchestrator.search.runner import measure_gpu
+    from orchestrator.search.runner import measure_gpu  # Ray's driver starts without PyTorch.
 
     return measure_gpu(folder)

@@ -1,4 +1,4 @@
-"""After training: keep the model that was best on validation data, and test it once."""
+"""Ends a run: keeps the model that was best on validation data, and tests it once."""
 
 import math
 
@@ -20,6 +20,7 @@ _TRIALS_FOR_IMPORTANCES = 12
 
 
 def finalize(folder: RunFolder) -> Result:
+    """Stores the best epoch, trial or ensemble as the run's model, and returns the run's result."""
     spec, dataset = folder.spec, dataset_of(folder)
     device = torch.device(folder.manifest().placement.device)
     if spec.has_trials:
@@ -31,7 +32,7 @@ def finalize(folder: RunFolder) -> Result:
         result = gather_result(folder, "finished")
     if not spec.data.test:
         return result
-    # The only look at the test set. It is taken with the model as it was stored.
+    # This is the only look at the test set, and it is taken with the model as it was stored.
     model = Predictor(folder, device, read_final_model(folder))
     return result.model_copy(update={"test": model.evaluate(dataset.test)})
 
@@ -39,8 +40,8 @@ def finalize(folder: RunFolder) -> Result:
 def _keep_best_trials(
     folder: RunFolder, trials: list[Trial], validation: Split, device: torch.device
 ) -> Result:
-    spec = folder.spec
-    winners = best_trials(trials, spec.train.metric, spec.ensemble)
+    spec, metric = folder.spec, folder.spec.train.metric
+    winners = best_trials(trials, metric, spec.ensemble)
     if not winners:
         raise RunError(f"every trial failed. Trial {trials[0].id}: {trials[0].error}")
     members = [
@@ -53,11 +54,9 @@ def _keep_best_trials(
     assert scores
     if count > 1:
         # Seeds are equals, but a search's weaker trials can drag its winner down.
-        least = scores.objective(spec.train.metric) if spec.tune else -math.inf
+        least = scores.objective(metric) if spec.tune else -math.inf
         model = Predictor(folder, device, read_final_model(folder))
-        while (scores := model.evaluate(validation, count)).objective(
-            spec.train.metric
-        ) < least and count > 1:
+        while (scores := model.evaluate(validation, count)).objective(metric) < least and count > 1:
             count -= 1
         if count < len(members):
             store_model(folder, members[:count])
@@ -71,6 +70,6 @@ def _importances(spec: Spec, trials: list[Trial]) -> dict[str, float] | None:
         return None
     if len(trials) < _TRIALS_FOR_IMPORTANCES:
         return None
-    from orchestrator.search.optuna_study import importances
+    from orchestrator.search.optuna_study import importances  # Optuna loads slowly.
 
     return importances(tune, spec.train.metric, trials)

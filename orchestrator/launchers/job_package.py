@@ -1,4 +1,4 @@
-"""What a job takes along: its request, the user's model file and, if it is small, their data."""
+"""Packs what a job needs: its request, the user's model file and, if it is small, their data."""
 
 import io
 import zipfile
@@ -9,7 +9,7 @@ from orchestrator.data.dataset import split_up
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.entry import FILES
 from orchestrator.data.sources.reading import source_files
-from orchestrator.launchers.ray.job_messages import DATA_ARCHIVE, REQUEST_FILE, Request, Submission
+from orchestrator.launchers.jobs import DATA_ARCHIVE, REQUEST_FILE, JobRequest, Submission
 from orchestrator.spec.loading import Origin
 from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import locate
@@ -27,9 +27,10 @@ def pack_submission(
     storage: str | None,
     on_progress: OnProgress,
 ) -> bytes:
+    """Returns the package of a job that starts a new run."""
     files, document, key, why_not = {}, spec.to_document(), None, None
     if spec.model.module:
-        from orchestrator.models.custom import read_code
+        from orchestrator.models.custom import read_code  # It loads PyTorch.
 
         files[f"code/{PurePath(spec.model.module_file).name}"] = read_code(spec.model)
         document["model"]["module"] = f"code/{PurePath(spec.model.module).name}"
@@ -43,12 +44,13 @@ def pack_submission(
             outline(spec, split_up(decoded, spec.data))
             if archive := _compressed(decoded.folder):
                 files[DATA_ARCHIVE], key, why_not = archive, decoded.folder.name, None
-    places = {"out": out, "storage": storage, "carried_data": key, "why_not_carried": why_not}
-    task = Submission.model_validate({"spec": document, "origin": asdict(origin), **places})
-    return pack(Request(job=job, task=task), files)
+    fields = {"out": out, "storage": storage, "carried_data": key, "why_not_carried": why_not}
+    task = Submission.model_validate({"spec": document, "origin": asdict(origin), **fields})
+    return pack(JobRequest(job=job, task=task), files)
 
 
-def pack(request: Request, files: dict[str, bytes]) -> bytes:
+def pack(request: JobRequest, files: dict[str, bytes]) -> bytes:
+    """Returns a zip archive of the request and the files."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, each in {REQUEST_FILE: request.model_dump_json().encode(), **files}.items():
             archive.writestr(name, each)
@@ -60,7 +62,7 @@ def _source_bytes(spec: Spec) -> int:
 
 
 def _compressed(entry: Path) -> bytes | None:
-    """Returns None as soon as it is too big."""
+    """Zips a cache entry, and returns None as soon as it is too big to send."""
     with zipfile.ZipFile(
         content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1
     ) as archive:

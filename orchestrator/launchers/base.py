@@ -1,0 +1,37 @@
+"""The interface through which a workflow trains a run, whatever the hardware is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from orchestrator.data.decoding import OnProgress
+from orchestrator.data.images import Decoded
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import Placement, Result, RunPlan
+from orchestrator.spec.root import Spec
+from orchestrator.storage.locations import Location
+from orchestrator.training.plan import decode_data
+
+Finalize = Callable[[RunFolder], Result]
+"""Stores and scores the model of a trained run. It can be pickled, to be called on a worker."""
+
+
+class Launcher(ABC):
+    """Provides the data and the workers for a run. A workflow calls these methods in order.
+
+    A cluster's launcher works inside a job, which a `jobs.JobClient` starts from elsewhere.
+    """
+
+    def load_data(self, spec: Spec, on_progress: OnProgress) -> Decoded:
+        """Returns the spec's decoded data, from the cache if it is there."""
+        return decode_data(spec, on_progress)
+
+    @abstractmethod
+    def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
+        """Chooses the workers for a run that will be stored under `parent`, or refuses the spec.
+
+        It also returns where other nodes can fetch the decoded data, if any have to.
+        """
+
+    @abstractmethod
+    def run(self, folder: RunFolder, finalize: Finalize) -> Result:
+        """Trains the run on the workers that its manifest names, and then calls `finalize`."""

@@ -1,0 +1,136 @@
+"""Jobs on a cluster: what the user's machine asks for, what the job answers, and the client."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from orchestrator.errors import InputError, RunError
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.base import Record
+
+REQUEST_FILE, DATA_ARCHIVE = "request.json", "data.zip"
+STORAGE_VARIABLE = "ORCHESTRATOR_STORAGE"
+ACTIVE_STATES = ("pending", "running")
+POLL_SECONDS = 0.5
+_RECONNECT_SECONDS = 60
+
+
+class Submission(Record):
+    """Asks a job to start a new run."""
+
+    spec: dict[str, Any]
+    origin: dict[str, Any]
+    out: str | None
+    storage: str | None
+    carried_data: str | None
+    """The cache key of the decoded data in the job's package."""
+    why_not_carried: str | None
+
+
+class Resumption(Record):
+    """Asks a job to resume a run."""
+
+    run: str
+    """An earlier job, or a folder as the cluster sees it."""
+    epochs: int | None
+    trials: int | None
+    overrides: dict[str, Any]
+    trusted_digests: frozenset[str] = frozenset()
+    """The code that the user trusts. The head may be new, or shared with other people."""
+    trust_code: bool = False
+
+
+class JobRequest(Record):
+    """The file in a job's package that tells the job what to do."""
+
+    job: str
+    task: Submission | Resumption
+
+
+class JobStatus(Record):
+    """How far a job has got. The job writes the first three fields, and its client the rest."""
+
+    run: str | None = None
+    """The run's folder, once there is one."""
+    notice: str = ""
+    refusal: str | None = None
+    """What was wrong with the input."""
+    state: str = "pending"
+    """Or running, stopped, succeeded or failed."""
+    last_output: str = ""
+    """The last line printed by a job that ended without a run."""
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    """One row of `list --address`."""
+
+    name: str
+    status: str
+    started: datetime
+
+
+class JobClient(ABC):
+    """Manages a cluster's jobs from the user's machine. A lost connection is an `OSError`."""
+
+    @abstractmethod
+    def submit(self, name: str, package: bytes) -> None:
+        """Starts a job in a folder that holds the files of `package`, which is a zip archive."""
+
+    @abstractmethod
+    def status(self, name: str) -> JobStatus:
+        """Returns the job's present status."""
+
+    @abstractmethod
+    def stop(self, name: str) -> bool:
+        """Stops the job, waits until it has ended, and returns whether it was still active."""
+
+    @abstractmethod
+    def open_run(self, name: str) -> RunFolder:
+        """Opens the job's run where it is stored, so that this machine can read or copy it."""
+
+    @abstractmethod
+    def list_jobs(self) -> list[JobSummary]:
+        """Lists the jobs that this program submitted, oldest first."""
+
+    def follow(
+        self,
+        name: str,
+        announce: Callable[[str], None],
+        watching: Callable[[RunFolder], AbstractContextManager[None]],
+    ) -> RunFolder:
+        """Shows the job's notices and its run until the job ends, and returns the run."""
+        folder, notice, heard_at, is_over = None, "", time.monotonic(), False
+        with ExitStack() as shown:
+            while not is_over:
+                try:
+                    status = self.status(name)
+                    if status.notice and status.notice != notice:
+                        announce(notice := status.notice)
+                    if status.run and not folder:
+                        shown.enter_context(watching(found := self.open_run(name)))
+                        folder = found
+                    heard_at, is_over = time.monotonic(), status.state not in ACTIVE_STATES
+                except OSError as error:
+                    if time.monotonic() > heard_at + _RECONNECT_SECONDS:
+                        raise RunError(
+                            f"lost touch with the job {name}, which goes on: {error}"
+                        ) from None
+                time.sleep(0 if is_over else POLL_SECONDS)
+        if status.refusal:
+            raise InputError(status.refusal)
+        if folder is None:
+            why = "was stopped" if status.state == "stopped" else f"failed: {status.last_output}"
+            raise RunError(f"before it had a run, the job {name} {why}")
+        return folder
+
+
+def connect(address: str) -> JobClient:
+    """Returns the client for the cluster that `--address` names."""
+    from orchestrator.launchers.ray.jobs import RayJobClient  # Other commands start without Ray.
+
+    return RayJobClient(address)

@@ -1,0 +1,44 @@
+"""What all our processes on Ray have in common, on a private Ray and on a cluster alike."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from orchestrator.runs.folder import RunFolder
+
+USER_HOME_VARIABLE = "ORCHESTRATOR_USER_HOME"
+SCRATCH_VARIABLE = "ORCHESTRATOR_SCRATCH"
+JOBS_FOLDER = "orchestrator"
+"""Under the head's log folder. It has each job's `JobStatus`, and a link to the job's run."""
+RAY_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # The run folder is the record, so Tune need not keep its own.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+}
+
+
+def run_on_ray(folder: RunFolder) -> None:
+    """Trains a run on the Ray that this process has joined. Only the library it needs is loaded."""
+    if folder.manifest().placement.runner == "ray_tune":
+        from orchestrator.launchers.ray.tune import run_search
+
+        run_search(folder)
+    else:
+        from orchestrator.launchers.ray.train import run_data_parallel
+
+        run_data_parallel(folder)
+
+
+def restore_user_home() -> None:
+    """Undoes the private home of Ray's daemons, so that a worker finds the user's caches."""
+    if home := os.environ.get(USER_HOME_VARIABLE):
+        os.environ["HOME"] = home
+
+
+def scratch_folder() -> Path:
+    """Returns the folder for Ray's own files. A cluster's worker inherits none, and makes one."""
+    if SCRATCH_VARIABLE not in os.environ:
+        os.environ[SCRATCH_VARIABLE] = tempfile.mkdtemp(prefix="orchestrator-")
+    return Path(os.environ[SCRATCH_VARIABLE])

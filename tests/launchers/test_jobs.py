@@ -1,0 +1,135 @@
+"""Packing, following and trusting jobs, with a scripted client and no Ray running."""
+
+import io
+import zipfile
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import tiny, tiny_file, write_pictures
+
+from orchestrator import InputError, Job, RunError, load_run, resume_job, submit, submit_job
+from orchestrator.cli.head import HeadJob
+from orchestrator.launchers import job_package, jobs
+from orchestrator.launchers.jobs import REQUEST_FILE, JobClient, JobRequest, JobStatus, Resumption
+from orchestrator.runs.trust import trusted_digests
+from orchestrator.workflows.train import TrainWorkflow
+
+# It leaves a file whenever it is imported. That path makes each test's code unique.
+NET = """
+from pathlib import Path
+from torch import nn
+
+def net(classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, classes))
+
+Path({mark!r}).touch()
+"""
+SPEC = {"model": {"module": "net.py:net"}, "data.limit": 100}
+
+
+class ScriptedClient(JobClient):
+    """Keeps the packages that it is sent, and answers with `statuses` in turn."""
+
+    def __init__(self):
+        self.packages, self.statuses = [], []
+
+    def submit(self, name, package):
+        self.packages.append(zipfile.ZipFile(io.BytesIO(package)))
+
+    def status(self, name):
+        if isinstance(status := self.statuses.pop(0), OSError):
+            raise status
+        return status
+
+    def stop(self, name):
+        return False
+
+    def open_run(self, name):
+        return f"the run of {name}"
+
+    def list_jobs(self):
+        return []
+
+    def last_request(self):
+        return JobRequest.model_validate_json(self.packages[-1].read(REQUEST_FILE))
+
+
+@pytest.fixture
+def client(monkeypatch):
+    client = ScriptedClient()
+    monkeypatch.setattr("orchestrator.api.jobs.connect", lambda address: client)
+    monkeypatch.setattr(jobs, "POLL_SECONDS", 0)
+    return client
+
+
+@pytest.fixture
+def own_run(tmp_path):
+    Path("net.py").write_text(NET.format(mark=str(tmp_path / "executed")))
+    run = submit(tiny(SPEC), out="run")
+    Path("executed").unlink()
+    return run
+
+
+def test_following_outlasts_a_lost_connection_and_gives_each_notice_once(client):
+    waiting, notices, watched = JobStatus(state="running", notice="Waiting"), [], []
+    done = JobStatus(state="succeeded", notice="Waiting", run="there")
+    client.statuses = [JobStatus(), waiting, OSError("no route"), waiting, done]
+    folder = client.follow("job", notices.append, lambda run: nullcontext(watched.append(run)))
+    assert (notices, watched, folder) == (["Waiting"], ["the run of job"], "the run of job")
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "message"),
+    [
+        (JobStatus(state="failed", refusal="too big"), InputError, "^too big$"),
+        (JobStatus(state="failed", last_output="No module"), RunError, "job failed: No module"),
+        (JobStatus(state="stopped"), RunError, "before it had a run, the job job was stopped"),
+        (OSError("no route"), RunError, "lost touch with the job job, which goes on: no route"),
+    ],
+)
+def test_a_job_that_gives_no_run_says_why(client, monkeypatch, status, error, message):
+    monkeypatch.setattr(jobs, "_RECONNECT_SECONDS", -1)
+    client.statuses = [status]
+    with pytest.raises(error, match=message):
+        Job("job", "a mock").attach()
+
+
+def test_data_that_is_too_big_to_send_must_be_on_the_head(client, monkeypatch):
+    monkeypatch.setattr(job_package, "_MOST_CARRIED_BYTES", 100)
+    write_pictures(Path("pictures"), 100)
+    submit_job(tiny({"data": {"source": "folder", "path": "pictures"}}), "a mock", out="run")
+    assert client.packages[0].namelist() == [REQUEST_FILE]
+    Path("pictures").rename("only on the laptop")
+    with pytest.raises(InputError, match=r"head has no .*pictures, and it is too big to send"):
+        HeadJob("job", Path("logs")).run(client.last_request())
+
+
+def test_code_that_is_sent_to_a_cluster_is_trusted_here_and_for_a_later_job(
+    own_run, client, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    submit_job(tiny_file(SPEC), "a mock")
+    assert client.packages[0].read("code/net.py") == Path("net.py").read_bytes()
+    assert load_run("run").predict(np.zeros((1, 28, 28)))
+    resume_job(own_run, "a mock")
+    (digest,), task = trusted_digests(), client.last_request().task
+    assert (task.trusted_digests, task.run) == ({digest}, str(own_run.path.absolute()))
+
+
+def test_a_clusters_head_goes_by_the_trust_of_the_jobs_user(own_run, monkeypatch):
+    def reached(*_):
+        raise RunError("the run was resumed")
+
+    def resume_on_head(name, **trust):
+        task = Resumption(run="./run", epochs=3, trials=None, overrides={}, **trust)
+        HeadJob(name, Path("logs")).run(JobRequest(job=name, task=task))
+
+    monkeypatch.setattr(TrainWorkflow, "resume", reached)
+    with pytest.raises(InputError, match=r"\.py, which you have not submitted.*--trust-code"):
+        resume_on_head("stranger")
+    assert not Path("executed").exists()
+    for name, value in {"trusted_digests": trusted_digests(), "trust_code": True}.items():
+        with pytest.raises(RunError, match="was resumed"):
+            resume_on_head(name, **{name: value})
