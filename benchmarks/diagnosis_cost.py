@@ -1,4 +1,4 @@
-"""Measures the share of training time that goes to the diagnosis, in healthy and in slow runs.
+"""Measures the fraction of training time that goes to the diagnosis, in healthy and in slow runs.
 
 The monitor's own calls are timed, since the difference between two whole runs is mostly noise.
 """
@@ -17,15 +17,15 @@ spent = []
 def timed(method):
     def wrapper(*arguments, **options):
         started = time.perf_counter()
-        finding = method(*arguments, **options)
+        result = method(*arguments, **options)
         spent.append(time.perf_counter() - started)
-        return finding
+        return result
 
     return wrapper
 
 
 def main():
-    for name in ("watch", "after_validation", "review"):
+    for name in ("on_metrics", "on_validation_end", "on_epoch_end"):
         setattr(Monitor, name, timed(getattr(Monitor, name)))
     for name in ("mlp", "cnn", "mnist_fast"):
         for pace, changes in {"healthy": {}, "too slow": {"train.optimizer.lr": 1e-9}}.items():

@@ -1,4 +1,4 @@
-"""How long a run takes to start, and how near it comes to the machine's matrix-product rate."""
+"""How long a run takes to start, and how near it comes to the machine's peak FLOP/s."""
 
 import tempfile
 import time
@@ -8,12 +8,13 @@ from statistics import median
 import torch
 from work import ROOT, ours, seconds_to_first_step, write_work
 
-from orchestrator.devices.hardware import DTYPES, fastest_precision, keep_freed_memory
+from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.hardware import best_device, fastest_precision, get_device
 from orchestrator.models.planning import plan_model
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import Weighted
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = best_device()
 STARTS = {
     "one worker": "resources.workers=1",
     "a search": "tune={trials: 2, space: {train.optimizer.lr: {loguniform: [1e-4, 1e-2]}}}",
@@ -23,9 +24,10 @@ IMAGES = {"cnn": 20_000, "vgg16": 60_000 if DEVICE.type == "cuda" else 1_500}
 ROUNDS = 3
 
 
-def product_rate():
-    """Operations a second, in the fastest of several large products."""
-    side, dtype = 8192 if DEVICE.type == "cuda" else 2048, DTYPES[fastest_precision(DEVICE)]
+def peak_flops():
+    """Return the operations a second in the fastest of several large products."""
+    side = 8192 if DEVICE.type == "cuda" else 2048
+    dtype = get_device(DEVICE, fastest_precision(DEVICE)).dtype
     matrix, seconds = torch.randn(side, side, device=DEVICE).to(dtype), []
     for _ in range(30):
         started = time.perf_counter()
@@ -34,7 +36,7 @@ def product_rate():
     return 2 * side**3 / min(seconds)
 
 
-def training_rate(folder, images):
+def training_flops(folder, images):
     """The backward pass has two products for each one forward, but one in the first layer."""
     model_plan = plan_model(load_spec(folder / "spec.json")[0].model, (1, 28, 28), 10)
     first = next(node for node in model_plan.walk() if isinstance(node.layer, Weighted))
@@ -44,13 +46,13 @@ def training_rate(folder, images):
     return 2 * products / result["history"][-1]["seconds"]
 
 
+@keep_freed_memory()
 def main(folder):
-    keep_freed_memory()
     for name, images in IMAGES.items():
         changes = {"train.epochs": 2, "data.limit": images, "train.optimizer.lr": 1e-4}
         write_work(folder, ROOT / "specs" / f"{name}.yaml", changes)
-        peak, rate = product_rate(), training_rate(folder, images)
-        print(f"{name}: {rate / 1e9:,.0f} of {peak / 1e9:,.0f} GFLOP/s, {rate / peak:.0%}")
+        peak, flops = peak_flops(), training_flops(folder, images)
+        print(f"{name}: {flops / 1e9:,.0f} of {peak / 1e9:,.0f} GFLOP/s, {flops / peak:.0%}")
     write_work(folder, ROOT / "specs" / "mlp.yaml", {"train.epochs": 1})
     for name, setting in STARTS.items():
         runs = (folder / f"{name} {number}" for number in range(ROUNDS))

@@ -9,7 +9,7 @@ from orchestrator.devices.hardware import fastest_precision
 from orchestrator.spec.loading import load_spec
 from orchestrator.training.averaged_score import AveragedWeightsScore
 from orchestrator.training.distributed import DistributedContext
-from orchestrator.training.trainer import Trainer
+from orchestrator.training.factory import TrainerFactory
 
 EPOCHS, RUNGS = 8, (1, 2, 4)
 SWEEPS = {
@@ -18,21 +18,21 @@ SWEEPS = {
 }
 
 
-def scores(path, optimizer, rate):
-    recipe = {"train.optimizer": {"name": optimizer, "lr": rate}, "train.schedule": "cosine"}
+def scores(path, optimizer, lr):
+    recipe = {"train.optimizer": {"name": optimizer, "lr": lr}, "train.schedule": "cosine"}
     data = {"data.limit": 24_000, "data.validation": 0.25}
     spec, _ = load_spec(path, {**recipe, **data, "train.epochs": EPOCHS, "train.batch_size": 128})
-    dataset, team = load_dataset(spec.data), DistributedContext(torch.device("cpu"))
-    trainer = Trainer(spec, dataset, summarise(dataset), team, fastest_precision(team.device))
+    dataset, cpu = load_dataset(spec.data), torch.device("cpu")
+    context, precision = DistributedContext(cpu), fastest_precision(cpu)
+    trainer = TrainerFactory(spec, dataset, summarise(dataset), context, precision).build()
     for _ in range(EPOCHS):
-        outlook = AveragedWeightsScore(trainer)
-        trainer.run_epoch(lambda epoch, images, outlook=outlook: outlook.observe(images))
-        yield trainer.history.epochs[-1].val_accuracy, outlook.objective()
+        trainer.run_epoch(averaged := AveragedWeightsScore(trainer))
+        yield trainer.history.epochs[-1].val_accuracy, averaged.objective()
 
 
 if __name__ == "__main__":
-    for path, (optimizer, rates) in SWEEPS.items():
-        table = np.array([list(scores(path, optimizer, rate)) for rate in rates])
+    for path, (optimizer, lrs) in SWEEPS.items():
+        table = np.array([list(scores(path, optimizer, lr)) for lr in lrs])
         for rung in RUNGS:
             plain, averaged = (spearmanr(each, table[:, -1, 0])[0] for each in table[:, rung - 1].T)
             print(

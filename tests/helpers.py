@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -23,8 +24,9 @@ from orchestrator.spec.data import DataSpec
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.paths import assign
 from orchestrator.spec.yaml_text import write_yaml
+from orchestrator.training.callbacks import Callback
 from orchestrator.training.distributed import DistributedContext
-from orchestrator.training.trainer import Trainer
+from orchestrator.training.factory import TrainerFactory
 
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "orchestrator"]
@@ -62,17 +64,48 @@ def tiny_file(changes=None, path="tiny.yaml"):
     return str(path)
 
 
+def hooks(**functions):
+    """Return a callback with these functions as its hooks."""
+    callback = Callback()
+    vars(callback).update(functions)
+    return callback
+
+
+class SpecTrainer:
+    """Stands for a spec's current trainer, which the factory replaces when the settings change."""
+
+    def __init__(self, factory, start):
+        self.factory, self.trainer = factory, factory.build(start)
+
+    def __getattr__(self, name):
+        return getattr(self.trainer, name)
+
+    def run_epoch(self, *callbacks, on_tally=None):
+        self.trainer = self.factory.for_next_epoch(self.trainer)
+        self.trainer.run_epoch(*self._as_callbacks(callbacks, on_tally))
+
+    @property
+    def scaler(self):
+        return self.callbacks[0].probe.scaler
+
+    # The rest serves tests that still use the trainer's earlier names, and goes with them.
+    network = property(lambda self: self.model)
+    step = property(lambda self: self.trainer)
+    preparation = property(lambda self: SimpleNamespace(scaler=self.scaler))
+
+    def _as_callbacks(self, callbacks, on_tally):
+        for each in callbacks:
+            on_step = hooks(on_step_end=lambda t, each=each: each(t.epoch, t.images_done))
+            yield each if isinstance(each, Callback) else on_step
+        if on_tally:
+            last = self.lr_schedule.steps_per_epoch
+            yield hooks(on_metrics=lambda t, _: t.position.steps < last and on_tally())
+
+
 def make_trainer(changes=None, device="cpu", precision="fp32", start=None):
     spec, _ = load_spec(tiny(changes))
-    dataset = load_dataset(spec.data)
-    return Trainer(
-        spec,
-        dataset,
-        summarise(dataset),
-        DistributedContext(torch.device(device)),
-        precision,
-        start=start,
-    )
+    dataset, context = load_dataset(spec.data), DistributedContext(torch.device(device))
+    return SpecTrainer(TrainerFactory(spec, dataset, summarise(dataset), context, precision), start)
 
 
 def trained(changes=None, **options):

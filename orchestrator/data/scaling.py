@@ -1,4 +1,4 @@
-"""From pixels of 0 to 255 to the values that a network takes."""
+"""Scales pixels of 0 to 255 to the values that a network takes."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,8 @@ from orchestrator.spec.data import Scaling
 
 
 class PixelScaler(nn.Module):
+    """Normalises pixels by the data's mean and deviation, or by a backbone's `pretraining` ones."""
+
     offset: Tensor
     spread: Tensor
     layout = torch.channels_last
@@ -20,7 +22,6 @@ class PixelScaler(nn.Module):
         std: Sequence[float],
         pretraining: tuple[Sequence[float], Sequence[float]] | None = None,
     ) -> None:
-        """`pretraining` is the mean and deviation that a backbone was trained with."""
         super().__init__()
         if scaling == "auto":
             scaling, (mean, std) = "standardize", pretraining or (mean, std)
@@ -31,6 +32,6 @@ class PixelScaler(nn.Module):
         self.register_buffer("spread", torch.tensor(spread).view(-1, 1, 1) * 255)
 
     def forward(self, pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        # Always a copy: one channel's strides are ambiguous, yet they decide the kernels' layout.
+        # It always copies, as one channel's strides are ambiguous, yet decide the kernels' layout.
         scaled = (pixels - self.offset).div_(self.spread)
         return scaled.to(dtype, memory_format=self.layout, copy=True)

@@ -17,7 +17,7 @@ _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5)
 
 
 class Conv2d(nn.Conv2d):
-    """Scores and exports keep the standard operation; only training takes the short cuts."""
+    """A convolution that takes short cuts in training. Scores and exports use the standard one."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and self._is_padded_3x3():
@@ -40,6 +40,7 @@ class Conv2d(nn.Conv2d):
 
 
 def adopt_convolutions(network: nn.Module) -> None:
+    """Turn a network's plain convolutions into ours, keeping their weights."""
     for layer in network.modules():
         if type(layer) is nn.Conv2d:
             layer.__class__ = Conv2d
@@ -47,13 +48,13 @@ def adopt_convolutions(network: nn.Module) -> None:
 
 def _middle_tap(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Around a single pixel, the other eight taps see only padding."""
-    # With the channels last, so that the gradient comes back in the weight's layout.
+    # The channels go last, so that the gradient comes back in the weight's layout.
     middle = weight.permute(0, 2, 3, 1)[:, 1, 1]
     return F.linear(features.flatten(1), middle, bias)[..., None, None]
 
 
 def winograd(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Lavin and Gray, 2016: a 4x4 tile of the output takes 36 products and not 144."""
+    """Convolve as Lavin and Gray (2016) do: a 4x4 tile of output takes 36 products, not 144."""
     images, channels, height, width = features.shape
     side = min(2, 3, 4, key=lambda n: ceil(height / n) * ceil(width / n) * (n + 2) ** 2)
     rows, columns, points = ceil(height / side), ceil(width / side), (side + 2) ** 2
@@ -69,16 +70,16 @@ def winograd(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _tiles(padded: Tensor, side: int) -> Tensor:
-    """A row for each place in a tile. Gathering has a faster gradient than `unfold`."""
+    """Return a row for each position in a tile. Gathering has a faster gradient than `unfold`."""
     pixels = padded.flatten(0, 2)
-    places = torch.arange(len(pixels)).view(padded.shape[:3])
-    places = places.unfold(1, side + 2, side).unfold(2, side + 2, side).permute(3, 4, 0, 1, 2)
-    return pixels.index_select(0, places.flatten()).view((side + 2) ** 2, -1)
+    indices = torch.arange(len(pixels)).view(padded.shape[:3])
+    indices = indices.unfold(1, side + 2, side).unfold(2, side + 2, side).permute(3, 4, 0, 1, 2)
+    return pixels.index_select(0, indices.flatten()).view((side + 2) ** 2, -1)
 
 
 @cache
 def _transforms(side: int) -> tuple[Tensor, ...]:
-    """Toom-Cook's matrices, which evaluate polynomials at some points and at infinity."""
+    """Return Toom-Cook's matrices, which evaluate polynomials at some points and at infinity."""
 
     def powers(count: int) -> Tensor:
         finite = [[point**n for n in range(count)] for point in _POINTS[: side + 1]]

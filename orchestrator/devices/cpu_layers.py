@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_LOTS = 1 << 16
+_LEVELS = 1 << 16
 
 
 class MaxPool(nn.MaxPool2d):
+    """A max pool with a faster path for 2x2 windows."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not _halves(self, input) or torch.are_deterministic_algorithms_enabled():
             return cast("Tensor", super().forward(input))
@@ -20,6 +22,8 @@ class MaxPool(nn.MaxPool2d):
 
 
 class AvgPool(nn.AvgPool2d):
+    """An average pool with a faster path for 2x2 windows."""
+
     def forward(self, input: Tensor) -> Tensor:
         if _halves(self, input) and _is_even(input):
             return cast("Tensor", _MeanOfFour.apply(input))
@@ -27,7 +31,7 @@ class AvgPool(nn.AvgPool2d):
 
 
 class LayoutKeepingFlatten(nn.Flatten):
-    """A gradient in another layout would take the slow path through the layers before."""
+    """Hands its gradient back with the channels last, as any other layout is slow for a CPU."""
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_cpu and input.requires_grad and input.ndim == 4:
@@ -41,29 +45,29 @@ class BitDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and input.is_cpu):
             return super().forward(input)
-        dropped, mask = min(round(self.p * _LOTS), _LOTS - 1), torch.empty_like(input)
+        dropped, mask = min(round(self.p * _LEVELS), _LEVELS - 1), torch.empty_like(input)
         words = torch.empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        lots = words.view(torch.int16).as_strided(mask.shape, mask.stride())
-        mask.copy_(lots >= dropped - _LOTS // 2).mul_(_LOTS / (_LOTS - dropped))
+        draws = words.view(torch.int16).as_strided(mask.shape, mask.stride())
+        mask.copy_(draws >= dropped - _LEVELS // 2).mul_(_LEVELS / (_LEVELS - dropped))
         return input * mask
 
 
 class _LargestOfFour(torch.autograd.Function):
-    """As the windows do not overlap, the gradient can be placed, and need not be summed."""
+    """As the windows do not overlap, the gradient can be scattered, and need not be summed."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor) -> Tensor:
-        largest, places = F.max_pool2d_with_indices(features, (2, 2))
-        ctx.save_for_backward(places)
+        largest, indices = F.max_pool2d_with_indices(features, (2, 2))
+        ctx.save_for_backward(indices)
         ctx.size = features.shape[2:]
         return largest
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (places,) = ctx.saved_tensors
+        (indices,) = ctx.saved_tensors
         # The checks in `F.max_unpool2d` import SymPy, which takes half a second.
-        placed = torch.ops.aten.max_unpool2d(_in_channels_last(gradient), places, ctx.size)
-        return cast("Tensor", placed)
+        scattered = torch.ops.aten.max_unpool2d(_in_channels_last(gradient), indices, ctx.size)
+        return cast("Tensor", scattered)
 
 
 class _MeanOfFour(torch.autograd.Function):

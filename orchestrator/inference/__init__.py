@@ -1,1 +1,1 @@
-"""Using the model that a run stored."""
+"""Uses the model that a run stored: to predict, to evaluate and to export."""

@@ -17,13 +17,14 @@ from orchestrator.data.familiarity import are_unfamiliar
 from orchestrator.data.images import SPLITS, Contents, Labelled, Part
 from orchestrator.data.labels import label_numbers
 from orchestrator.data.pictures import Header
-from orchestrator.data.run_images import dataset_of, earlier_of, images_of
+from orchestrator.data.run_images import dataset_of, images_of
 from orchestrator.data.sources.reading import guess_data, read_own, source_digest
 from orchestrator.errors import InputError, UnreadableError, some_of
-from orchestrator.inference.inputs import reading_options
+from orchestrator.inference.inputs import InputReader
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.answers import Evaluation
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.data import DataSpec
 from orchestrator.storage.locations import Location
@@ -35,24 +36,25 @@ _BLOCK_IMAGES = 256
 def evaluate(
     folder: RunFolder, model: Predictor, path: Location | None, overrides: Mapping[str, Any]
 ) -> Scores:
-    """Scores the run's own test set, or else gives an `Evaluation` of the data at `path`."""
+    """Score the run's own test set, or else give an `Evaluation` of the data at `path`."""
     if not isinstance(path, Path | None):
         raise InputError(f"copy {path} to this machine to evaluate on it")
     if path is None:
         if overrides:
             raise InputError("--set says how other data is read; name that data after the run")
         return model.evaluate(dataset_of(folder).test)
-    trained_on, summary = folder.spec.data, folder.manifest().outline.data
-    data = reading_options(trained_on, guess_data(path), overrides)
+    reader = model.reader
+    trained_on, summary = reader.trained_on, reader.summary
+    data = reader.data_spec(guess_data(path), overrides)
     moved = trained_on.model_copy(update={"path": data.path})
-    contents = read_own(data, earlier_of(folder))
-    if _is_own_data(folder, contents):
+    contents = read_own(data, reader.earlier)
+    if _is_own_data(summary, contents):
         with suppress(InputError):
             return model.evaluate(dataset_of(folder).test)
         return model.evaluate(dataset_of(folder, moved).test)
 
     parts, notes = _held_out(contents)
-    with _decoded(folder, parts, data, notes) as (pool, identities):
+    with _decoded(reader, parts, data, notes) as (pool, identities):
         is_seen = _are_seen(folder, moved, identities, data, notes)
         if not len(rows := np.flatnonzero(~is_seen)):
             if data.path == trained_on.path:
@@ -69,16 +71,15 @@ def evaluate(
     )
 
 
-def _is_own_data(folder: RunFolder, contents: Contents) -> bool:
-    """The run's own data may have been moved or copied. Counting first spares reading it all."""
-    summary = folder.manifest().outline.data
+def _is_own_data(summary: DataSummary, contents: Contents) -> bool:
+    """Recognise the run's data after a move or a copy. Counting first spares reading it all."""
     used = sum(map(summary.count, SPLITS))
     is_enough = summary.source_digest is not None and len(contents.labels()) >= used
     return is_enough and source_digest(contents) == summary.source_digest
 
 
 def _held_out(contents: Contents) -> tuple[list[Part], list[str]]:
-    """Of data with splits, the test split counts, or else the validation split."""
+    """Return the test split, or else the validation split, or else all the data, with notes."""
     for split in ("test", "validation"):
         if parts := [part for part in contents.parts if part.split == split]:
             is_part = len(parts) < len(contents.parts)
@@ -88,14 +89,14 @@ def _held_out(contents: Contents) -> tuple[list[Part], list[str]]:
 
 @contextmanager
 def _decoded(
-    folder: RunFolder, parts: list[Part], data: DataSpec, notes: list[str]
+    reader: InputReader, parts: list[Part], data: DataSpec, notes: list[str]
 ) -> Iterator[tuple[Labelled, Identities]]:
-    """Decodes to a file, since all images must be known before any is scored, and may be many."""
-    summary, names = folder.manifest().outline.data, [name for p in parts for name in p.names]
+    """Decode to a file, since all images must be known before any is scored, and may be many."""
+    summary, names = reader.summary, [name for p in parts for name in p.names]
     labels = label_numbers([label for part in parts for label in part.labels], summary.classes)
     cache_root().mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=cache_root()) as scratch:
-        blocks = decode(parts, summary.shape, data, earlier_of(folder).reading)
+        blocks = decode(parts, summary.shape, data, reader.earlier.reading)
         kept, unreadable = write_pixels(Path(scratch.name), blocks, len(names))
         problems = {names[row]: reason for row, reason in unreadable.items()}
         if problems and not (data.skip_unreadable and len(kept)):
@@ -110,7 +111,7 @@ def _decoded(
 def _are_seen(
     folder: RunFolder, moved: DataSpec, identities: Identities, data: DataSpec, notes: list[str]
 ) -> NDArray[np.bool_]:
-    """Marks each image that is a copy of one that the run trained or validated on."""
+    """Mark each image that is a copy of one that the run trained or validated on."""
     try:
         known = images_of(folder, moved)
     except InputError as error:

@@ -1,4 +1,4 @@
-"""A run's model as one file that needs none of our code. Each is loaded back and checked."""
+"""Exports a run's model as one file that needs none of our code."""
 
 import json
 import logging
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.data.pictures import jpeg_draft_size
+from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
 from orchestrator.inference.predictor import Predictor
+from orchestrator.models.traced import Adapter
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import ModelCard
 from orchestrator.storage.files import replacing
@@ -41,29 +43,36 @@ Runner = Callable[[Tensor], Tensor]
 
 
 class _Exported(nn.Module):
-    def __init__(self, classifier: nn.Module) -> None:
+    """A model in the plain layout, as tracing makes channels-last strides limit the batch."""
+
+    def __init__(self, model: Predictor) -> None:
         super().__init__()
-        self.classifier = classifier
+        self.classifier, self.activation = model.classifier, model.task.activation
+        for module in self.modules():
+            if isinstance(module, PixelScaler | Adapter):
+                module.layout = torch.contiguous_format
+        for weight in self.parameters():
+            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
     def forward(self, images: Tensor) -> Tensor:
-        log_probs: Tensor = self.classifier(images)
-        return log_probs.exp()
+        return self.activation(self.classifier(images))
 
 
 def export(folder: RunFolder, target: Location, format: str | None) -> None:
+    """Write the model as ONNX or PT2, and keep the file only if it loads and answers the same."""
     suffix = target.name.rpartition(".")[2].lower()
     if suffix not in _WRITERS or format not in (None, suffix):
         raise InputError(f"an export's name ends in .{format or 'onnx or .pt2'}, unlike {target}")
     if suffix == "onnx":
         for package in ("onnxscript", "onnxruntime"):
             require_extra(package, "onnx", "exporting to ONNX")
-    # Two, as tracing needs the plain layout, and the check needs the run's own model.
+    # There are two, as tracing changes the layout, and the check needs the run's own model.
     model, traced = (Predictor(folder, torch.device("cpu")) for _ in range(2))
     size = sum(each.nbytes for each in model.classifier.state_dict().values())
     if suffix == "onnx" and size > _MOST_ONNX_BYTES:
         raise InputError(f"one ONNX file holds 2 GB, not {size / 1e9:.1f}; export to .pt2")
     card, generator = model.card, torch.Generator().manual_seed(0)
-    facts = {
+    metadata = {
         "classes": json.dumps(card.classes),
         "input_shape": json.dumps(card.shape),
         "input": "float32 (batch, channel, height, width); grey or RGB, from 0 to 255",
@@ -78,19 +87,17 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
     # Tracing changes settings that a thread which is training relies on.
     with replacing(target) as draft, GLOBAL_STATE_LOCK, _quietly(suffix), torch.no_grad():
         batch = {0: torch.export.Dim("batch")}
-        program = torch.export.export(
-            _Exported(traced.in_plain_layout()).eval(), (example,), dynamic_shapes=(batch,)
-        )
+        program = torch.export.export(_Exported(traced).eval(), (example,), dynamic_shapes=(batch,))
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It has this machine's paths.
-        run = _WRITERS[suffix](program, facts, draft)
+        run = _WRITERS[suffix](program, metadata, draft)
         for images in checks:
-            if not (gap := (run(images) - model.probabilities(images)).abs().max()) <= _TOLERANCE:
+            if not (gap := (run(images) - model(images)).abs().max()) <= _TOLERANCE:
                 raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
 
 
 def _preprocessing(card: ModelCard) -> str:
-    """Python code that decodes an opaque 8-bit picture to the very pixels that `predict` uses."""
+    """Return code that decodes an opaque 8-bit picture to the very pixels that `predict` uses."""
     channels, height, width = card.shape
     resize = {"stretch": "Image.Image.resize", "crop": "ImageOps.fit", "pad": "ImageOps.pad"}
     return _PREPROCESSING.format(
@@ -101,13 +108,15 @@ def _preprocessing(card: ModelCard) -> str:
     )
 
 
-def _write_onnx(program: torch.export.ExportedProgram, facts: dict[str, str], file: Path) -> Runner:
-    import onnxruntime
+def _write_onnx(
+    program: torch.export.ExportedProgram, metadata: dict[str, str], file: Path
+) -> Runner:
+    import onnxruntime  # It is an optional extra.
 
     names = {"input_names": ["images"], "output_names": ["probabilities"]}
     converted = torch.onnx.export(program, dynamic_shapes=({0: "batch"},), verbose=False, **names)  # type: ignore[arg-type]
     assert converted
-    converted.model.metadata_props.update(facts)
+    converted.model.metadata_props.update(metadata)
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()
     file.write_bytes(converted.model_proto.SerializeToString())
@@ -115,9 +124,11 @@ def _write_onnx(program: torch.export.ExportedProgram, facts: dict[str, str], fi
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
-def _write_pt2(program: torch.export.ExportedProgram, facts: dict[str, str], file: Path) -> Runner:
+def _write_pt2(
+    program: torch.export.ExportedProgram, metadata: dict[str, str], file: Path
+) -> Runner:
     with file.open("w+b") as opened:
-        torch.export.save(program, opened, extra_files=facts)
+        torch.export.save(program, opened, extra_files=metadata)
         opened.seek(0)
         return torch.export.load(opened).module()
 
@@ -127,7 +138,8 @@ _WRITERS = {"onnx": _write_onnx, "pt2": _write_pt2}
 
 @contextmanager
 def _quietly(suffix: str) -> Iterator[None]:
-    """The exporters print pages, of which the first line of a failure is what counts."""
+    """Hide the pages that the exporters print, and keep only the first line of a failure."""
+    earlier_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with (
@@ -141,4 +153,4 @@ def _quietly(suffix: str) -> Iterator[None]:
     except Exception as error:
         raise RunError(f"this network cannot be exported to {suffix}: {explain(error)}") from error
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(earlier_level)

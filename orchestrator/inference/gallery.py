@@ -1,4 +1,4 @@
-"""The pictures of a run's report: samples, augmented samples, answers and mistakes."""
+"""Makes the pictures of a run's report: samples, augmented samples, answers and mistakes."""
 
 import io
 
@@ -14,13 +14,14 @@ from orchestrator.data.loader import BatchLoader, Preparation
 from orchestrator.data.run_images import dataset_of
 from orchestrator.data.sampling import shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
+from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.hardware import best_device
 from orchestrator.errors import InputError
-from orchestrator.inference.predictor import Predictor, best_device
+from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.answers import Gallery, Shown
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import UntrustedCodeError
-from orchestrator.training.evaluation import evaluation_batch
 
 _COUNT = 24
 _LARGEST_SIDE = 160
@@ -28,6 +29,7 @@ _CPU = torch.device("cpu")
 
 
 def make_gallery(folder: RunFolder) -> Gallery:
+    """Choose and encode a run's pictures, or say why some of them cannot be shown."""
     try:
         dataset = dataset_of(folder)
     except InputError as error:
@@ -64,13 +66,13 @@ def make_gallery(folder: RunFolder) -> Gallery:
     return gallery._replace(answers=answered(shuffled(len(split), 0)[:_COUNT]), mistakes=mistakes)
 
 
+@keep_freed_memory()
 def _predict(model: Predictor, split: Split) -> tuple[NDArray[np.float64], Indices]:
-    """Gives each image's confidence and predicted class."""
+    """Return each image's confidence and predicted class."""
     # A small tensor for each batch would fragment the heap, so the arrays are made beforehand.
     confidences, answers, seen = np.empty(len(split)), np.empty(len(split), np.int64), 0
-    batch_size = evaluation_batch(model.widest, model.device)
-    for pixels, _ in BatchLoader(split, model.device).in_order(batch_size):
-        best = model.probabilities(pixels).cpu().max(dim=1)
+    for pixels, _ in BatchLoader(split, model.device).in_order(model.batch_size):
+        best = model(pixels).cpu().max(dim=1)
         first, seen = seen, seen + len(pixels)
         confidences[first:seen], answers[first:seen] = best.values.numpy(), best.indices.numpy()
     return confidences, answers
@@ -90,12 +92,14 @@ def _augmented(folder: RunFolder, dataset: Dataset, sample: Split) -> list[Shown
     if not spec.data.augment:
         return []
     classes, unit = dataset.decoded.classes, PixelScaler("unit", [0], [1])
-    how = Preparation(
-        len(sample), spec.data.augment, unit, torch.float32, torch.zeros(len(classes), 1)
-    )
-    (batch,) = BatchLoader(sample, _CPU).shuffled(how, (spec.seed,))
+    preparation = Preparation(len(sample), spec.data.augment, unit, torch.float32, _no_targets)
+    (batch,) = BatchLoader(sample, _CPU).shuffled(preparation, (spec.seed,))
     order = batch.labels.argsort(stable=True)
     return [Shown(_encoded(batch.images[at] * 255), classes[batch.labels[at]], "") for at in order]
+
+
+def _no_targets(labels: Tensor) -> Tensor:
+    return torch.zeros(len(labels), 1)
 
 
 def _encoded(image: Tensor) -> bytes:

@@ -1,18 +1,20 @@
-"""What a user hands to a trained model, in the form that training's own decoding takes."""
+"""Decodes the files, pictures and arrays that a user hands to a model, just as training would."""
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from orchestrator.data.images import Earlier, Part, numbered
-from orchestrator.data.pictures import Picture, is_picture
+from orchestrator.data.decoding import decode
+from orchestrator.data.images import Earlier, Part, Pixels, numbered
+from orchestrator.data.pictures import Picture, Unreadable, is_picture
+from orchestrator.data.run_images import earlier_of
 from orchestrator.data.sources.folder import walk
 from orchestrator.data.sources.idx import read_idx
 from orchestrator.data.sources.listing import read_csv
@@ -20,6 +22,7 @@ from orchestrator.data.sources.npz import read_npz
 from orchestrator.data.sources.reading import kind_of_file
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
+from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.spec.data import COLUMNS, ONLY_FOR, DataSpec
 from orchestrator.spec.loading import load_spec
@@ -30,54 +33,71 @@ Input = str | os.PathLike[str] | Image.Image | Values
 _INHERITED = {"size", "resize", "exclude", "near_copies"}
 
 
-def reading_options(
-    trained_on: DataSpec, new: dict[str, Any], overrides: Mapping[str, Any]
-) -> DataSpec:
-    for path in overrides:
-        if not path.startswith("data."):
-            raise InputError(
-                f"--set can say only how data is read here, as in data.path_column; not {path}"
-            )
-    inherited = trained_on.model_dump(include=_INHERITED)
-    inherited |= {key: False for key in COLUMNS if getattr(trained_on, key) is False}
-    inherited = {
-        key: value
-        for key, value in inherited.items()
-        if new["source"] in ONLY_FOR.get(key, [new["source"]])
-    }
-    document = {"data": inherited | new, "model": {"layers": ["flatten"]}}
-    return load_spec(document, overrides)[0].data
+class InputReader:
+    """Reads new images the way a run read its training data, from records that it loads once."""
 
+    def __init__(self, folder: RunFolder) -> None:
+        self.trained_on, self.summary = folder.spec.data, folder.manifest().outline.data
+        self.earlier = earlier_of(folder)
 
-def gather(
-    inputs: Input | Iterable[Input],
-    trained_on: DataSpec,
-    summary: DataSummary,
-    earlier: Earlier,
-    overrides: Mapping[str, Any],
-) -> list[tuple[Part, DataSpec]]:
-    """The images in their order, each part with the way to read it."""
-    is_one = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray)
-    items: list[tuple[int, Any]] = list(enumerate([inputs] if is_one else inputs))  # type: ignore[arg-type]
-    found = []
-    for kind, run in groupby(items, key=lambda item: _kind(item[1])):
-        if kind == "pictures":
-            data = reading_options(trained_on, {"source": "folder", "path": "."}, overrides)
-            found.append((_pictures(list(run)), data))
-            continue
-        for index, item in run:
-            path = "." if kind == "array" else os.fspath(item)
-            source = {"source": "npz" if kind == "array" else kind, "path": path}
-            data = reading_options(trained_on, source, overrides)
-            if kind == "array":
-                name = "array" if is_one else f"array[{index}]"
-                images, _ = as_images(_batched(item, summary), data, "the array", earlier)
-                found.append((Part("test", images, [], numbered(name, len(images))), data))
-            else:
-                found += [(part, data) for part in _parts(kind, Path(item), data, earlier)]
-    if not any(part.names for part, _ in found):
-        raise InputError("there are no pictures to label")
-    return found
+    def data_spec(self, new: dict[str, Any], overrides: Mapping[str, Any]) -> DataSpec:
+        """Return the settings for a `new` source: the run's where they apply, then `overrides`."""
+        for path in overrides:
+            if not path.startswith("data."):
+                raise InputError(
+                    f"--set can say only how data is read here, as in data.path_column; not {path}"
+                )
+        inherited = self.trained_on.model_dump(include=_INHERITED)
+        inherited |= {key: False for key in COLUMNS if getattr(self.trained_on, key) is False}
+        inherited = {
+            key: value
+            for key, value in inherited.items()
+            if new["source"] in ONLY_FOR.get(key, [new["source"]])
+        }
+        document = {"data": inherited | new, "model": {"layers": ["flatten"]}}
+        return load_spec(document, overrides)[0].data
+
+    def read(
+        self,
+        inputs: Input | Iterable[Input],
+        overrides: Mapping[str, Any],
+        problems: dict[str, str],
+    ) -> Iterator[tuple[list[str], Pixels]]:
+        """Yield blocks of names and pixels in order, and note unreadable images in `problems`."""
+        for part, data in self._gather(inputs, overrides):
+            names = (name.encode(errors="replace").decode() for name in part.names)
+            for block in decode([part], self.summary.shape, data, self.earlier.reading):
+                if isinstance(block, Unreadable):
+                    problems[next(names)] = block.reason
+                else:
+                    yield list(islice(names, len(block))), block
+
+    def _gather(
+        self, inputs: Input | Iterable[Input], overrides: Mapping[str, Any]
+    ) -> list[tuple[Part, DataSpec]]:
+        is_one = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray)
+        items: list[tuple[int, Any]] = list(enumerate([inputs] if is_one else inputs))  # type: ignore[arg-type]
+        found = []
+        for kind, run in groupby(items, key=lambda item: _kind(item[1])):
+            if kind == "pictures":
+                data = self.data_spec({"source": "folder", "path": "."}, overrides)
+                found.append((_pictures(list(run)), data))
+                continue
+            for index, item in run:
+                path = "." if kind == "array" else os.fspath(item)
+                source = {"source": "npz" if kind == "array" else kind, "path": path}
+                data = self.data_spec(source, overrides)
+                if kind == "array":
+                    name = "array" if is_one else f"array[{index}]"
+                    images, _ = as_images(
+                        _batched(item, self.summary), data, "the array", self.earlier
+                    )
+                    found.append((Part("test", images, [], numbered(name, len(images))), data))
+                else:
+                    found += [(part, data) for part in _parts(kind, Path(item), data, self.earlier)]
+        if not any(part.names for part, _ in found):
+            raise InputError("there are no pictures to label")
+        return found
 
 
 def _kind(item: Any) -> str:
@@ -106,7 +126,7 @@ def _pictures(items: list[tuple[int, Any]]) -> Part:
 
 
 def _batched(item: Values, summary: DataSummary) -> Values:
-    """An array may be one image, and not rows of flat ones or a stack of thin ones."""
+    """Add a batch axis to an array that is one image, and not rows of flat or thin ones."""
     sizes = [summary.shape[1:], *([summary.audit.smallest] if summary.audit else [])]
     flat = [channels * math.prod(size) for size in sizes for channels in (1, 3)]
     is_grey = item.ndim == 2 and item.shape[1] not in flat

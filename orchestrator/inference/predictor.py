@@ -1,21 +1,28 @@
-"""A run's model on disk: safetensors weights, and a JSON card that says how to use them."""
+"""Stores a run's model as safetensors weights and a JSON model card, and predicts with it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from orchestrator.data.dataset import Split
+from orchestrator.data.familiarity import are_unfamiliar
+from orchestrator.data.images import Pixels
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.scaling import PixelScaler
-from orchestrator.devices.hardware import exact_kernels, keep_freed_memory
-from orchestrator.errors import InputError
+from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.hardware import best_device as best_device
+from orchestrator.devices.hardware import get_device
+from orchestrator.errors import InputError, UnreadableError
+from orchestrator.inference.inputs import Input, InputReader
 from orchestrator.models.build import build_network
 from orchestrator.models.classifier import Classifier
 from orchestrator.models.parameters import load_weights
 from orchestrator.models.planning import plan_model
-from orchestrator.models.traced import Adapter
+from orchestrator.runs.answers import Answer, Prediction
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Member, ModelCard
 from orchestrator.runs.records.training import Scores
@@ -24,6 +31,7 @@ from orchestrator.runs.trust import require_trusted
 from orchestrator.spec.root import Spec
 from orchestrator.storage.files import read_record, write_record
 from orchestrator.storage.locations import Location
+from orchestrator.tasks import task_for_prediction
 from orchestrator.training.checkpoints import Checkpoint, Tensors, read_tensors, write_tensors
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.evaluation import score
@@ -38,14 +46,14 @@ class SavedModel(NamedTuple):
 
 
 def store_model(folder: RunFolder, members: Sequence[tuple[Spec, Tensors]]) -> None:
-    """Writes one network, or the several of an ensemble, as the run's final model."""
+    """Write one network, or the several of an ensemble, as the run's final model."""
     card, weights = _combine(folder, members)
     write_tensors(folder.weights_file, weights, {"format": "pt"})
     write_record(folder.card_file, card)
 
 
 def read_final_model(folder: RunFolder) -> SavedModel:
-    """Reads what `store_model` wrote."""
+    """Read what `store_model` wrote."""
     card = read_record(folder.card_file, ModelCard)
     if card is None:
         raise InputError(f"{folder.path} has no model, as it has not saved any weights")
@@ -53,7 +61,7 @@ def read_final_model(folder: RunFolder) -> SavedModel:
 
 
 def read_best_model(folder: RunFolder) -> SavedModel:
-    """Reads the model that the run's result describes, and changes nothing in the run.
+    """Read the model that the run's result describes, and change nothing in the run.
 
     Until a run finishes, that model is in its checkpoint or in its best trial. The final model is
     either missing then, or is from before the run was extended.
@@ -99,15 +107,11 @@ def _combine(
     return card, tensors
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 class Predictor:
-    """A run's best model, built on a device. It is refused if its code is not trusted.
+    """A run's best model, built on a device from its model card and its weights.
 
-    The process that has just trained the model passes it as `trained`. That skips the check, which
-    was made when the run was launched, and which a cluster's worker could not make.
+    It is refused if its code is not trusted. The process that has just trained it passes it as
+    `trained` to skip that check, which was made at launch and which a cluster could not make.
     """
 
     def __init__(
@@ -116,42 +120,71 @@ class Predictor:
         card, weights, file = trained or read_best_model(folder)
         if trained is None:
             require_trusted(folder.anchored(member.model) for member in card.members)
-        keep_freed_memory()
-        self.card, self.device, self.members = card, device, []
-        model_plans = []
+        self.folder, self.card, self.device = folder, card, device
+        self.task, self.members, widest = task_for_prediction(card), [], 0
         for member in card.members:
-            model_plan = plan_model(folder.anchored(member.model), card.shape, len(card.classes))
-            scaler = PixelScaler(member.scaling, card.mean, card.std, model_plan.pretraining)
-            self.members.append((scaler, build_network(model_plan, device)))
-            model_plans.append(model_plan)
-        self.widest = max(model_plans, key=lambda each: each.widest)
+            plan = plan_model(folder.anchored(member.model), card.shape, self.task.output_size)
+            scaler = PixelScaler(member.scaling, card.mean, card.std, plan.pretraining)
+            self.members.append((scaler, build_network(plan, device)))
+            widest = max(widest, plan.widest)
+        self.batch_size = get_device(device).evaluation_batch_size(widest)
         self.classifier = Classifier(self.members, card.test_augment).to(device).eval()
         try:
             load_weights(self.classifier.networks, weights)
         except RuntimeError:
             raise InputError(f"{file} does not fit its network any more") from None
 
-    def evaluate(self, split: Split, members: int | None = None) -> Scores:
-        """With `members`, only the first so many networks of an ensemble answer."""
-        classifier = Classifier(self.members[:members], self.card.test_augment)
-        return score(
-            classifier,
-            self.widest,
-            BatchLoader(split, self.device),
-            DistributedContext(self.device),
-        )
+    @cached_property
+    def reader(self) -> InputReader:
+        """The reader of new files and arrays, which is loaded from the run on first use."""
+        return InputReader(self.folder)
 
     @torch.no_grad()
-    def probabilities(self, pixels: Tensor) -> Tensor:
-        with exact_kernels(tuned=False):
-            log_probs: Tensor = self.classifier(pixels)
-        return log_probs.exp()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Return the task's outputs for floats of 0 to 255 (image, channel, height, width)."""
+        with get_device(self.device).exact_kernels(autotune=False):
+            return self.task.activation(self.classifier(pixels))
 
-    def in_plain_layout(self) -> Classifier:
-        """For tracing, which would turn the strides of channels last into limits on the batch."""
-        for module in self.classifier.modules():
-            if isinstance(module, PixelScaler | Adapter):
-                module.layout = torch.contiguous_format
-        for weight in self.classifier.parameters():
-            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
-        return self.classifier
+    @keep_freed_memory()
+    def predict(
+        self, inputs: Input | Iterable[Input], top: int = 1, overrides: Mapping[str, Any] = {}
+    ) -> list[Prediction]:
+        """Return each image's `top` classes. An `UnreadableError` holds the readable images'."""
+        problems: dict[str, str] = {}
+        predictions, classes = [], self.card.classes
+        blocks = self.reader.read(inputs, overrides, problems)
+        for names, images in _rebatched(blocks, self.batch_size):
+            pixels = torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2).float()
+            best = self(pixels).topk(min(max(top, 1), len(classes)))
+            unfamiliar = are_unfamiliar(images, self.reader.summary).tolist()
+            rows = zip(names, best.values.tolist(), best.indices.tolist(), unfamiliar, strict=True)
+            for name, confidences, indices, is_unfamiliar in rows:
+                answers = list(map(Answer, (classes[index] for index in indices), confidences))
+                predictions.append(Prediction(name, *answers[0], answers, is_unfamiliar))
+        if problems:
+            raise UnreadableError(problems, predictions)
+        return predictions
+
+    @keep_freed_memory()
+    def evaluate(self, split: Split, members: int | None = None) -> Scores:
+        """Score the model on a split, or score only the first so many `members` of an ensemble."""
+        classifier = Classifier(self.members[:members], self.card.test_augment)
+        batches = BatchLoader(split, self.device).in_order(self.batch_size)
+        return score(classifier, batches, self.task, DistributedContext(self.device))
+
+
+def _rebatched(
+    blocks: Iterable[tuple[list[str], Pixels]], size: int
+) -> Iterator[tuple[list[str], Pixels]]:
+    """Join small blocks of names and images, and cut large ones."""
+    names, waiting = [], []
+    for block_names, block in blocks:
+        names += block_names
+        waiting.append(block)
+        if len(names) >= size:
+            images = np.concatenate(waiting)
+            for first in range(0, len(names), size):
+                yield names[first : first + size], images[first : first + size]
+            names, waiting = [], []
+    if names:
+        yield names, np.concatenate(waiting)

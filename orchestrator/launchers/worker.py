@@ -1,66 +1,50 @@
-"""Trains a run folder's model to the end, from its checkpoint if it has one."""
+"""What each worker of a plain run does, in the calling process or under Ray Train."""
 
-import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 
 from orchestrator.data.run_images import dataset_of
+from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.errors import CannotLearnError
-from orchestrator.loggers.run_folder import ProgressWriter, Saver
+from orchestrator.loggers import Loggers
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.training import Epoch
-from orchestrator.storage.files import write_record
+from orchestrator.training.callbacks import Callback, Checkpointer, ProgressWriter
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.distributed import DistributedContext
-from orchestrator.training.trainer import Trainer
+from orchestrator.training.factory import TrainerFactory
 
 OnEpoch = Callable[[Epoch], None]
-"""Is called on every worker after each epoch."""
-
-_SECONDS_BETWEEN_SAVES = 60
 
 
+@keep_freed_memory()
 def fit(
-    folder: RunFolder, team: DistributedContext, on_epoch: OnEpoch = lambda epoch: None
+    folder: RunFolder, context: DistributedContext, on_epoch: OnEpoch = lambda epoch: None
 ) -> None:
-    manifest, has_begun = folder.manifest(), folder.checkpoint_file.exists()
-    trainer = Trainer(
-        folder.spec,
-        dataset_of(folder),
-        manifest.outline.data,
-        team,
-        manifest.placement.precision,
-        manifest.schedules[-1],
-        Checkpoint.load(folder.checkpoint_file) if has_begun else None,
+    """Train a run to its end, from its checkpoint if any. Every worker calls `on_epoch`."""
+    manifest, file = folder.manifest(), folder.checkpoint_file
+    data, placement, span = manifest.outline.data, manifest.placement, manifest.schedules[-1]
+    factory = TrainerFactory(
+        folder.spec, dataset_of(folder), data, context, placement.precision, span
     )
-    # Every worker reaches the same verdict. The leader reports it, once it has recorded it.
-    if not team.is_main_process:
-        with suppress(CannotLearnError):
-            while not trainer.is_done:
-                trainer.run_epoch()
-                on_epoch(trainer.history.epochs[-1])
-        return
+    trainer = factory.build(Checkpoint.load(file) if file.exists() else None)
+    callbacks: list[Callback] = []
     try:
-        _lead(trainer, folder, on_epoch)
+        with ExitStack() as stack:
+            if context.is_main_process:
+                loggers = Loggers(folder)
+                # A kill may have come between the checkpoint and the logs that follow it.
+                loggers.log(trainer.history)
+                checkpointer = Checkpointer(lambda epochs: file, on_saved=loggers.log)
+                stack.callback(checkpointer.wait)
+                progress = stack.enter_context(closing(ProgressWriter(folder.progress_file)))
+                callbacks = [checkpointer, progress]
+            while not trainer.is_done:
+                trainer = factory.for_next_epoch(trainer)
+                trainer.run_epoch(*callbacks)
+                on_epoch(trainer.history.epochs[-1])
     except CannotLearnError:
-        write_record(folder.history_file, trainer.history)
-        raise
-
-
-def _lead(trainer: Trainer, folder: RunFolder, on_epoch: OnEpoch) -> None:
-    saved_at = time.monotonic()
-
-    def save(after_seconds: float = _SECONDS_BETWEEN_SAVES) -> None:
-        nonlocal saved_at
-        if time.monotonic() >= saved_at + after_seconds:
-            saver.save(trainer.checkpoint())
-            saved_at = time.monotonic()
-
-    with (
-        closing(Saver(folder, trainer.history)) as saver,
-        closing(ProgressWriter(folder.progress_file)) as progress,
-    ):
-        while not trainer.is_done:
-            trainer.run_epoch(progress, on_tally=save)
-            save(after_seconds=0)
-            on_epoch(trainer.history.epochs[-1])
+        # Every worker reaches the same verdict. The main one records it, and then reports it.
+        if context.is_main_process:
+            loggers.log(trainer.history)
+            raise

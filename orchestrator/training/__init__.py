@@ -1,1 +1,1 @@
-"""The training engine, in plain PyTorch."""
+"""Trains a model in plain PyTorch. Start with `trainer`, which has the loop."""

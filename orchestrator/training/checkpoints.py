@@ -1,4 +1,4 @@
-"""All that a run needs to go on, in one file, so that a save is whole or absent."""
+"""Reads and writes checkpoints and weights, as safetensors files with a checksum."""
 
 import zlib
 from collections.abc import Mapping
@@ -14,22 +14,25 @@ from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.training import History
 from orchestrator.storage.files import replacing
 from orchestrator.storage.locations import Location, on_disk
-from orchestrator.training.step import RunningMetrics
+from orchestrator.tasks.base import RunningMetrics
 
 Tensors = dict[str, Tensor]
 _CHECKSUM = "crc32"
 
 
 class Position(Record):
-    """How far into the epoch after its history a run is."""
+    """How far a run is into the epoch that follows its history."""
 
     steps: int = 0
     tally: RunningMetrics = RunningMetrics()
+    """The metrics of those steps, under the name that stored checkpoints have."""
     seconds: float = 0
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to go on. It is one file, so that a save is whole or absent."""
+
     history: History
     weights: Tensors
     best_weights: Tensors
@@ -37,23 +40,19 @@ class Checkpoint:
     position: Position
 
     def save(self, path: Location) -> None:
+        """Write the checkpoint, with the best weights only if they are not the latest."""
         parts = {"weights": self.weights, "optimizer": self.optimizer}
         if self.best_weights is not self.weights:
             parts["best"] = self.best_weights
         tensors = {
             f"{part}/{name}": each for part, named in parts.items() for name, each in named.items()
         }
-        write_tensors(
-            path,
-            tensors,
-            {
-                "history": self.history.model_dump_json(),
-                "position": self.position.model_dump_json(),
-            },
-        )
+        history, position = self.history.model_dump_json(), self.position.model_dump_json()
+        write_tensors(path, tensors, {"history": history, "position": position})
 
     @classmethod
     def load(cls, path: Location) -> "Checkpoint":
+        """Read a checkpoint, or raise `InputError` if it is damaged."""
         tensors, metadata = read_tensors(path)
         if "history" not in metadata:
             raise InputError(f"{path} is not a checkpoint")
@@ -68,8 +67,7 @@ class Checkpoint:
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Copies that training will not touch. They are on the CPU, as the thread that saves them
-    must not use the GPU while a graph is captured."""
+    """Copy tensors to the CPU, as the saving thread must not use a GPU during a graph's capture."""
     return {
         name: each.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, each in tensors.items()
@@ -77,6 +75,7 @@ def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 def write_tensors(path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write a safetensors file atomically, and add a checksum to its metadata."""
     with replacing(path) as draft:
         try:
             save_file(dict(tensors), draft, {**metadata, _CHECKSUM: _checksum(tensors)})
@@ -88,7 +87,7 @@ def write_tensors(path: Location, tensors: Mapping[str, Tensor], metadata: dict[
 
 
 def read_tensors(path: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Returns the tensors and the file's metadata."""
+    """Return a file's tensors and metadata, or raise `InputError` if it is damaged."""
     try:
         with on_disk(path) as local, safe_open(local, "pt") as file:
             names = file.keys()
@@ -102,7 +101,7 @@ def read_tensors(path: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    """safetensors checks only a file's length."""
+    """Return a CRC of the values, since safetensors checks only a file's length."""
     crc = 0
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)

@@ -1,4 +1,4 @@
-"""The workers that train one model together. One worker alone is a team too."""
+"""Data-parallel training: a worker's rank among the others, and what they exchange."""
 
 import sys
 from dataclasses import dataclass
@@ -6,47 +6,54 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
 class DistributedContext:
+    """One of the `size` workers that train a model together. A lone worker exchanges nothing."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @property
     def is_main_process(self) -> bool:
-        """The leader alone writes to the run folder."""
+        """Whether this is the one worker that writes to the run folder."""
         return self.rank == 0
 
-    def sum(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """Return the sum of every worker's values."""
         if self.size > 1:
             dist.all_reduce(values := values.clone())
         return values
 
-    def synchronise_norms(self, network: nn.Module) -> nn.Module:
-        """PyTorch can share batch norm's statistics between GPUs only."""
-        return (
-            with_shared_norms(network) if self.size > 1 and self.device.type == "cuda" else network
-        )
+    def all_gather(self, values: Tensor) -> Tensor:
+        """Join the workers' vectors, which may differ in length, by summing zero-padded copies."""
+        own_length = values.new_zeros(self.size)
+        own_length[self.rank] = len(values)
+        lengths = self.all_reduce(own_length).tolist()
+        margins = sum(lengths[: self.rank]), sum(lengths[self.rank + 1 :])
+        return self.all_reduce(F.pad(values, margins))
 
-    def exchanging_gradients(self, network: nn.Module, *, may_skip_weights: bool) -> nn.Module:
-        """In buckets, each sent while the backward pass works on the next."""
+    def parallelize(self, model: nn.Module, *, find_unused_parameters: bool) -> nn.Module:
+        """Wrap the model in `DistributedDataParallel` if there are several workers."""
         if self.size == 1:
-            return network
+            return model
         return nn.parallel.DistributedDataParallel(
-            network, gradient_as_bucket_view=True, find_unused_parameters=may_skip_weights
+            model, gradient_as_bucket_view=True, find_unused_parameters=find_unused_parameters
         )
 
-    def broadcast_buffers(self, network: nn.Module) -> None:
-        """So that every worker evaluates the very model that the leader saves."""
-        for buffer in network.buffers() if self.size > 1 else ():
+    def broadcast_buffers(self, model: nn.Module) -> None:
+        """Copy rank 0's buffers, so that every worker evaluates the very model that is saved."""
+        for buffer in model.buffers() if self.size > 1 else ():
             dist.broadcast(buffer, src=0)
 
 
-def with_shared_norms(network: nn.Module) -> nn.Module:
+def with_shared_norms(model: nn.Module) -> nn.Module:
+    """Convert the model's batch norms to `SyncBatchNorm`."""
     # timm's batch norms hold their activations, which PyTorch's converter would drop.
     timm = sys.modules.get("timm")
     owner: Any = timm.layers if timm else nn.SyncBatchNorm
-    return cast("nn.Module", owner.convert_sync_batchnorm(network))
+    return cast("nn.Module", owner.convert_sync_batchnorm(model))

@@ -1,4 +1,4 @@
-"""Optimizers on PyTorch's fused kernels.
+"""Optimizers on PyTorch's fused kernels. A new one is a `_Rule` and a case in `FusedOptimizer`.
 
 They call the functions behind `torch.optim`'s classes. The classes import the compiler, which
 adds over a second to every start, and make their state lazily, which a CUDA graph and a skipped
@@ -6,9 +6,9 @@ fp16 step both trip over.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, Generic, TypeVar, assert_never
 
 import torch
 from torch import Tensor, nn
@@ -16,88 +16,112 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from orchestrator.models.parameters import decayed_parameters, head_matrices
-from orchestrator.spec.train import Adam, AdamOptions, Muon, Optimizer, Sgd
+from orchestrator.spec.train import Adam, AdamOptions, AdamW, Muon, Optimizer, Sgd
 
 # The quintic iteration of Jordan et al.'s Muon, which drives singular values towards 1.
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
-# Scaled to the typical size of an AdamW update, Muon can share AdamW's rate and decay.
+# Scaled to the typical size of an AdamW update, Muon can share AdamW's lr and weight decay.
 _ADAM_UPDATE_SIZE = 0.2
 
+Options = TypeVar("Options")
 
-class _Rule(ABC):
-    """One way of updating, for the parameters that share it."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
-        self.names, self.weights, self.decay = list(parameters), list(parameters.values()), decay
+class _Rule(ABC, Generic[Options]):
+    """One optimizer's update, for a group of parameters that share a weight decay."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float, spec: Options) -> None:
+        self.names, self.weights = list(parameters), list(parameters.values())
+        self.decay, self.spec = decay, spec
         self.state: dict[str, Tensor] = {}
 
     def new_state(self, kind: str, *, is_scalar: bool = False) -> list[Tensor]:
+        """Return a zero tensor for each parameter, which checkpoints then save and restore."""
         tensors = [w.new_zeros(()) if is_scalar else torch.zeros_like(w) for w in self.weights]
         self.state |= {f"{name}.{kind}": t for name, t in zip(self.names, tensors, strict=True)}
         return tensors
 
     def with_gradients(self, *states: Sequence[Any]) -> list[list[Any]]:
-        """The weights, their gradients and their states, but for frozen or unused weights."""
+        """Return the weights, gradients and `states`, leaving out frozen or unused weights."""
         columns: list[Sequence[Any]] = [self.weights, [w.grad for w in self.weights], *states]
         has_one = [gradient is not None for gradient in columns[1]]
         return [list(compress(column, has_one)) for column in columns]
 
     @abstractmethod
-    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None: ...
+    def step(self, lr: Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        """Update as `FusedOptimizer.step` says, in place and without waiting for the device."""
 
 
-class _SgdRule(_Rule):
+class _SgdRule(_Rule[Sgd]):
     def __init__(self, parameters: Mapping[str, Tensor], decay: float, spec: Sgd) -> None:
-        super().__init__(parameters, decay)
-        self.spec = spec
+        super().__init__(parameters, decay, spec)
         self.velocities = self.new_state("velocity") if spec.momentum else [None] * len(parameters)
 
-    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+    def step(self, lr: Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         weights, gradients, velocities = self.with_gradients(self.velocities)
         sgd(
-            weights, gradients, velocities,
-            fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
-            lr=lr, weight_decay=self.decay,
-            momentum=self.spec.momentum, nesterov=self.spec.nesterov, dampening=0,
-        )  # fmt: skip
+            weights,
+            gradients,
+            velocities,
+            fused=True,
+            grad_scale=grad_scale,
+            found_inf=found_inf,
+            maximize=False,
+            lr=lr,
+            weight_decay=self.decay,
+            momentum=self.spec.momentum,
+            nesterov=self.spec.nesterov,
+            dampening=0,
+        )  # fmt: found_inf
 
 
-class _AdamRule(_Rule):
+class _AdamRule(_Rule[AdamOptions]):
     def __init__(self, parameters: Mapping[str, Tensor], decay: float, spec: AdamOptions) -> None:
-        super().__init__(parameters, decay)
-        self.spec = spec
+        super().__init__(parameters, decay, spec)
         self.means, self.squares = self.new_state("mean"), self.new_state("square")
         self.steps = self.new_state("steps", is_scalar=True)
 
-    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+    def step(self, lr: Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         weights, gradients, *states = self.with_gradients(self.means, self.squares, self.steps)
         adam(
-            weights, gradients, states[0], states[1], [], states[2],
-            fused=True, grad_scale=divisor, found_inf=skip, maximize=False,
-            lr=lr, weight_decay=self.decay, decoupled_weight_decay=not isinstance(self.spec, Adam),
-            beta1=self.spec.betas[0], beta2=self.spec.betas[1], eps=self.spec.eps, amsgrad=False,
-        )  # fmt: skip
+            weights,
+            gradients,
+            states[0],
+            states[1],
+            [],
+            states[2],
+            fused=True,
+            grad_scale=grad_scale,
+            found_inf=found_inf,
+            maximize=False,
+            lr=lr,
+            weight_decay=self.decay,
+            decoupled_weight_decay=not isinstance(self.spec, Adam),
+            beta1=self.spec.betas[0],
+            beta2=self.spec.betas[1],
+            eps=self.spec.eps,
+            amsgrad=False,
+        )  # fmt: found_inf
 
 
-class _MuonRule(_Rule):
+class _MuonRule(_Rule[Muon]):
     """`torch.optim.Muon` takes no convolutions, and cannot be captured."""
 
     def __init__(self, parameters: Mapping[str, Tensor], spec: Muon, dtype: torch.dtype) -> None:
-        super().__init__(parameters, spec.weight_decay)
-        self.momentum, self.velocities = spec.momentum, self.new_state("velocity")
+        super().__init__(parameters, spec.weight_decay, spec)
+        self.velocities = self.new_state("velocity")
         self.dtype = dtype if dtype == torch.bfloat16 else torch.float32
 
-    def step(self, lr: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
-        if skip is not None:
-            lr = lr * (1 - skip)
+    def step(self, lr: Tensor, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        if found_inf is not None:
+            lr = lr * (1 - found_inf)
         each = zip(*self.with_gradients(self.velocities), strict=True)
         for weight, gradient, velocity in each:
-            if divisor is not None:
-                gradient = gradient / divisor
-            if skip is not None:
-                gradient = torch.where(skip.bool(), velocity, gradient)
-            velocity.lerp_(gradient, 1 - self.momentum)
-            matrix = gradient.lerp(velocity, self.momentum).flatten(1)
+            if grad_scale is not None:
+                gradient = gradient / grad_scale
+            if found_inf is not None:
+                gradient = torch.where(found_inf.bool(), velocity, gradient)
+            velocity.lerp_(gradient, 1 - self.spec.momentum)
+            matrix = gradient.lerp(velocity, self.spec.momentum).flatten(1)
             update = _orthogonalised(matrix, self.dtype).reshape(weight.shape)
             size = _ADAM_UPDATE_SIZE * max(matrix.shape) ** 0.5
             weight.mul_(1 - lr * self.decay).addcmul_(update, lr, value=-size)
@@ -115,36 +139,41 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class FusedOptimizer:
-    """Updates a network's parameters in up to three groups.
+    """Updates a model's parameters in up to three groups.
 
     Only weight matrices are decayed. Muon updates those of them that are not in `heads`, the layers
     that give the class scores, and leaves all other parameters to AdamW.
     """
 
     def __init__(
-        self, spec: Optimizer, network: nn.Module, heads: Sequence[str], dtype: torch.dtype
+        self, spec: Optimizer, model: nn.Module, heads: Sequence[str], dtype: torch.dtype
     ) -> None:
-        spared: dict[str, Tensor] = dict(network.named_parameters())
-        # A tensor, so that a captured step reads the current rate.
-        self.lr = torch.zeros((), device=next(iter(spared.values())).device)
-        self.rules: list[_Rule] = []
-        matrices = {name: spared.pop(name) for name in decayed_parameters(network)}
-        if isinstance(spec, Muon):
-            last = head_matrices(network, heads)
-            hidden = {name: matrices.pop(name) for name in list(matrices) if name not in last}
-            self.rules.append(_MuonRule(hidden, spec, dtype))
-        groups = [(matrices, spec.weight_decay), (spared, 0.0)]
+        others: dict[str, Tensor] = dict(model.named_parameters())
+        # The lr is a tensor, so that a captured step reads its current value.
+        self.lr = torch.zeros((), device=next(iter(others.values())).device)
+        matrices = {name: others.pop(name) for name in decayed_parameters(model)}
+        self.rules: list[_Rule[Any]] = []
+        rule: Callable[..., _Rule[Any]]
+        match spec:
+            case Sgd():
+                rule = _SgdRule
+            case Adam() | AdamW():
+                rule = _AdamRule
+            case Muon():
+                last = head_matrices(model, heads)
+                hidden = {name: matrices.pop(name) for name in list(matrices) if name not in last}
+                self.rules.append(_MuonRule(hidden, spec, dtype))
+                rule = _AdamRule
+            case _:
+                assert_never(spec)
+        groups = [(matrices, spec.weight_decay), (others, 0.0)]
         if not spec.weight_decay:
-            groups = [(matrices | spared, 0.0)]  # One kernel launch, not two.
-        for group, decay in groups:
-            if group and isinstance(spec, Sgd):
-                self.rules.append(_SgdRule(group, decay, spec))
-            elif group and isinstance(spec, AdamOptions):
-                self.rules.append(_AdamRule(group, decay, spec))
+            groups = [(matrices | others, 0.0)]  # This saves a kernel launch.
+        self.rules += [rule(group, decay, spec) for group, decay in groups if group]
         self.state = {name: each for rule in self.rules for name, each in rule.state.items()}
 
     def regrouped_state(self, stored: Collection[str]) -> set[str]:
-        """The state that a checkpoint lacks because its parameter was under Muon's other rule.
+        """Name the state that a checkpoint lacks as its parameter was under Muon's other rule.
 
         Earlier releases divided the parameters differently between Muon and AdamW. A parameter that
         has moved starts its new state from zero, as at the start of a run.
@@ -156,7 +185,7 @@ class FusedOptimizer:
         return set(self.state).difference(stored)
 
     @torch.no_grad()
-    def step(self, divisor: Tensor | None, skip: Tensor | None) -> None:
-        """Updates with the gradients over `divisor`, unless `skip` is 1."""
+    def step(self, grad_scale: Tensor | None = None, found_inf: Tensor | None = None) -> None:
+        """Update with the gradients divided by `grad_scale`, unless `found_inf` is 1."""
         for rule in self.rules:
-            rule.step(self.lr, divisor, skip)
+            rule.step(self.lr, grad_scale, found_inf)

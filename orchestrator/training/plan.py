@@ -1,4 +1,4 @@
-"""What a spec comes to on its data. For a list of layers, this needs neither PyTorch nor Ray."""
+"""Checks a spec against its data and the memory. For a list of layers, this needs no PyTorch."""
 
 import math
 
@@ -7,27 +7,29 @@ from orchestrator.data.dataset import Dataset, summarise
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import Decoded
 from orchestrator.data.sampling import batch_sizes
-from orchestrator.data.targets import class_weights
 from orchestrator.errors import SpecError
 from orchestrator.models.plan import ModelPlan
 from orchestrator.models.planning import plan_model
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import RunPlan
+from orchestrator.spec.base import suggest
 from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import TrainSpec
 
-# Weights, gradients, the best weights, and the optimizer's state with its saved copy.
+# These hold the weights, gradients, best weights, and the optimizer's state with its saved copy.
 _BYTES_PER_PARAMETER = 20
 # Half of the layers' outputs, in 16 bits, wait for the backward pass.
 _BYTES_PER_VALUE = 1
 
 
 def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> Decoded:
+    """Return the spec's images, decoded at a size that suits its model."""
     return load_decoded(spec.data, _largest_side(spec), on_progress)
 
 
 def outline(spec: Spec, dataset: Dataset) -> RunPlan:
+    """Summarise the data and the layers of a run, without training it."""
     data = summarise(dataset, _largest_side(spec))
     model_plan = plan_trainable_model(spec, data)
     return RunPlan(
@@ -38,8 +40,12 @@ def outline(spec: Spec, dataset: Dataset) -> RunPlan:
 def plan_trainable_model(
     spec: Spec, data: DataSummary, workers: int = 1, device: str = "cpu"
 ) -> ModelPlan:
+    """Plan the spec's model, or raise `SpecError` if it cannot train on this data and hardware."""
     model_plan = plan_model(spec.model, data.shape, len(data.classes))
-    class_weights(spec.train, data)  # Refuses a name that is no class.
+    weights = spec.train.class_weights
+    if isinstance(weights, dict) and (unknown := min(weights.keys() - data.classes, default=None)):
+        hint = suggest(unknown, data.classes)
+        raise SpecError(f"train.class_weights.{unknown}", f"the data has no such class; {hint}")
     for epoch in (1, *(change.epoch for change in spec.changes)):
         _check_norms(model_plan, spec_at(spec, epoch).train, data.count("train"), workers, device)
     return model_plan
@@ -48,7 +54,7 @@ def plan_trainable_model(
 def _largest_side(spec: Spec) -> int:
     if not spec.model.backbone or spec.data.size or spec.data.is_built_in:
         return USUAL_SIDE
-    from orchestrator.models.traced import backbone_side
+    from orchestrator.models.traced import backbone_side  # This imports PyTorch.
 
     return backbone_side(spec.model)
 
@@ -70,16 +76,19 @@ def _check_norms(
 
 
 def least_bytes(model_plan: ModelPlan, images: int) -> int:
+    """Return a lower bound on the memory for training with so many images in a pass."""
     return (
         model_plan.parameters * _BYTES_PER_PARAMETER + images * model_plan.values * _BYTES_PER_VALUE
     )
 
 
 def images_per_pass(train: TrainSpec, train_count: int, workers: int) -> int:
+    """Return the most images that one worker puts through one forward pass."""
     return math.ceil(min(train.batch_size, train_count) / (workers * train.accumulate))
 
 
 def require_fit(model_plan: ModelPlan, images: int, memory: int) -> None:
+    """Raise `SpecError`, naming the value to change, if training cannot fit in `memory` bytes."""
     needed = least_bytes(model_plan, images)
     if needed <= memory:
         return

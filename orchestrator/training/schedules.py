@@ -1,4 +1,4 @@
-"""The learning rate of every step."""
+"""Learning-rate schedules. A new one is a case in `lr_factors`."""
 
 from typing import assert_never
 
@@ -13,22 +13,26 @@ _ONE_CYCLE_START = 1 / 25
 
 
 class LRSchedule:
-    """The rates of one schedule, which starts at the first epoch of `span`."""
+    """The learning rate of every step in a `span` of epochs over so many training `images`."""
 
     def __init__(self, train: TrainSpec, span: Span, images: int) -> None:
-        self.train, self.per_epoch = train, len(batch_sizes(images, train.batch_size))
-        self.first_step = self.per_epoch * (span.first_epoch - 1)
-        self.total = self.per_epoch * (span.last_epoch - span.first_epoch + 1)
-        self.warmed_up = self.first_step + round(train.schedule.warmup * self.total)
+        self.train, self.span, self.images = train, span, images
+        self.steps_per_epoch = len(batch_sizes(images, train.batch_size))
+        first_step = self.steps_per_epoch * (span.first_epoch - 1)
+        self.total = self.steps_per_epoch * (span.last_epoch - span.first_epoch + 1)
+        self.warmup_end = first_step + round(train.schedule.warmup * self.total)
 
-    def rates(self, epoch: int) -> list[float]:
-        steps = np.arange(self.per_epoch) + self.per_epoch * (epoch - 1) - self.first_step
-        shares = rate_shares(self.train.schedule, steps, self.total)
-        return list(map(float, self.train.optimizer.lr * shares))
+    def lrs(self, epoch: int) -> list[float]:
+        """Return the learning rate of each step of an epoch."""
+        first = self.steps_per_epoch * (epoch - self.span.first_epoch)
+        factors = lr_factors(
+            self.train.schedule, first + np.arange(self.steps_per_epoch), self.total
+        )
+        return list(map(float, self.train.optimizer.lr * factors))
 
 
-def rate_shares(schedule: Schedule, steps: NDArray[np.int64], total: int) -> NDArray[np.float64]:
-    """Shares of the highest rate, for steps counted from 0 out of `total`. None is zero."""
+def lr_factors(schedule: Schedule, steps: NDArray[np.int64], total: int) -> NDArray[np.float64]:
+    """Return fractions of the peak lr, never zero, for steps counted from 0 out of `total`."""
     warmup = min(round(schedule.warmup * total), total - 1)
     risen = np.minimum((steps + 1) / (warmup + 1), 1)
     spent = np.maximum(steps - warmup, 0) / (total - warmup)
@@ -48,5 +52,5 @@ def rate_shares(schedule: Schedule, steps: NDArray[np.int64], total: int) -> NDA
 
 
 def _half_cosine(position: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Falls from 1 to 0."""
+    """Fall from 1 to 0 as `position` goes from 0 to 1."""
     return np.asarray((1 + np.cos(np.pi * position)) / 2)

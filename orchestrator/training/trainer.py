@@ -1,213 +1,239 @@
-"""The one training engine. A local run, a Train worker and a Tune trial all step it."""
+"""The training loop. A local run, a Ray Train worker and a search's trial all run this one."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
 
 import torch
+from torch import nn
 
-from orchestrator.data.dataset import Dataset
-from orchestrator.data.loader import Batch, BatchLoader, Preparation
 from orchestrator.data.sampling import random_bits
-from orchestrator.data.scaling import PixelScaler
-from orchestrator.data.targets import target_table
-from orchestrator.devices.global_state import seeded
-from orchestrator.devices.hardware import DTYPES, exact_kernels, keep_freed_memory
-from orchestrator.errors import CannotLearnError, InputError
-from orchestrator.models.build import build_network
-from orchestrator.models.classifier import Classifier
-from orchestrator.models.initialise import initialise
+from orchestrator.devices.base import Device, StepRunner
+from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.models.parameters import load_weights
-from orchestrator.models.planning import plan_model
-from orchestrator.models.traced import freeze_all_but_head, require_reliable_predictions
-from orchestrator.runs.records.data import DataSummary
-from orchestrator.runs.records.diagnosis import Finding
 from orchestrator.runs.records.run import Span
 from orchestrator.runs.records.training import Epoch, History, Scores
-from orchestrator.spec.changes import spec_at
-from orchestrator.spec.root import Spec
-from orchestrator.spec.train import Precision
-from orchestrator.training.averaging import WeightAverage, ramped
+from orchestrator.spec.train import TrainSpec
+from orchestrator.tasks.base import Batch, RunningMetrics, Task
+from orchestrator.training.averaging import WeightAverage
+from orchestrator.training.callbacks import Callback
 from orchestrator.training.checkpoints import Checkpoint, Position, Tensors, snapshot
-from orchestrator.training.diagnosis.findings import Explainer
-from orchestrator.training.diagnosis.monitor import Monitor
-from orchestrator.training.diagnosis.probe import Probe
 from orchestrator.training.distributed import DistributedContext
-from orchestrator.training.evaluation import score
-from orchestrator.training.graphs import GraphedStep
+from orchestrator.training.optimizers import FusedOptimizer
 from orchestrator.training.schedules import LRSchedule
-from orchestrator.training.step import RunningMetrics, TrainStep
-from orchestrator.training.stopping import is_done
 
-OnStep = Callable[[int, int], None]
-"""Takes the epoch, and how many of its images are done."""
-
-_STEPS_BETWEEN_TALLIES = 100
-_DROPOUT = 2
+_STEPS_BETWEEN_METRICS = 100
+_DROPOUT_STREAM = 2
+_FIRST_LOSS_SCALE = 2.0**12
+_LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
 
 
+@dataclass(eq=False, repr=False)
 class Trainer:
-    def __init__(
-        self,
-        spec: Spec,
-        dataset: Dataset,
-        data: DataSummary,
-        team: DistributedContext,
-        precision: Precision,
-        span: Span | None = None,
-        start: Checkpoint | None = None,
-    ) -> None:
-        keep_freed_memory()
-        self.plan, self.data, self.team, self.dtype = spec, data, team, DTYPES[precision]
-        self.span = span or Span(first_epoch=1, last_epoch=spec.train.epochs)
-        self.train_feed = BatchLoader(dataset.train, team.device, team.rank, team.size)
-        self.validation_feed = BatchLoader(dataset.validation, team.device, team.rank, team.size)
-        self._assemble(start)
+    """Trains a model: call `run_epoch` until `is_done`. `TrainerFactory` builds one from a spec."""
 
-    def _assemble(self, start: Checkpoint | None) -> None:
-        """Builds all that may differ from one epoch to the next."""
-        self.history, self.position = (
-            (start.history, start.position) if start else (History(), Position())
-        )
-        self.best_weights: Tensors = snapshot(start.best_weights) if start else {}
-        self.spec, self.is_frozen = self._setting(len(self.history.epochs) + 1)
-        spec, data, team, device = self.spec, self.data, self.team, self.team.device
-        self.lr_schedule = LRSchedule(spec.train, self.span, len(self.train_feed.split))
+    model: nn.Module
+    """Any module from images to logits, which may be wrapped in `DistributedDataParallel`."""
+    loader: Callable[[int, int], Iterable[Batch]]
+    """Gives an epoch's batches, from its number and the batches to skip after a resume."""
+    task: Task
+    device: Device
+    _: KW_ONLY
+    optimizer: FusedOptimizer
+    lr_schedule: LRSchedule
+    evaluate: Callable[[nn.Module], Scores]
+    """Scores a model on the validation data."""
+    config: TrainSpec
+    context: DistributedContext
+    callbacks: Sequence[Callback] = ()
+    seed: int = 0
+    average: WeightAverage | None = None
+    """If given, these averaged weights are the ones that are validated and kept."""
+    step_runner: StepRunner = field(default_factory=StepRunner)
+    is_frozen: bool = False
+    """Whether to train in eval mode, so that a frozen backbone keeps its batch-norm statistics."""
 
-        self.model_plan = plan_model(spec.model, data.shape, len(data.classes))
-        self.network = team.synchronise_norms(build_network(self.model_plan, device))
-        if start is None:
-            require_reliable_predictions(self.model_plan)
-            initialise(self.network, self.model_plan, spec.seed)
-        if self.is_frozen:
-            freeze_all_but_head(self.network, self.model_plan)
-        self.average = WeightAverage(self.network) if spec.train.weight_averaging else None
-        self.kept_network = self.average.network if self.average else self.network
+    def __post_init__(self) -> None:
+        self.parallel_model = self.model
+        if isinstance(self.model, nn.parallel.DistributedDataParallel):
+            self.model = self.model.module
+        self.parameters = list(self.model.parameters())
+        self.history, self.position = History(), Position()
+        self.best_weights: Tensors = {}
+        self.global_step = self.images_done = 0
+        # The sums stay on the device, as reading them after each step would wait for it.
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=self.device.torch_device)
+        self.correct = torch.zeros((), dtype=torch.int64, device=self.device.torch_device)
+        # fp16 rounds small gradients to zero unless the loss is scaled up first.
+        self.scales_loss = self.device.dtype == torch.float16
+        self.loss_scale = torch.tensor(_FIRST_LOSS_SCALE, device=self.device.torch_device)
 
-        scaler = PixelScaler(spec.data.scaling, data.mean, data.std, self.model_plan.pretraining)
-        targets = torch.from_numpy(target_table(spec.train, data)).to(device)
-        self.preparation = Preparation(
-            spec.train.batch_size, spec.data.augment, scaler.to(device), self.dtype, targets
-        )
-        self.classifier = Classifier([(scaler, self.kept_network)], spec.data.test_augment)
-
-        self.step = TrainStep(self.network, self.model_plan.heads, spec, self.dtype, team)
-        # A graph would freeze whatever the user's own Python decides at each step.
-        is_graphed = device.type == "cuda" and team.size == 1 and not spec.model.module
-        self.run_step: Callable[[Batch], None] = GraphedStep(self.step) if is_graphed else self.step
-        probe = Probe(self.network, self.model_plan, spec.seed, self.train_feed, scaler, team)
-        self.monitor = Monitor(
-            probe, Explainer(spec, self.model_plan, data), data, self.lr_schedule
-        )
-        if start:
-            self._load(start)
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that is under way or comes next, counted from 1."""
+        return len(self.history.epochs) + 1
 
     @property
     def is_done(self) -> bool:
-        return is_done(self.history, self.span, self.spec.train)
+        """Whether the last epoch has been trained, or early stopping has ended the run."""
+        return is_done(self.history, self.lr_schedule.span, self.config)
 
     @property
     def improved(self) -> bool:
         """Whether the last epoch is the best so far."""
         return self.history.best_epoch == len(self.history.epochs)
 
-    def run_epoch(
-        self,
-        on_step: OnStep = lambda epoch, images: None,
-        on_tally: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Trains one epoch, validates, and keeps the weights if they are the best so far.
+    @keep_freed_memory()
+    def run_epoch(self, *extra_callbacks: Callback) -> None:
+        """Train one epoch, validate, and keep the weights if they are the best so far."""
+        callbacks = [*self.callbacks, *extra_callbacks]
+        started, lrs = time.perf_counter() - self.position.seconds, self.lr_schedule.lrs(self.epoch)
+        self._train(lrs, started, callbacks)
 
-        Inside an epoch, a checkpoint can be taken only from `on_tally`.
-        """
-        started, number = time.perf_counter() - self.position.seconds, len(self.history.epochs) + 1
-        if self._setting(number) != (self.spec, self.is_frozen):
-            self._assemble(self.checkpoint())
-        rates = self.lr_schedule.rates(number)
-        for steps, tally in self._train(number, rates, on_step):
-            self.position = Position(
-                steps=steps, tally=tally, seconds=time.perf_counter() - started
-            )
-            if steps < len(rates):
-                on_tally()
-        validation = self.validate()
-        self._note(self.monitor.after_validation(validation, number))
+        kept_model = self.average.model if self.average else self.model
+        if self.average:
+            self.context.broadcast_buffers(self.model)
+        validation = self.validate(kept_model)
+        for callback in callbacks:
+            callback.on_validation_end(self, validation)
+
         epoch = Epoch(
-            epoch=number,
+            epoch=self.epoch,
             seconds=time.perf_counter() - started,
-            lr=rates[-1],
+            lr=lrs[-1],
             train_loss=self.position.tally.loss,
             train_accuracy=self.position.tally.accuracy,
             val_loss=validation.loss,
             val_accuracy=validation.accuracy,
             val_balanced_accuracy=validation.balanced_accuracy,
         )
-        self.history = self.history.extended(epoch, validation, self.spec.train.metric)
+        history = self.history.extended(epoch, validation, self.config.metric)
+        self.history = history.model_copy(update={"uncaptured": self.step_runner.fallback_reason})
         self.position = Position()
-        if isinstance(self.run_step, GraphedStep):
-            self.history = self.history.model_copy(update={"uncaptured": self.run_step.refusal})
         if self.improved:
-            self.best_weights = snapshot(self.kept_network.state_dict())
-        self._note(self.monitor.review(self.history, is_last=self.is_done))
+            self.best_weights = snapshot(kept_model.state_dict())
+        for callback in callbacks:
+            callback.on_epoch_end(self)
 
-    def validate(self) -> Scores:
-        self.team.broadcast_buffers(self.network)
-        if self.average:
-            self.team.broadcast_buffers(self.average.network)
-        return score(self.classifier, self.model_plan, self.validation_feed, self.team)
+    def _train(self, lrs: list[float], started: float, callbacks: Sequence[Callback]) -> None:
+        step, metrics = self.position.steps, self.position.tally
+        self.global_step, self.images_done = (self.epoch - 1) * len(lrs) + step, metrics.images
+        batches = iter(self.loader(self.epoch, step))
+        self.model.train(not self.is_frozen)
+        while step < len(lrs):
+            # Dropout is seeded by the step's number, so a checkpoint needs no generator's state.
+            seeds = random_bits(step + 1, self.seed, self.epoch, _DROPOUT_STREAM, self.context.rank)
+            with self.device.seeded(int(seeds[step])), self.device.exact_kernels(autotune=True):
+                for batch in islice(batches, _STEPS_BETWEEN_METRICS):
+                    self.optimizer.lr.fill_(lrs[step])
+                    self.step_runner(self.train_step, batch)
+                    step += 1
+                    self.global_step += 1
+                    self.images_done += batch.total
+                    if self.average:
+                        self.average.update(self.global_step)
+                    for callback in callbacks:
+                        callback.on_step_end(self)
+            if step == self.position.steps:
+                raise ValueError(f"the loader gave {step} batches, and the schedule has {len(lrs)}")
+            recent = self.collect_metrics(self.images_done - metrics.images)
+            metrics += recent
+            self.position = Position(
+                steps=step, tally=metrics, seconds=time.perf_counter() - started
+            )
+            for callback in callbacks:
+                callback.on_metrics(self, recent)
+
+    def train_step(self, batch: Batch) -> None:
+        """Make one update. It never waits for the device, so a CUDA graph can capture it whole."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        *micro_batches, last = batch.split(self.config.accumulate)
+        for micro_batch in micro_batches:
+            with getattr(self.parallel_model, "no_sync", nullcontext)():
+                self._forward_backward(micro_batch)
+        self._forward_backward(last)
+        self._optimizer_step()
+
+    def _forward_backward(self, batch: Batch) -> None:
+        with self.device.autocast():
+            logits = self.parallel_model(batch.images)
+        # Gradients are averaged over workers, so this weights every image alike, however
+        # unevenly the batch was divided.
+        weight = self.context.size / batch.total
+        scale = self.loss_scale * weight if self.scales_loss else weight
+        loss, plain_loss, correct = self.task.loss(logits, batch, scale)
+        loss.backward()
+        self.loss_sum += plain_loss
+        self.correct += correct
+
+    def _optimizer_step(self) -> None:
+        clip_norm = self.config.clip_norm
+        if clip_norm is None and not self.scales_loss:
+            self.optimizer.step()
+            return
+        # Unscaling and clipping are one division, which the optimizer's kernel does in passing.
+        gradients = [each.grad for each in self.parameters if each.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        grad_scale = self.loss_scale if self.scales_loss else torch.ones_like(norm)
+        if clip_norm is not None:
+            grad_scale = torch.maximum(grad_scale, norm / clip_norm)
+        if not self.scales_loss:
+            self.optimizer.step(grad_scale)
+            return
+        overflowed = ~norm.isfinite()
+        self.optimizer.step(grad_scale, found_inf=overflowed.float())
+        self.loss_scale *= torch.where(overflowed, 0.5, _LOSS_SCALE_GROWTH)
+
+    def collect_metrics(self, images: int) -> RunningMetrics:
+        """Return all workers' metrics since the last call, which waits for the device."""
+        sums = torch.stack([self.loss_sum, self.correct])
+        loss_sum, correct = self.context.all_reduce(sums).tolist()
+        self.loss_sum.zero_()
+        self.correct.zero_()
+        return RunningMetrics(images, loss_sum, round(correct))
+
+    def validate(self, model: nn.Module) -> Scores:
+        """Score the model, or an average of its weights, together with the other workers."""
+        self.context.broadcast_buffers(model)
+        return self.evaluate(model)
 
     def checkpoint(self) -> Checkpoint:
+        """Copy the state of training. Inside an epoch, only `Callback.on_metrics` may call this."""
         is_best = self.improved and not self.average and not self.position.steps
-        weights = self.best_weights if is_best else snapshot(self.network.state_dict())
+        weights = self.best_weights if is_best else snapshot(self.model.state_dict())
         state = snapshot(self._state())
         return Checkpoint(self.history, weights, self.best_weights, state, self.position)
 
-    def _setting(self, epoch: int) -> tuple[Spec, bool]:
-        """The values that hold in an epoch, and whether all but the head is frozen."""
-        return spec_at(self.plan, epoch), epoch <= self.plan.model.freeze_epochs
-
-    def _load(self, checkpoint: Checkpoint) -> None:
-        try:
-            load_weights(self.network, checkpoint.weights)
-            regrouped = self.step.optimizer.regrouped_state(checkpoint.optimizer)
-            for name, tensor in self._state().items():
-                if name not in regrouped:
-                    tensor.copy_(checkpoint.optimizer[name])
-        except (RuntimeError, KeyError):
-            raise InputError("the checkpoint does not fit spec.yaml; was that edited?") from None
-        self.monitor.take_up(self.history)
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Go on from a checkpoint, exactly as if training had not stopped."""
+        self.history, self.position = checkpoint.history, checkpoint.position
+        self.best_weights = snapshot(checkpoint.best_weights)
+        load_weights(self.model, checkpoint.weights)
+        regrouped = self.optimizer.regrouped_state(checkpoint.optimizer)
+        for name, tensor in self._state().items():
+            if name not in regrouped:
+                tensor.copy_(checkpoint.optimizer[name])
 
     def _state(self) -> Tensors:
         averaged = self.average.state if self.average else {}
-        return self.step.state | {f"{name}.average": each for name, each in averaged.items()}
+        state = {**self.optimizer.state, "loss_scale": self.loss_scale}
+        return state | {f"{name}.average": each for name, each in averaged.items()}
 
-    def _train(
-        self, epoch: int, rates: list[float], on_step: OnStep
-    ) -> Iterator[tuple[int, RunningMetrics]]:
-        """Every so many steps, yields the epoch's steps and its tally so far."""
-        key, steps_before = (self.spec.seed, epoch), (epoch - 1) * len(rates)
-        done, whole = self.position.steps, self.position.tally
-        batches, images = self.train_feed.shuffled(self.preparation, key, skip=done), whole.images
-        # A frozen backbone keeps its batch-norm statistics too.
-        self.network.train(not self.is_frozen)
-        while done < len(rates):
-            # Dropout is seeded by the place in the run, so a checkpoint needs no generator's state.
-            seeds = random_bits(done + 1, *key, _DROPOUT, self.team.rank)
-            with seeded(int(seeds[done]), self.team.device), exact_kernels(tuned=True):
-                for batch in islice(batches, _STEPS_BETWEEN_TALLIES):
-                    self.step.optimizer.lr.fill_(rates[done])
-                    self.run_step(batch)
-                    done, images = done + 1, images + batch.total
-                    if self.average and (decay := self.spec.train.weight_averaging):
-                        self.average.update(ramped(decay, steps_before + done))
-                    on_step(epoch, images)
-            whole += (recent := self.step.take_tally(images - whole.images))
-            self._note(self.monitor.watch(recent, epoch, steps_before + done))
-            yield done, whole
 
-    def _note(self, finding: Finding | None) -> None:
-        if finding is None:
-            return
-        self.history = self.history.model_copy(update={"findings": [finding]})
-        if finding.is_fatal:
-            raise CannotLearnError(finding.headline)
+def is_done(history: History, span: Span, train: TrainSpec) -> bool:
+    """Say whether a run has reached the end of its span, or has run out of patience."""
+    if len(history.epochs) >= span.last_epoch:
+        return True
+    if train.early_stopping is None:
+        return False
+    # Each schedule gets its own patience, since an lr that rises again sets the score back.
+    to_beat, waited = -math.inf, 0
+    for epoch in history.epochs[span.first_epoch - 1 :]:
+        waited += 1
+        if (objective := epoch.objective(train.metric)) > to_beat + train.early_stopping.min_delta:
+            to_beat, waited = objective, 0
+    return waited >= train.early_stopping.patience

@@ -6,7 +6,7 @@ from helpers import NOISY_LAYERS, make_trainer, tiny, trained
 from torch import nn
 
 from orchestrator import RunError, resume, submit
-from orchestrator.data import loader
+from orchestrator.devices import cuda
 from orchestrator.runs.folder import RunFolder
 from orchestrator.search.runner import measure_gpu
 
@@ -22,7 +22,7 @@ GPU = {"resources.device": "gpu"}
 
 
 def assert_same_training(ours, theirs, tolerance=1e-4):
-    weights = (trainer.network.state_dict() for trainer in (ours, theirs))
+    weights = (trainer.model.state_dict() for trainer in (ours, theirs))
     torch.testing.assert_close(*weights, check_device=False, atol=tolerance, rtol=tolerance)
     losses = ([epoch.train_loss for epoch in each.history.epochs] for each in (ours, theirs))
     assert next(losses) == pytest.approx(next(losses), rel=tolerance)
@@ -38,8 +38,8 @@ def assert_same_training(ours, theirs, tolerance=1e-4):
 )
 def test_graphed_steps_make_the_updates_of_the_cpu(changes):
     on_gpu = trained({**SMOOTH, **changes}, device="cuda")
-    assert on_gpu.run_step.refusal is None
-    assert 32 in on_gpu.run_step.graphs
+    assert on_gpu.step_runner.fallback_reason is None
+    assert 32 in on_gpu.step_runner.graphs
     assert_same_training(on_gpu, trained({**SMOOTH, **changes}))
 
 
@@ -47,20 +47,20 @@ def test_graphed_steps_make_the_updates_of_the_cpu(changes):
 def test_mixed_precision_is_captured_and_learns(precision):
     changes = {"model.layers": NOISY_LAYERS, "data.limit": 5000}
     trainer = trained(changes, device="cuda", precision=precision)
-    assert trainer.run_step.graphs
-    assert trainer.run_step.refusal is None
+    assert trainer.step_runner.graphs
+    assert trainer.step_runner.fallback_reason is None
     assert trainer.history.validation.accuracy > 0.88
 
 
 def test_each_replay_draws_a_new_dropout_mask():
     trainer = trained({"model.layers": NOISY_LAYERS}, device="cuda")
-    batch = next(trainer.train_feed.shuffled(trainer.preparation, (0, 1)))
-    trainer.step.optimizer.lr.zero_()
+    batch = next(trainer.loader(1, 0))
+    trainer.optimizer.lr.zero_()
     losses = set()
     for _ in range(3):
-        trainer.run_step(batch)
-        losses.add(trainer.step.take_tally(batch.total).loss)
-    assert batch.total in trainer.run_step.graphs
+        trainer.step_runner(trainer.train_step, batch)
+        losses.add(trainer.collect_metrics(batch.total).loss)
+    assert batch.total in trainer.step_runner.graphs
     assert len(losses) == 3
 
 
@@ -71,9 +71,9 @@ def test_a_dead_run_is_diagnosed():
 
 def test_fp16_skips_steps_that_overflow_and_recovers():
     trainer = make_trainer({"data.limit": 5000, "train.optimizer": "sgd"}, "cuda", "fp16")
-    trainer.step.loss_scale.fill_(2.0**40)
+    trainer.loss_scale.fill_(2.0**40)
     trainer.run_epoch()
-    assert trainer.step.loss_scale < 2.0**24
+    assert trainer.loss_scale < 2.0**24
     assert trainer.history.validation.accuracy > 0.6
 
 
@@ -84,20 +84,23 @@ def test_a_model_that_cannot_be_captured_trains_eagerly_to_the_same_weights():
 
     changes = {**SMOOTH, "train.optimizer": "sgd"}
     trainer = make_trainer(changes, device="cuda")
-    trainer.network.append(Waits())
+    trainer.model.append(Waits())
     while not trainer.is_done:
         trainer.run_epoch()
-    assert trainer.run_step.refusal
-    assert not trainer.run_step.graphs
+    assert trainer.step_runner.fallback_reason
+    assert not trainer.step_runner.graphs
     assert_same_training(trainer, trained(changes, device="cuda"))
 
 
 def test_data_that_does_not_fit_streams_to_the_same_weights(monkeypatch):
     changes = {**SMOOTH, "train.optimizer": "sgd"}
     resident = trained(changes, device="cuda")
-    monkeypatch.setattr(loader, "_RESIDENT_SHARE", 0)
+    monkeypatch.setattr(cuda, "_RESIDENT_FRACTION", 0)
     streamed = trained(changes, device="cuda")
-    assert (resident.train_feed.resident.is_cuda, streamed.train_feed.resident) == (True, None)
+    assert (
+        resident.factory.train_loader.resident.is_cuda,
+        streamed.factory.train_loader.resident,
+    ) == (True, None)
     assert_same_training(streamed, resident)
 
 
@@ -115,9 +118,9 @@ def test_a_search_runs_on_the_gpu():
     assert result.validation.accuracy > 0.85
 
 
-def test_a_card_is_measured_and_shared():
+def test_a_gpu_is_measured_and_shared():
     tune = {"trials": 6, "space": {"train.optimizer.lr": {"loguniform": [1e-3, 3e-2]}}}
     folder = RunFolder(submit(tiny({**GPU, "tune": tune})).path)
-    busy_share, trial_bytes = measure_gpu(folder)
-    assert 0 < busy_share < 1
+    utilization, trial_bytes = measure_gpu(folder)
+    assert 0 < utilization < 1
     assert 10**8 < trial_bytes < folder.manifest().attempts[0].placement.memory

@@ -120,7 +120,7 @@ def test_a_good_model_of_imbalanced_data_draws_no_finding(imbalanced):
     assert trained(changes).history.findings == []
 
 
-def test_a_short_run_that_blew_up_is_told_to_lower_its_rate():
+def test_a_short_run_that_blew_up_is_told_to_lower_its_lr():
     finding = verdict(stack(1, "leaky_relu", "sgd", 3) | {"train.epochs": 3})
     assert finding.kind == "diverged"
     assert finding.advice.startswith("lower it from 3 ")
@@ -163,8 +163,8 @@ def test_a_healthy_run_is_never_probed(monkeypatch):
 def test_probing_changes_nothing():
     slow = {"model.layers": NOISY_LAYERS, "train.optimizer.lr": 1e-8, "train.epochs": 14}
     watched, unwatched = (trained({**slow, "train.diagnose": each}) for each in (True, False))
-    assert watched.monitor.paused_until
-    states = (trainer.network.state_dict() for trainer in (watched, unwatched))
+    assert watched.callbacks[0].paused_until
+    states = (trainer.model.state_dict() for trainer in (watched, unwatched))
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 

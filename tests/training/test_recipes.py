@@ -5,15 +5,15 @@ from copy import deepcopy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import NOISY_LAYERS, make_trainer, tiny, trained
+from helpers import NOISY_LAYERS, hooks, make_trainer, tiny, trained
 
 from orchestrator import InputError, check, load_run, submit
 from orchestrator.data.dataset import load_dataset
 from orchestrator.data.loader import BatchLoader
-from orchestrator.data.targets import class_weights
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.folder import RunFolder
 from orchestrator.spec.train import Muon, TrainSpec
+from orchestrator.tasks.multiclass import class_weights
 from orchestrator.training.optimizers import FusedOptimizer
 
 CPU = torch.device("cpu")
@@ -42,16 +42,16 @@ def test_muon_makes_the_updates_of_pytorchs_own(shape):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
 def test_fp16_skips_steps_that_overflow_and_recovers(optimizer):
     trainer = make_trainer({"data.limit": 4000, "train.optimizer": optimizer}, precision="fp16")
-    trainer.step.loss_scale.fill_(2.0**40)
+    trainer.loss_scale.fill_(2.0**40)
     trainer.run_epoch()
-    assert trainer.step.loss_scale < 2.0**24
+    assert trainer.loss_scale < 2.0**24
     assert trainer.history.validation.accuracy > 0.6
 
 
 def test_the_average_follows_its_definition_and_is_what_is_kept():
     trainer = make_trainer({"model.layers": NOISY_LAYERS, "train.weight_averaging": 0.5})
-    states = [deepcopy(trainer.network.state_dict())]
-    trainer.run_epoch(lambda *_: states.append(deepcopy(trainer.network.state_dict())))
+    states = [deepcopy(trainer.model.state_dict())]
+    trainer.run_epoch(hooks(on_step_end=lambda t: states.append(deepcopy(t.model.state_dict()))))
     for name in ("dense1.weight", "batch_norm1.running_var"):
         expected = states[0][name]
         for step, state in enumerate(states[1:], start=1):
@@ -63,12 +63,12 @@ def test_the_average_follows_its_definition_and_is_what_is_kept():
 def test_class_weights_scale_each_images_gradient_as_pytorch_does():
     changes = {"train.batch_size": 540, "train.class_weights": {"3": 5}}
     trainer = make_trainer(changes)
-    reference = deepcopy(trainer.network)
-    (batch,) = trainer.train_feed.shuffled(trainer.preparation, (0, 1))
+    reference = deepcopy(trainer.model)
+    (batch,) = trainer.loader(1, 0)
     weights = torch.ones(10).index_fill(0, torch.tensor(3), 5)
     F.cross_entropy(reference(batch.images), batch.labels, weight=weights).backward()
-    trainer.step(batch)
-    torch.testing.assert_close(trainer.network.dense1.weight.grad, reference.dense1.weight.grad)
+    trainer.train_step(batch)
+    torch.testing.assert_close(trainer.model.dense1.weight.grad, reference.dense1.weight.grad)
 
 
 def test_balanced_weights_give_every_class_the_same_total():
@@ -84,10 +84,12 @@ def test_a_weight_for_an_unknown_class_is_refused():
 
 def test_test_augmentation_averages_probabilities_and_leaves_training_alone():
     plain, viewed = trained(), trained({"data.test_augment": ["flip"]})
-    torch.testing.assert_close(plain.network.state_dict(), viewed.network.state_dict())
-    ((pixels, labels),) = plain.validation_feed.in_order(1000)
-    mean = (plain.classifier(pixels).exp() + plain.classifier(pixels.flip(3)).exp()) / 2
-    assert viewed.validate().loss == pytest.approx(F.nll_loss(mean.log(), labels).item())
+    torch.testing.assert_close(plain.model.state_dict(), viewed.model.state_dict())
+    ((pixels, labels),) = plain.factory.validation_loader.in_order(1000)
+    mean = sum(plain.model(plain.scaler(each)).softmax(1) for each in (pixels, pixels.flip(3))) / 2
+    assert viewed.validate(viewed.model).loss == pytest.approx(
+        F.nll_loss(mean.log(), labels).item()
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,21 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import NOISY_LAYERS, make_trainer, trained
+from helpers import NOISY_LAYERS, hooks, make_trainer, trained
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from orchestrator.devices.hardware import fastest_precision
+from orchestrator.devices.hardware import fastest_precision, get_device
 from orchestrator.runs.records.run import Span
 from orchestrator.runs.records.training import Epoch, History
 from orchestrator.spec.train import TrainSpec
-from orchestrator.training.schedules import rate_shares
-from orchestrator.training.stopping import is_done
+from orchestrator.tasks.base import Batch
+from orchestrator.tasks.multiclass import Multiclass
+from orchestrator.training.distributed import DistributedContext
+from orchestrator.training.evaluation import score
+from orchestrator.training.optimizers import FusedOptimizer
+from orchestrator.training.schedules import LRSchedule, lr_factors
+from orchestrator.training.trainer import Trainer, is_done
 
 TORCH_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
@@ -33,13 +40,13 @@ TORCH_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": t
 def test_an_epoch_makes_the_updates_of_a_plain_pytorch_loop(optimizer, extras):
     train = {"batch_size": 50, "schedule": "constant", "optimizer": optimizer, **extras}
     trainer = make_trainer({"train": train})
-    reference = deepcopy(trainer.network)
+    reference = deepcopy(trainer.model)
     weights, biases = ([p for p in reference.parameters() if (p.ndim > 1) == w] for w in (1, 0))
     options = {key: value for key, value in optimizer.items() if key != "name"}
     groups = [{"params": weights}, {"params": biases, "weight_decay": 0}]
     stepper = TORCH_OPTIMIZERS[optimizer["name"]](groups, **options)
     loss_sum = correct = 0
-    for images, labels, *_ in trainer.train_feed.shuffled(trainer.preparation, (0, 1)):
+    for images, labels, *_ in trainer.loader(1, 0):
         stepper.zero_grad()
         logits = reference(images)
         F.cross_entropy(logits, labels, label_smoothing=extras.get("label_smoothing", 0)).backward()
@@ -49,18 +56,53 @@ def test_an_epoch_makes_the_updates_of_a_plain_pytorch_loop(optimizer, extras):
         correct += (logits.argmax(1) == labels).sum().item()
 
     trainer.run_epoch()
-    torch.testing.assert_close(trainer.network.state_dict(), reference.state_dict())
+    torch.testing.assert_close(trainer.model.state_dict(), reference.state_dict())
     (epoch,) = trainer.history.epochs
     assert (epoch.train_loss, epoch.train_accuracy) == pytest.approx(
         (loss_sum / 540, correct / 540)
     )
 
 
+def hand_made_trainer(images=200):
+    """Return a trainer of a plain module on a plain `DataLoader`, made with no spec or dataset."""
+    points = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
+    batches = DataLoader(TensorDataset(points, (points[:, 0] > 0).long()), batch_size=20)
+    model, task, cpu = nn.Linear(2, 2), Multiclass([100, 100]), torch.device("cpu")
+    config = TrainSpec.model_validate({"batch_size": 20, "optimizer": {"lr": 0.3}})
+    context = DistributedContext(cpu)
+    return Trainer(
+        model,
+        lambda epoch, skip: [Batch(x, y, task.encode(y), len(y)) for x, y in batches][skip:],
+        task,
+        get_device(cpu),
+        optimizer=FusedOptimizer(config.optimizer, model, [], torch.float32),
+        lr_schedule=LRSchedule(config, Span(first_epoch=1, last_epoch=3), images),
+        evaluate=lambda net: score(nn.Sequential(net, nn.LogSoftmax(1)), batches, task, context),
+        config=config,
+        context=context,
+    )
+
+
+def test_any_module_and_loader_train_and_the_hooks_come_in_order():
+    trainer, calls = hand_made_trainer(), []
+    names = ["on_step_end"] * 10 + ["on_metrics", "on_validation_end", "on_epoch_end"]
+    callback = hooks(**{name: lambda *_, name=name: calls.append(name) for name in names})
+    while not trainer.is_done:
+        trainer.run_epoch(callback)
+    assert calls == names * 3
+    assert trainer.history.validation.accuracy > 0.9
+
+
+def test_a_loader_that_is_shorter_than_the_schedule_is_refused():
+    with pytest.raises(ValueError, match="gave 10 batches, and the schedule has 20"):
+        hand_made_trainer(images=400).run_epoch()
+
+
 def test_scores_are_those_of_the_plain_definitions():
     trainer = trained({"model.layers": NOISY_LAYERS, "data.limit": 100, "data.validation": 0.37})
-    ((pixels, labels),) = trainer.validation_feed.in_order(1000)
-    images = trainer.preparation.scaler(pixels)
-    logits, scores = trainer.network.eval()(images), trainer.validate()
+    ((pixels, labels),) = trainer.factory.validation_loader.in_order(1000)
+    images = trainer.scaler(pixels)
+    logits, scores = trainer.model.eval()(images), trainer.validate(trainer.model)
     hits = (logits.argmax(1) == labels).double()
     assert scores.count == 37
     assert scores.accuracy == pytest.approx(hits.mean().item())
@@ -85,10 +127,10 @@ def test_a_cpu_uses_bf16_only_if_it_has_it(monkeypatch, flags, precision):
 
 
 @pytest.mark.parametrize(
-    ("card", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((8, 0), "bf16")]
+    ("capability", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((8, 0), "bf16")]
 )
-def test_a_gpu_gets_the_precision_of_its_generation(monkeypatch, card, precision):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+def test_a_gpu_gets_the_precision_of_its_generation(monkeypatch, capability, precision):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert fastest_precision(torch.device("cuda")) == precision
 
 
@@ -96,8 +138,8 @@ def test_a_gpu_gets_the_precision_of_its_generation(monkeypatch, card, precision
 def test_awkward_amounts_of_data_train_with_batch_norm(images, steps):
     data = {"data.limit": images + 10, "data.validation": 10 / (images + 10)}
     trainer = trained({**data, "model.layers": NOISY_LAYERS, "train.epochs": 5})
-    assert len(trainer.train_feed.split) == images
-    assert trainer.network.batch_norm2.num_batches_tracked == 5 * steps
+    assert len(trainer.factory.train_loader.split) == images
+    assert trainer.model.batch_norm2.num_batches_tracked == 5 * steps
     assert trainer.history.epochs[-1].train_loss < trainer.history.epochs[0].train_loss
 
 
@@ -109,20 +151,22 @@ def test_the_seed_alone_decides_a_run_and_the_callers_generator_is_untouched():
     torch.manual_seed(123)
     again, other = trained(noisy), trained({**noisy, "seed": 1})
     assert first.history.validation == again.history.validation != other.history.validation
-    assert np.array_equal(first.validation_feed.split.rows, other.validation_feed.split.rows)
+    assert np.array_equal(
+        first.factory.validation_loader.split.rows, other.factory.validation_loader.split.rows
+    )
 
 
 @pytest.mark.parametrize("total", [1, 2, 1000])
 @pytest.mark.parametrize("name", ["constant", "cosine", "linear", "one_cycle", "step"])
-def test_schedules_rise_to_the_full_rate_and_then_never_rise(name, total):
+def test_schedules_rise_to_the_peak_lr_and_then_never_rise(name, total):
     schedule = TrainSpec.model_validate({"schedule": {"name": name, "warmup": 0.1}}).schedule
-    shares, peak = rate_shares(schedule, np.arange(total), total), total // 10
-    assert shares[peak] == pytest.approx(1)
-    assert (np.diff(shares[: peak + 1]) > 0).all()
-    assert (np.diff(shares[peak:]) <= 0).all()
-    assert shares.min() > 0
+    factors, peak = lr_factors(schedule, np.arange(total), total), total // 10
+    assert factors[peak] == pytest.approx(1)
+    assert (np.diff(factors[: peak + 1]) > 0).all()
+    assert (np.diff(factors[peak:]) <= 0).all()
+    assert factors.min() > 0
     if total == 1000:
-        assert shares[-1] == pytest.approx({"constant": 1, "step": 0.01}.get(name, 0), abs=2e-3)
+        assert factors[-1] == pytest.approx({"constant": 1, "step": 0.01}.get(name, 0), abs=2e-3)
 
 
 def history_of(accuracies, metric="accuracy"):

@@ -19,14 +19,14 @@ def fine_tuning(tmp_path_factory):
         {"model": scratch, "data.limit": 4000, "data.validation": 0.02, "train.optimizer": "muon"}
     )
     file = tmp_path_factory.mktemp("weights") / "vit.safetensors"
-    weights = trainer.network.backbone.state_dict()
+    weights = trainer.model.backbone.state_dict()
     save_file({name: each.contiguous() for name, each in weights.items()}, file)
-    scaling = {"mean": trainer.data.mean * 3, "std": trainer.data.std * 3}
+    scaling = {"mean": trainer.factory.data.mean * 3, "std": trainer.factory.data.std * 3}
     args = {**ARGS, "pretrained_cfg_overlay": {"file": str(file), **scaling}}
     return {"model": {**VIT, "args": args, "freeze_epochs": 1}, "data.limit": 1000}
 
 
-def test_a_rate_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning):
+def test_an_lr_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning):
     run = submit(tiny({**fine_tuning, "train.optimizer.lr": 0.2}))
     (finding,), (frozen, unfrozen) = run.result.diagnosis, run.history
     assert (finding.kind, finding.path) == ("forgetting", "train.optimizer.lr")
@@ -64,5 +64,5 @@ def test_only_a_large_and_lasting_fall_is_reported(
         for n, each in enumerate(accuracies, 1)
     ]
     history = History(epochs=epochs, best_epoch=1, validation=scores)
-    finding = trainer.monitor.review(history, is_last=True)
+    finding = trainer.callbacks[0].review(history, is_last=True)
     assert (finding is not None and finding.kind == "forgetting") == is_reported

@@ -11,54 +11,60 @@ from orchestrator.runs.records.diagnosis import Finding, FindingKind
 from orchestrator.runs.records.training import History, Scores
 from orchestrator.spec.model import Activation, Weighted
 from orchestrator.spec.root import Spec
-from orchestrator.training.diagnosis.probe import FADED, Reading
+from orchestrator.training.diagnosis.probe import FADED, Signal
 
-_RATE = "train.optimizer.lr"
+_LR = "train.optimizer.lr"
 _HEAVY_DECAY = 0.01
 _OVERFIT_RISE = 1.1
 _OVERFIT_GAP = 0.1
 # A fall after unfreezing counts only if it is this large, and this many standard errors.
 _FORGETTING_FALL, _FORGETTING_ERRORS = 0.15, 3
-# A safe rate for fine-tuning every layer with Adam or Muon. At 1e-4, DINOv2 is still damaged.
-_FINE_TUNING_RATE = 3e-5
+# This lr is safe for fine-tuning every layer with Adam or Muon. At 1e-4, DINOv2 is still damaged.
+_FINE_TUNING_LR = 3e-5
 
 
 @dataclass(frozen=True)
 class Explainer:
+    """Makes each kind of `Finding` for one run, with the advice that suits its spec."""
+
     spec: Spec
     model_plan: ModelPlan
     data: DataSummary
 
-    def not_finite(self, loss: float, now: Reading, epoch: int, step: int) -> Finding:
+    def not_finite(self, loss: float, now: Signal, epoch: int, step: int) -> Finding:
+        """Explain a loss that is infinite or NaN."""
         layer = next((name for name, each in now.spreads.items() if not math.isfinite(each)), None)
         where = f", and values overflow from {layer} on" if layer else ""
         seen = f"training diverged {_when(epoch, step)}: the loss became {loss}{where}."
-        return _finding("diverged", True, seen, epoch, step, self._lower_rate(), layer)
+        return _finding("diverged", True, seen, epoch, step, self._lower_lr(), layer)
 
     def blown_up(
-        self, loss: float, start: Reading, epoch: int, step: int, *, is_fatal: bool
+        self, loss: float, start: Signal, epoch: int, step: int, *, is_fatal: bool
     ) -> Finding:
+        """Explain a loss that stays far above where it began."""
         seen = (
             f"training diverged {_when(epoch, step)}: the loss rose from {start.loss:.3g} to "
             f"{loss:.3g} and is not coming down."
         )
-        return _finding("diverged", is_fatal, seen, epoch, step, self._lower_rate())
+        return _finding("diverged", is_fatal, seen, epoch, step, self._lower_lr())
 
     def vanishing(
-        self, start: Reading, now: Reading, epoch: int, step: int, *, is_fatal: bool
+        self, start: Signal, now: Signal, epoch: int, step: int, *, is_fatal: bool
     ) -> Finding:
+        """Explain a signal that has faded through the layers since the first weights."""
         layer = self._layer_before(start.faded_at)
         seen = (
             f"the signal vanishes through the layers. With the first weights, the difference "
             f"between images is under {FADED:.0%} of the input's from {layer} on, and "
-            f"{start.leaving / start.entering:.0e} of it at the output. "
+            f"{start.at_output / start.at_input:.0e} of it at the output. "
             f"{self._state(now, epoch, step)}"
         )
         return _finding("vanishing", is_fatal, seen, epoch, step, self._restore_signal(), layer)
 
-    def collapsed(self, now: Reading, has_spiked: bool, epoch: int, step: int) -> Finding:
+    def collapsed(self, now: Signal, has_spiked: bool, epoch: int, step: int) -> Finding:
+        """Explain a network that training has made give one answer to every image."""
         layer, optimizer = self._layer_before(now.cut_at or now.faded_at), self.spec.train.optimizer
-        cause, change = "updates that were too large have", self._lower_rate()
+        cause, change = "updates that were too large have", self._lower_lr()
         if (
             optimizer.name in ("sgd", "adam")
             and optimizer.weight_decay > _HEAVY_DECAY
@@ -73,6 +79,7 @@ class Explainer:
         return _finding("stuck", True, seen, epoch, step, change, layer)
 
     def unlearned(self, scores: Scores, has_spiked: bool, epoch: int, step: int) -> Finding:
+        """Explain a network that responds to the image, but ended no better than guessing."""
         answers = np.flatnonzero(scores.answers_per_class())
         what = "is no better than guessing"
         if len(answers) == 1:
@@ -80,17 +87,17 @@ class Explainer:
         seen = f"the network {what} {_when(epoch, step)}, though the image reaches its output."
         counts = [count for count in self.data.class_counts["train"] if count]
         if has_spiked:
-            change = self._lower_rate()
+            change = self._lower_lr()
         elif self._is_fine_tuning_fast():
-            change = self._fine_tuning_rate()
+            change = self._fine_tuning_lr()
         elif is_imbalanced(counts) and not self.spec.train.class_weights:
             change = "train.class_weights", "set it to balanced, as some classes are rare."
         else:
-            change = _RATE, f"raise it from {self.spec.train.optimizer.lr:g}, or train for longer."
+            change = _LR, f"raise it from {self.spec.train.optimizer.lr:g}, or train for longer."
         return _finding("stuck", False, seen, epoch, step, change)
 
     def forgetting(self, history: History, step: int) -> Finding | None:
-        """Whether validation fell far after the backbone was unfrozen, and has not come back."""
+        """Explain a large and lasting fall in validation after unfreezing, if there was one."""
         frozen = self.spec.model.freeze_epochs
         if not 0 < frozen < len(history.epochs) or history.validation is None:
             return None
@@ -108,12 +115,12 @@ class Explainer:
                     f"only the head trained, to {lowest:.1%} in epoch "
                     f"{frozen + 1 + after.index(lowest)}, and has not recovered."
                 )
-                change = self._fine_tuning_rate()
+                change = self._fine_tuning_lr()
                 return _finding("forgetting", False, seen, len(history.epochs), step, change)
         return None
 
-    def _state(self, now: Reading, epoch: int, step: int) -> str:
-        cause = f"the class scores differ between images by only {now.leaving:.0e}"
+    def _state(self, now: Signal, epoch: int, step: int) -> str:
+        cause = f"the class scores differ between images by only {now.at_output:.0e}"
         if now.cut_at:
             cause = f"no unit after {self._layer_before(now.cut_at)} responds to any image"
         when = _when(epoch, step)
@@ -122,7 +129,7 @@ class Explainer:
         )
 
     def _layer_before(self, name: str) -> str:
-        """The nearest layer with weights, which is the one that a user would look for."""
+        """Name the nearest layer with weights, which is the one that a user would look for."""
         nodes = self.model_plan.nodes
         if not nodes:
             return f"the {self.spec.model.kind}"
@@ -130,20 +137,17 @@ class Explainer:
         weighted = (n.name for n in nodes[index::-1] if isinstance(n.layer, Weighted) or n.branch)
         return next(weighted, name)
 
-    def _lower_rate(self) -> tuple[str, str]:
+    def _lower_lr(self) -> tuple[str, str]:
         train = self.spec.train
         warmup = "" if train.schedule.warmup else ", or give train.schedule a warmup"
-        return (
-            _RATE,
-            f"lower it from {train.optimizer.lr:g} to {train.optimizer.lr / 10:g}{warmup}.",
-        )
+        return _LR, f"lower it from {train.optimizer.lr:g} to {train.optimizer.lr / 10:g}{warmup}."
 
-    def _fine_tuning_rate(self) -> tuple[str, str]:
+    def _fine_tuning_lr(self) -> tuple[str, str]:
         optimizer = self.spec.train.optimizer
         lower = optimizer.lr / 10
         if optimizer.name != "sgd":
-            lower = min(lower, _FINE_TUNING_RATE)
-        return _RATE, (
+            lower = min(lower, _FINE_TUNING_LR)
+        return _LR, (
             f"lower it from {optimizer.lr:g} to {lower:g}, or raise model.freeze_epochs "
             f"to {self.spec.train.epochs} to train only the head."
         )
@@ -151,7 +155,7 @@ class Explainer:
     def _is_fine_tuning_fast(self) -> bool:
         model, optimizer = self.spec.model, self.spec.train.optimizer
         is_unfrozen = model.freeze_epochs < self.spec.train.epochs
-        is_fast = optimizer.name != "sgd" and optimizer.lr > _FINE_TUNING_RATE
+        is_fast = optimizer.name != "sgd" and optimizer.lr > _FINE_TUNING_LR
         return self.model_plan.pretraining is not None and is_unfrozen and is_fast
 
     def _restore_signal(self) -> tuple[str, str]:
@@ -164,13 +168,12 @@ class Explainer:
         for path, init in chosen:
             if init not in (None, "auto", "he", "he_uniform"):
                 return path, f"{init} starts the weights too small for this depth; use auto."
-        return (
-            f"model.{self.spec.model.kind}",
-            "add batch norm or residual blocks, or use fewer layers.",
-        )
+        advice = "add batch norm or residual blocks, or use fewer layers."
+        return f"model.{self.spec.model.kind}", advice
 
 
 def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
+    """Explain a validation score that has fallen behind the training score, if one has."""
     epochs = history.epochs
     last, lowest = epochs[-1], min(epochs, key=lambda epoch: epoch.val_loss)
     # Two standard errors of an accuracy, at their largest.

@@ -1,4 +1,4 @@
-"""How much of the difference between images survives each layer."""
+"""Measures how much of the difference between images survives each layer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampling import shuffled
 from orchestrator.data.scaling import PixelScaler
-from orchestrator.devices.hardware import exact_kernels
+from orchestrator.devices.hardware import get_device
 from orchestrator.models.build import build_network
 from orchestrator.models.initialise import initialise
 from orchestrator.models.plan import ModelPlan
@@ -23,7 +23,7 @@ FADED = 0.01
 _IMAGES = 64
 _MOST_VALUES = 1 << 24
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
-# Spreads of the class scores. Healthy networks start above the first. Five sigmoid layers under
+# These are spreads of the logits. Healthy networks start above the first. Five sigmoid layers under
 # SGD, which do learn in the end, dip to four times the second.
 _WEAK, _FAINT = 1e-3, 1e-5
 _ROUNDING = 1e-6
@@ -31,33 +31,39 @@ _GROWTH = 1.02
 
 
 @dataclass(frozen=True)
-class Reading:
+class Signal:
+    """What the probe saw of one network. A spread is how far values vary from image to image."""
+
     spreads: dict[str, float]
-    """For the input and then each layer, how far its values vary from image to image."""
+    """The spread of the input, and then of each layer's output."""
     loss: float
     answer: int
     """The class that is answered most."""
 
     @property
-    def entering(self) -> float:
+    def at_input(self) -> float:
+        """The spread of the images."""
         return self.spreads["input"]
 
     @property
-    def leaving(self) -> float:
+    def at_output(self) -> float:
+        """The spread of the logits."""
         return next(reversed(self.spreads.values()))
 
     @property
     def is_weak(self) -> bool:
-        return self.entering > 0 and self.leaving < _WEAK
+        """Whether the logits vary less than those of a healthy network."""
+        return self.at_input > 0 and self.at_output < _WEAK
 
     @property
     def is_faint(self) -> bool:
-        return self.entering > 0 and self.leaving < _FAINT
+        """Whether the logits vary too little for the network to learn."""
+        return self.at_input > 0 and self.at_output < _FAINT
 
     @property
     def faded_at(self) -> str:
         """The first layer that keeps next to nothing of the input's spread, or else the last."""
-        faded = (name for name, each in self.spreads.items() if each < FADED * self.entering)
+        faded = (name for name, each in self.spreads.items() if each < FADED * self.at_input)
         return next(faded, next(reversed(self.spreads)))
 
     @property
@@ -68,11 +74,12 @@ class Reading:
                 return name
         return None
 
-    def has_doubled_since(self, earlier: "Reading") -> bool:
-        return self.leaving > max(2 * earlier.leaving, _ROUNDING)
+    def has_doubled_since(self, earlier: "Signal") -> bool:
+        """Say whether the spread of the logits has doubled, beyond rounding."""
+        return self.at_output > max(2 * earlier.at_output, _ROUNDING)
 
-    def has_grown_since(self, earlier: "Reading") -> bool:
-        """Judged at the deepest layer where the signal stands clear of rounding."""
+    def has_grown_since(self, earlier: "Signal") -> bool:
+        """Say whether it has grown, at the deepest layer where it stands clear of rounding."""
         name = [name for name, each in self.spreads.items() if each > _ROUNDING][-1]
         return self.spreads[name] > _GROWTH * earlier.spreads[name]
 
@@ -85,49 +92,50 @@ class Probe:
         network: nn.Module,
         model_plan: ModelPlan,
         seed: int,
-        feed: BatchLoader,
+        loader: BatchLoader,
         scaler: PixelScaler,
-        team: DistributedContext,
+        context: DistributedContext,
     ) -> None:
-        self.network, self.model_plan, self.seed, self.team = network, model_plan, seed, team
-        count = min(len(feed.split), _IMAGES, max(_MOST_VALUES // model_plan.widest, 2))
-        pixels, self.labels = feed.take(shuffled(len(feed.split), seed)[:count])
-        self.images = scaler(pixels)
+        self.network, self.model_plan, self.seed = network, model_plan, seed
+        self.scaler, self.context = scaler, context
+        count = min(len(loader.split), _IMAGES, max(_MOST_VALUES // model_plan.widest, 2))
+        self.pixels, self.labels = loader.take(shuffled(len(loader.split), seed)[:count])
 
-    def now(self) -> Reading:
+    def now(self) -> Signal:
+        """Measure the network as it is."""
         return self._measure(self.network)
 
     @cached_property
-    def at_start(self) -> Reading:
-        """The first weights are drawn again, so that a healthy run never pays for this."""
-        network = build_network(self.model_plan, self.team.device)
+    def at_start(self) -> Signal:
+        """The signal of the first weights, drawn again so that a healthy run never pays for it."""
+        network = build_network(self.model_plan, self.context.device)
         initialise(network, self.model_plan, self.seed)
         return self._measure(network)
 
     @torch.no_grad()
-    def _measure(self, network: nn.Module) -> Reading:
-        values = self.images
+    def _measure(self, network: nn.Module) -> Signal:
+        values = self.scaler(self.pixels)
         spreads = {"input": _spread(values)}
-        # Not inside residual blocks, whose shortcuts carry the signal past their layers.
-        with _steady(network), exact_kernels(tuned=False):
+        # It does not look inside residual blocks, whose shortcuts carry the signal past their layers.
+        with _steady(network), get_device(self.context.device).exact_kernels(autotune=False):
             for name, layer in network.named_children():
                 values = layer(values)
                 spreads[name] = _spread(values)
-        # Averaged, so that all workers reach the same verdict.
+        # The values are averaged, so that all workers reach the same verdict.
         own = torch.stack([F.cross_entropy(values, self.labels), *spreads.values()])
-        loss, *shared = (self.team.sum(own) / self.team.size).tolist()
+        loss, *shared = (self.context.all_reduce(own) / self.context.size).tolist()
         answer = int(values.argmax(dim=1).mode().values)
-        return Reading(dict(zip(spreads, shared, strict=True)), loss, answer)
+        return Signal(dict(zip(spreads, shared, strict=True)), loss, answer)
 
 
 def _spread(values: Tensor) -> Tensor:
-    # Against the first image, so that values which never vary give exactly zero.
+    # It is taken against the first image, so that values which never vary give exactly zero.
     return (values - values[0]).square().mean().div(2).sqrt()
 
 
 @contextmanager
 def _steady(network: nn.Module) -> Iterator[None]:
-    """As in training, but with no dropout, and leaving batch norm's statistics as they are."""
+    """As in training, but with no dropout, and at_output batch norm's statistics as they are."""
     modes = {module: module.training for module in network.modules()}
     norms = [
         module
