@@ -6,7 +6,7 @@ fp16 step both trip over.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import Any, Generic, TypeVar, assert_never
 
@@ -152,24 +152,26 @@ class FusedOptimizer:
         # The lr is a tensor, so that a captured step reads its current value.
         self.lr = torch.zeros((), device=next(iter(others.values())).device)
         matrices = {name: others.pop(name) for name in decayed_parameters(model)}
-        self.rules: list[_Rule[Any]] = []
-        rule: Callable[..., _Rule[Any]]
+
+        def groups() -> list[tuple[dict[str, Tensor], float]]:
+            # Without weight decay, one group saves a kernel launch.
+            if not spec.weight_decay:
+                return [(matrices | others, 0.0)]
+            return [each for each in ((matrices, spec.weight_decay), (others, 0.0)) if each[0]]
+
+        self.rules: list[_Rule[Any]]
         match spec:
             case Sgd():
-                rule = _SgdRule
+                self.rules = [_SgdRule(*group, spec) for group in groups()]
             case Adam() | AdamW():
-                rule = _AdamRule
+                self.rules = [_AdamRule(*group, spec) for group in groups()]
             case Muon():
                 last = head_matrices(model, heads)
                 hidden = {name: matrices.pop(name) for name in list(matrices) if name not in last}
-                self.rules.append(_MuonRule(hidden, spec, dtype))
-                rule = _AdamRule
+                self.rules = [_MuonRule(hidden, spec, dtype)]
+                self.rules += [_AdamRule(*group, spec) for group in groups()]
             case _:
                 assert_never(spec)
-        groups = [(matrices, spec.weight_decay), (others, 0.0)]
-        if not spec.weight_decay:
-            groups = [(matrices | others, 0.0)]  # This saves a kernel launch.
-        self.rules += [rule(group, decay, spec) for group, decay in groups if group]
         self.state = {name: each for rule in self.rules for name, each in rule.state.items()}
 
     def regrouped_state(self, stored: Collection[str]) -> set[str]:

@@ -116,7 +116,7 @@ class Probe:
     def _measure(self, network: nn.Module) -> Signal:
         values = self.scaler(self.pixels)
         spreads = {"input": _spread(values)}
-        # It does not look inside residual blocks, whose shortcuts carry the signal past their layers.
+        # A residual block is measured whole, as its shortcut carries the signal past its layers.
         with _steady(network), get_device(self.context.device).exact_kernels(autotune=False):
             for name, layer in network.named_children():
                 values = layer(values)
