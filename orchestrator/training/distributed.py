@@ -23,7 +23,7 @@ class DistributedContext:
         """Whether this is the one worker that writes to the run folder."""
         return self.rank == 0
 
-    def all_reduce(self, values: Tensor) -> Tensor:
+    def sum(self, values: Tensor) -> Tensor:
         """Return the sum of every worker's values."""
         if self.size > 1:
             dist.all_reduce(values := values.clone())
@@ -33,9 +33,9 @@ class DistributedContext:
         """Join the workers' vectors, which may differ in length, by summing zero-padded copies."""
         own_length = values.new_zeros(self.size)
         own_length[self.rank] = len(values)
-        lengths = self.all_reduce(own_length).tolist()
+        lengths = self.sum(own_length).tolist()
         margins = sum(lengths[: self.rank]), sum(lengths[self.rank + 1 :])
-        return self.all_reduce(F.pad(values, margins))
+        return self.sum(F.pad(values, margins))
 
     def parallelize(self, model: nn.Module, *, find_unused_parameters: bool) -> nn.Module:
         """Wrap the model in `DistributedDataParallel` if there are several workers."""

@@ -191,7 +191,7 @@ class Trainer:
     def collect_metrics(self, images: int) -> RunningMetrics:
         """Return all workers' metrics since the last call, which waits for the device."""
         sums = torch.stack([self.loss_sum, self.correct])
-        loss_sum, correct = self.context.all_reduce(sums).tolist()
+        loss_sum, correct = self.context.sum(sums).tolist()
         self.loss_sum.zero_()
         self.correct.zero_()
         return RunningMetrics(images, loss_sum, round(correct))
