@@ -1,4 +1,4 @@
-"""Runs on a cluster, which go on whether or not anyone is watching.
+"""Starts and manages runs on a cluster, which go on whether or not anyone is watching.
 
 Packing and the live console are imported late, so that other commands start without them.
 """
@@ -29,7 +29,7 @@ class Job:
     """Whether the user allowed the run's code, which is remembered once the run is here."""
 
     def attach(self, *, out: PathOrUrl | None = None, progress: TextIO | None = None) -> Run:
-        """Waits for the job to end, and copies its run to `out`, or under runs/."""
+        """Wait for the job to end, and copy its run to `out`, or under runs/."""
         from orchestrator.reporting.live import announcer, watching
 
         show = partial(watching, stream=progress)
@@ -37,15 +37,15 @@ class Job:
         return finished(self._copy(folder, out))
 
     def fetch(self, out: PathOrUrl | None = None) -> Run:
-        """Copies the run as it stands, without waiting."""
+        """Copy the run as it stands, without waiting."""
         return self._copy(connect(self.address).open_run(self.name), out)
 
     def stop(self) -> bool:
-        """Stops the job, and returns whether it was still active. Its run can be resumed."""
+        """Stop the job, and return whether it was still active. Its run can be resumed."""
         return connect(self.address).stop(self.name)
 
     def _copy(self, folder: RunFolder, out: PathOrUrl | None) -> Run:
-        """Copies the run, unless it is on this machine already and no `out` is given."""
+        """Copy the run, unless it is on this machine already and no `out` is given."""
         if out or not isinstance(folder.path, Path):
             folder = copy_run(folder, locate(out) if out else DEFAULT_PARENT / folder.path.name)
         return load_run(folder.path, trust_code=self.trust_code)
@@ -61,7 +61,7 @@ def submit_job(
     progress: TextIO | None = None,
     trust_code: bool = False,
 ) -> Job:
-    """Starts a new run on a cluster, and returns as soon as the cluster has the job."""
+    """Start a new run on a cluster, and return as soon as the cluster has the job."""
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
     trust([checked.model])  # The run will come back with a copy of this code.
     from orchestrator.launchers.job_package import pack_submission
@@ -87,7 +87,7 @@ def resume_job(
     overrides: Mapping[str, Any] = {},
     trust_code: bool = False,
 ) -> Job:
-    """Resumes an earlier job, given its name or its run's folder as the cluster sees it."""
+    """Resume an earlier job, given its name or its run's folder as the cluster sees it."""
     from orchestrator.launchers.job_package import pack
 
     name = fresh_name("resume", salted=True)
@@ -108,5 +108,5 @@ def resume_job(
 
 
 def list_jobs(address: str) -> list[JobSummary]:
-    """Lists a cluster's jobs, oldest first."""
+    """List a cluster's jobs, oldest first."""
     return connect(address).list_jobs()

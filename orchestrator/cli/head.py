@@ -11,15 +11,9 @@ from typing import Any
 
 from orchestrator.cli.main import BAD_INPUT, FAILED
 from orchestrator.errors import InputError, printable
-from orchestrator.launchers.jobs import (
-    REQUEST_FILE,
-    STORAGE_VARIABLE,
-    JobRequest,
-    JobStatus,
-    Submission,
-)
-from orchestrator.launchers.ray.cluster import RayClusterLauncher
-from orchestrator.launchers.ray.nodes import join_cluster
+from orchestrator.launchers import jobs
+from orchestrator.launchers.jobs import JobRequest, JobStatus, Submission
+from orchestrator.launchers.ray.cluster import RayClusterLauncher, join_cluster
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, SCRATCH_VARIABLE
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.live import watching
@@ -41,12 +35,12 @@ class HeadJob:
         (self.jobs_folder / name).mkdir(parents=True)
 
     def update_status(self, **changes: Any) -> None:
-        """Changes some fields of the status that the client reads."""
+        """Change some fields of the status that the client reads."""
         self.status = self.status.model_copy(update=changes)
         write_record(self.jobs_folder / f"{self.name}.json", self.status)
 
     def announce(self, text: str) -> None:
-        """Tells the client what the job is waiting for."""
+        """Tell the client what the job is waiting for."""
         if text != self.status.notice:
             print(text, flush=True)
             self.update_status(notice=text)
@@ -58,14 +52,14 @@ class HeadJob:
             yield
 
     def link(self, folder: RunFolder) -> None:
-        """Tells the client where the run is, and lets the dashboard serve a local one."""
+        """Tell the client where the run is, and let the dashboard serve a local one."""
         if isinstance(folder.path, Path):
             with suppress(FileExistsError):
                 (self.jobs_folder / self.name / folder.path.name).symlink_to(folder.path)
         self.update_status(run=str(folder.path))
 
     def run(self, request: JobRequest) -> tuple[RunFolder, Result]:
-        """Submits or resumes the run, as the request asks."""
+        """Submit or resume the run, as the request asks."""
         task = request.task
         launcher = RayClusterLauncher(task if isinstance(task, Submission) else None, self.announce)
         workflow = TrainWorkflow(launcher, watching=self._watching)
@@ -81,7 +75,7 @@ class HeadJob:
 
     def _folder_for(self, task: Submission) -> Location:
         out = task.out and locate(task.out)
-        storage = task.storage or os.environ.get(STORAGE_VARIABLE)
+        storage = task.storage or os.environ.get(jobs.STORAGE_VARIABLE)
         if isinstance(out, Remote) or (out and not storage):
             return out
         parent = locate(storage or "~/runs")
@@ -89,8 +83,8 @@ class HeadJob:
 
 
 def main() -> int:
-    """Runs the request in the job's working folder, and returns the exit status."""
-    request = JobRequest.model_validate_json(Path(REQUEST_FILE).read_bytes())
+    """Run the request in the job's working folder, and return the exit status."""
+    request = JobRequest.model_validate_json(Path(jobs.REQUEST_FILE).read_bytes())
     job = HeadJob(request.job, join_cluster())
     # The Jobs API stops a job with this signal. Joining the cluster sets Ray's own handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""The interface through which a workflow trains a run, whatever the hardware is."""
+"""Defines the interface through which a workflow trains a run, whatever the hardware is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,16 +22,16 @@ class Launcher(ABC):
     """
 
     def load_data(self, spec: Spec, on_progress: OnProgress) -> Decoded:
-        """Returns the spec's decoded data, from the cache if it is there."""
+        """Return the spec's decoded data, from the cache if it is there."""
         return decode_data(spec, on_progress)
 
     @abstractmethod
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
-        """Chooses the workers for a run that will be stored under `parent`, or refuses the spec.
+        """Choose the workers for a run that will be stored under `parent`, or refuse the spec.
 
         It also returns where other nodes can fetch the decoded data, if any have to.
         """
 
     @abstractmethod
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:
-        """Trains the run on the workers that its manifest names, and then calls `finalize`."""
+        """Train the run on the workers that its manifest names, and then call `finalize`."""

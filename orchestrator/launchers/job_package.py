@@ -27,7 +27,7 @@ def pack_submission(
     storage: str | None,
     on_progress: OnProgress,
 ) -> bytes:
-    """Returns the package of a job that starts a new run."""
+    """Return the package of a job that starts a new run."""
     files, document, key, why_not = {}, spec.to_document(), None, None
     if spec.model.module:
         from orchestrator.models.custom import read_code  # It loads PyTorch.
@@ -50,7 +50,7 @@ def pack_submission(
 
 
 def pack(request: JobRequest, files: dict[str, bytes]) -> bytes:
-    """Returns a zip archive of the request and the files."""
+    """Return a zip archive of the request and the files."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, each in {REQUEST_FILE: request.model_dump_json().encode(), **files}.items():
             archive.writestr(name, each)
@@ -62,7 +62,7 @@ def _source_bytes(spec: Spec) -> int:
 
 
 def _compressed(entry: Path) -> bytes | None:
-    """Zips a cache entry, and returns None as soon as it is too big to send."""
+    """Zip a cache entry, and return None as soon as it is too big to send."""
     with zipfile.ZipFile(
         content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1
     ) as archive:

@@ -1,4 +1,4 @@
-"""Jobs on a cluster: what the user's machine asks for, what the job answers, and the client."""
+"""Defines what the user asks of a cluster job, what the job answers, and the client for it."""
 
 import time
 from abc import ABC, abstractmethod
@@ -15,7 +15,6 @@ from orchestrator.runs.records.base import Record
 REQUEST_FILE, DATA_ARCHIVE = "request.json", "data.zip"
 STORAGE_VARIABLE = "ORCHESTRATOR_STORAGE"
 ACTIVE_STATES = ("pending", "running")
-POLL_SECONDS = 0.5
 _RECONNECT_SECONDS = 60
 
 
@@ -77,25 +76,27 @@ class JobSummary:
 class JobClient(ABC):
     """Manages a cluster's jobs from the user's machine. A lost connection is an `OSError`."""
 
+    poll_seconds = 0.5
+
     @abstractmethod
     def submit(self, name: str, package: bytes) -> None:
-        """Starts a job in a folder that holds the files of `package`, which is a zip archive."""
+        """Start a job in a folder that holds the files of `package`, which is a zip archive."""
 
     @abstractmethod
     def status(self, name: str) -> JobStatus:
-        """Returns the job's present status."""
+        """Return the job's present status."""
 
     @abstractmethod
     def stop(self, name: str) -> bool:
-        """Stops the job, waits until it has ended, and returns whether it was still active."""
+        """Stop the job, wait until it has ended, and return whether it was still active."""
 
     @abstractmethod
     def open_run(self, name: str) -> RunFolder:
-        """Opens the job's run where it is stored, so that this machine can read or copy it."""
+        """Open the job's run where it is stored, so that this machine can read or copy it."""
 
     @abstractmethod
     def list_jobs(self) -> list[JobSummary]:
-        """Lists the jobs that this program submitted, oldest first."""
+        """List the jobs that this program submitted, oldest first."""
 
     def follow(
         self,
@@ -103,7 +104,7 @@ class JobClient(ABC):
         announce: Callable[[str], None],
         watching: Callable[[RunFolder], AbstractContextManager[None]],
     ) -> RunFolder:
-        """Shows the job's notices and its run until the job ends, and returns the run."""
+        """Show the job's notices and its run until the job ends, and return the run."""
         folder, notice, heard_at, is_over = None, "", time.monotonic(), False
         with ExitStack() as shown:
             while not is_over:
@@ -120,7 +121,7 @@ class JobClient(ABC):
                         raise RunError(
                             f"lost touch with the job {name}, which goes on: {error}"
                         ) from None
-                time.sleep(0 if is_over else POLL_SECONDS)
+                time.sleep(0 if is_over else self.poll_seconds)
         if status.refusal:
             raise InputError(status.refusal)
         if folder is None:
@@ -130,7 +131,7 @@ class JobClient(ABC):
 
 
 def connect(address: str) -> JobClient:
-    """Returns the client for the cluster that `--address` names."""
+    """Return the client for the cluster that `--address` names."""
     from orchestrator.launchers.ray.jobs import RayJobClient  # Other commands start without Ray.
 
     return RayJobClient(address)

@@ -37,7 +37,7 @@ class LocalLauncher(Launcher):
 
 
 def _fetch_pretrained_weights(spec: Spec, data: DataSummary) -> None:
-    """Downloads them before there is a run to fail, and for workers that stay offline."""
+    """Download the weights before a run exists, and for workers that stay offline."""
     models = searched_models(spec)
     if any(model.backbone and model.pretrained for model in models):
         from orchestrator.models.backbones import make_backbone

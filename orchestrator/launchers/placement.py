@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import psutil
+from psutil import virtual_memory
 
 from orchestrator.errors import SpecError
 from orchestrator.models.plan import ModelPlan
@@ -46,7 +46,7 @@ class Machine:
 
 
 def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
-    """Describes this machine, with its GPUs unless the CPU is wanted."""
+    """Describe this machine, with its GPUs unless the CPU is wanted."""
     import torch  # It is imported late, because `check` must start without it.
 
     from orchestrator.devices.hardware import fastest_precision, hardware_name
@@ -57,21 +57,14 @@ def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
         raise SpecError(
             "resources.device", f"asks for a GPU; this machine has {cores} cores, no GPU"
         )
-    device = torch.device("cuda" if gpus else "cpu")
-    return Machine(
-        device="cuda" if gpus else "cpu",
-        hardware=hardware_name(device),
-        precision=fastest_precision(device),
-        cores=cores,
-        gpus=gpus,
-        memory=torch.cuda.get_device_properties(0).total_memory
-        if gpus
-        else psutil.virtual_memory().total,
-    )
+    kind: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
+    name, precision = hardware_name(torch.device(kind)), fastest_precision(torch.device(kind))
+    memory = torch.cuda.get_device_properties(0).total_memory if gpus else virtual_memory().total
+    return Machine(kind, name, precision, cores, gpus, memory)
 
 
 def choose_placement(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
-    """Lays out the workers of a run or a search, or refuses a spec that the hardware cannot run."""
+    """Lay out the workers of a run or a search, or refuse a spec that the hardware cannot run."""
     model_plan = plan_trainable_model(spec, data)
     fastest = _fastest_world_size(spec, model_plan, machine)
     # A search makes better use of more GPUs by running more trials.
@@ -121,7 +114,7 @@ def _fastest_world_size(spec: Spec, model_plan: ModelPlan, machine: Machine) -> 
 
 
 def _world_size_range(spec: Spec, machine: Machine, automatic: int) -> tuple[int, int]:
-    """Returns the fewest and the most workers for one model."""
+    """Return the fewest and the most workers for one model."""
     asked = spec.resources.workers
     if asked == "auto":
         return math.ceil(automatic / 2) if machine.is_cluster else automatic, automatic
@@ -181,13 +174,12 @@ _COSTS = {
 
 
 def _step_seconds(spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int) -> float:
-    """Estimates the time of one training step. docs/clusters.md gives the formula."""
+    """Estimate the time of one training step. docs/clusters.md gives the formula."""
     train, device, costs = spec.train, machine.device, _COSTS[machine.device]
     nodes = _nodes_for(workers, machine)
     units = workers if machine.gpus else nodes * machine.cores
-    work = (
-        _FLOPS_PER_MULTIPLY_ADD * model_plan.multiply_adds * train.batch_size / costs.flops / units
-    )
+    flops = _FLOPS_PER_MULTIPLY_ADD * model_plan.multiply_adds * train.batch_size
+    work = flops / costs.flops / units
     each = costs.seconds_per_operation if workers > 1 else costs.graphed_seconds_per_operation
     launches = each * model_plan.operations * train.accumulate
     # A GPU works while its host launches.

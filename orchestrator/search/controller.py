@@ -64,7 +64,7 @@ class SearchController:
         )
 
     def next_request(self) -> TrialRequest | None:
-        """Returns the next trial to train, or None while no trial can start in the free slots."""
+        """Return the next trial to train, or None while no trial can start in the free slots."""
         free = self.pool.slots - self._slots_in_use()
         self._settle_paused_trials()
         while free > 0 and not self._waiting() and self._wants_more_trials():
@@ -75,7 +75,7 @@ class SearchController:
         return None
 
     def receive(self, trial_id: int, result: TrialResult) -> bool:
-        """Records an epoch or a failure, and returns whether the trial keeps its worker."""
+        """Record an epoch or a failure, and return whether the trial keeps its worker."""
         request, train = self.active[trial_id]
         if result.outcome == "aborted":
             # The trial is not at fault, and stays on record as cut off, for `resume`.
@@ -109,7 +109,7 @@ class SearchController:
         return started < self.planned and not (started and self.budget.is_spent())
 
     def _waiting(self) -> list[Trial]:
-        """Lists the open trials without a worker, except those that are a generation ahead."""
+        """List the open trials without a worker, except those that are a generation ahead."""
         trials = self.store.open_trials()
         if self.pbt:
             epoch = 0 if self._wants_more_trials() else min(map(saved_epochs, trials), default=0)
@@ -128,7 +128,7 @@ class SearchController:
                 self.store.record(successor)
 
     def _add_trial(self) -> None:
-        """Samples a new trial. One that cannot train fails here, without taking a worker."""
+        """Sample a new trial. One that cannot train fails here, without taking a worker."""
         number, trials = next(self.unused_ids), self.store.trials.values()
         seed = {"seed": self.spec.seed + number - 1}
         params = self.sampler.propose(number, trials) if self.sampler else seed
@@ -181,7 +181,7 @@ class SearchController:
         return trial.model_copy(update={"status": "stopped", "reason": reason})
 
     def _after_failure(self, trial: Trial, result: TrialResult, request: TrialRequest) -> Trial:
-        """Retries or fails a trial. A lost worker may have lacked memory, so it gets more slots."""
+        """Retry or fail a trial. A lost worker may have lacked memory, so it gets more slots."""
         slots = self.pool.more_than(request.slots)
         is_lost = result.outcome == "lost"
         may_repeat = is_lost and self.retries.allows_retry((trial.id, trial.saved))

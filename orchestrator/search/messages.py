@@ -43,7 +43,7 @@ class TrialResult(Record):
 
     @classmethod
     def of_failure(cls, error: BaseException) -> "TrialResult":
-        """Describes an error that an executor raised."""
+        """Describe an error that an executor raised."""
         if isinstance(error, WriteError):
             return cls(outcome="aborted", error=str(error))
         if isinstance(error, WorkerLostError):
@@ -60,7 +60,7 @@ class TrialExecutor(Protocol):
         """Whether an earlier failure has left this process unable to train."""
 
     def step(self, request: TrialRequest) -> TrialResult:
-        """Trains one epoch. A request that differs from the last one starts or resumes a trial."""
+        """Train one epoch. A request that differs from the last one starts or resumes a trial."""
 
 
 class RetryPolicy:
@@ -73,7 +73,7 @@ class RetryPolicy:
         self.most_losses, self.losses = most_losses, Counter[Hashable]()
 
     def allows_retry(self, checkpoint: Hashable) -> bool:
-        """Counts a loss, and refuses once too many have come with no new checkpoint between."""
+        """Count a loss, and refuse once too many have come with no new checkpoint between."""
         self.losses[checkpoint] += 1
         return self.losses[checkpoint] < self.most_losses
 
@@ -94,23 +94,23 @@ class SlotPool:
         return self.devices * self.slots_per_device
 
     def slots_for(self, needed_bytes: int) -> int:
-        """Returns the slots that a trial needs for its memory, up to a whole device."""
+        """Return the slots that a trial needs for its memory, up to a whole device."""
         slots = 1
         while slots < self.slots_per_device and needed_bytes > self.memory * self.fraction(slots):
             slots = self.more_than(slots)
         return slots
 
     def more_than(self, slots: int) -> int:
-        """Doubles a trial's slots, up to a whole device."""
+        """Double a trial's slots, up to a whole device."""
         return min(2 * slots, self.slots_per_device)
 
     def fraction(self, slots: int) -> float:
-        """Returns the fraction of a device that so many slots are."""
+        """Return the fraction of a device that so many slots are."""
         return slots / self.slots_per_device
 
 
 def trials_per_gpu(busy_fraction: float, trial_bytes: int, gpu_bytes: int, cores: int) -> int:
-    """Returns how many trials to put on a GPU. They take turns, so they gain only its idle time."""
+    """Return how many trials to put on a GPU. They take turns, so they gain only its idle time."""
     by_time = round(1 / max(busy_fraction, 1 / _MOST_TRIALS_PER_GPU) + 0.35)
     by_memory = int(gpu_bytes * _USABLE_MEMORY / (trial_bytes * _HEADROOM))
     return max(1, min(by_time, by_memory, cores))

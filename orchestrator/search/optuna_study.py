@@ -5,12 +5,7 @@ from collections.abc import Collection, Sequence
 from random import Random
 
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna import distributions
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from orchestrator.runs.records.search import Trial
@@ -27,7 +22,7 @@ _BEST_FRACTION, _LEAST_BEST = 0.1, 4
 def next_sample(
     tune: TuneSpec, metric: Metric, trials: Collection[Trial], fixed: Sample, random: Random
 ) -> Sample:
-    """Asks TPE for a sample. The study is made anew, so a resumed search has forgotten nothing."""
+    """Ask TPE for a sample. The study is made anew, so a resumed search has forgotten nothing."""
     ended = [trial for trial in trials if trial.status != "running"]
     shown = {each.id: each for each in rank_trials(ended, metric)[:_MOST_BEST]}
     shown |= {each.id: each for each in ended[-_MOST_LATEST:]}
@@ -46,7 +41,7 @@ def next_sample(
 
 
 def importances(tune: TuneSpec, metric: Metric, trials: Sequence[Trial]) -> dict[str, float]:
-    """Scores each path by PED-ANOVA: how the best trials' values differ from all trials'."""
+    """Score each path by PED-ANOVA: how the best trials' values differ from all trials'."""
     fraction = max(_BEST_FRACTION, _LEAST_BEST / len(trials))
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=fraction)
@@ -61,7 +56,7 @@ def _study(
     trials: Sequence[Trial],
     sampler: optuna.samplers.BaseSampler | None = None,
 ) -> optuna.Study:
-    """Makes a study of the trials' ranks, which failed and stopped trials have too."""
+    """Make a study of the trials' ranks, which failed and stopped trials have too."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     ranked = rank_trials((trial for trial in trials if _is_usable(trial, tune)), metric)
     ranks = {trial.id: rank for rank, trial in enumerate(ranked)}
@@ -90,11 +85,11 @@ def _frozen(tune: TuneSpec, trial: Trial, rank: int | None) -> FrozenTrial:
     )
 
 
-def _distribution(distribution: Distribution) -> BaseDistribution:
+def _distribution(distribution: Distribution) -> distributions.BaseDistribution:
     if isinstance(distribution, Choice):
         # A choice goes by its index, as Optuna cannot hold a whole network.
-        return CategoricalDistribution(range(len(distribution.values)))
+        return distributions.CategoricalDistribution(range(len(distribution.values)))
     low, high = distribution.values
     if isinstance(distribution, Integer):
-        return IntDistribution(int(low), int(high))
-    return FloatDistribution(low, high, log=isinstance(distribution, LogUniform))
+        return distributions.IntDistribution(int(low), int(high))
+    return distributions.FloatDistribution(low, high, log=isinstance(distribution, LogUniform))

@@ -24,13 +24,13 @@ class Sampler:
         self.seen = {repr(trial.params) for trial in earlier}
 
     def propose(self, trial_id: int, trials: Collection[Trial]) -> Sample:
-        """Returns the values for a new trial. Trial 1 gets the spec's own."""
+        """Return the values for a new trial. Trial 1 gets the spec's own."""
         sample = self.own if trial_id == 1 else self._unseen(trial_id, trials)
         self.seen.add(repr(sample))
         return sample
 
     def _unseen(self, trial_id: int, trials: Collection[Trial]) -> Sample:
-        """Draws a sample, which repeats an earlier one only if others are hard to find."""
+        """Draw a sample, which repeats an earlier one only if others are hard to find."""
         space, random = self.tune.space, Random(f"{self.spec.seed}/{trial_id}")
         point = self.points[(trial_id - 2) % len(self.points)]
         if self._can_learn_from(trials):

@@ -20,7 +20,7 @@ class Pruner(Protocol):
     """Compares the trials that reach a rung. `launchers.ray.tune` adapts Tune's ASHA to this."""
 
     def keeps(self, trial_id: int, rung: float, objective: float) -> bool:
-        """Records a trial's objective at a rung, and returns whether the trial may go on."""
+        """Record a trial's objective at a rung, and return whether the trial may go on."""
 
 
 PrunerFactory = Callable[[int, float], Pruner]
@@ -42,7 +42,7 @@ class AshaScheduler:
                 self.pruner.keeps(trial.id, rung, objective)
 
     def rungs(self, train: TrainSpec) -> dict[int, float]:
-        """Maps each epoch after which a trial is judged to its rung, counted in the spec's epochs.
+        """Map each epoch after which a trial is judged to its rung, counted in the spec's epochs.
 
         Trials of other lengths meet where their lr has decayed alike, and never in warm-up.
         """
@@ -70,11 +70,11 @@ class PbtScheduler:
         self.interval = automatic if interval == "auto" else interval
 
     def pause_at(self, trial: Trial) -> int:
-        """Returns the epoch that ends the trial's next generation."""
+        """Return the epoch that ends the trial's next generation."""
         return saved_epochs(trial) + self.interval
 
     def successors(self, trials: Collection[Trial]) -> Iterator[Trial]:
-        """Between two generations, yields the new record of each trial that is replaced."""
+        """Between two generations, yield the new record of each trial that is replaced."""
         running = [trial for trial in trials if trial.status == "running"]
         epoch = min(map(saved_epochs, running), default=0)
         is_settled = any(trial.lineage and trial.lineage[-1].epoch > epoch for trial in trials)
@@ -96,7 +96,7 @@ class PbtScheduler:
 
 
 def saved_epochs(trial: Trial) -> int:
-    """Returns the epochs that the trial's checkpoint has trained, or 0 without one."""
+    """Return the epochs that the trial's checkpoint has trained, or 0 without one."""
     return trial.saved.epoch if trial.saved else 0
 
 

@@ -30,11 +30,11 @@ class TrialStore:
         self._drop_unused_checkpoints()
 
     def open_trials(self) -> list[Trial]:
-        """Lists the trials that have not ended, oldest first."""
+        """List the trials that have not ended, oldest first."""
         return [self.trials[trial_id] for trial_id in sorted(self.open)]
 
     def record(self, trial: Trial) -> None:
-        """Writes a trial's new state."""
+        """Write a trial's new state."""
         if trial.id not in self.trials:
             self.folder.trial(trial.id).path.mkdir(parents=True, exist_ok=True)
             self.open.add(trial.id)
@@ -79,7 +79,7 @@ class Budget:
         self._record()
 
     def is_spent(self) -> bool:
-        """Tells whether the time is up, or the target has been reached."""
+        """Tell whether the time is up, or the target has been reached."""
         seconds = time.monotonic() - self.origin
         if not self.ended_by and self.tune and self.tune.time and seconds >= self.tune.time:
             self.ended_by = "time"
@@ -89,7 +89,7 @@ class Budget:
         return self.ended_by is not None
 
     def observe(self, trial: Trial) -> None:
-        """Notes whether this trial has reached the target."""
+        """Note whether this trial has reached the target."""
         metric, best = self.folder.spec.train.metric, trial.history.best
         if not (self.tune and self.tune.target and best) or self.ended_by == "target":
             return

@@ -20,7 +20,7 @@ _TRIALS_FOR_IMPORTANCES = 12
 
 
 def finalize(folder: RunFolder) -> Result:
-    """Stores the best epoch, trial or ensemble as the run's model, and returns the run's result."""
+    """Store the best epoch, trial or ensemble as the run's model, and return the run's result."""
     spec, dataset = folder.spec, dataset_of(folder)
     device = torch.device(folder.manifest().placement.device)
     if spec.has_trials:

@@ -47,13 +47,13 @@ class TrainWorkflow:
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
 
     def outline(self, spec: Spec, origin: Origin, earlier: RunFolder | None = None) -> RunPlan:
-        """Resolves the spec against its data or, with `earlier`, against that run's images."""
+        """Resolve the spec against its data or, with `earlier`, against that run's images."""
         return self._resolve(spec, origin, earlier)[0]
 
     def submit(
         self, spec: Spec, origin: Origin, out: Location | None, parent: Location
     ) -> tuple[RunFolder, Result]:
-        """Trains a new run in `out`, or else in a new folder under `parent`."""
+        """Train a new run in `out`, or else in a new folder under `parent`."""
         if out:
             RunFolder(out).require_empty()
         plan, dataset = self._resolve(spec, origin)
@@ -74,7 +74,7 @@ class TrainWorkflow:
         trials: int | None,
         overrides: Mapping[str, Any],
     ) -> Result:
-        """Carries a run on, or extends it to a total of `epochs` or `trials`."""
+        """Carry a run on, or extend it to a total of `epochs` or `trials`."""
         for path in overrides:
             if not is_within(path, _MAY_CHANGE):
                 raise InputError(
@@ -115,7 +115,7 @@ class TrainWorkflow:
             return outline(spec, dataset), dataset
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
-        """Tells a finished run, for instance, where its data has moved."""
+        """Change the spec of a finished run, for instance because its data has moved."""
         with claimed(folder.path):
             spec, origin = load_spec(folder.spec_file, overrides)
             _require_same_data_and_model(folder, self.outline(spec, origin, folder))
@@ -123,7 +123,7 @@ class TrainWorkflow:
 
 
 def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
-    """Returns the overrides that make this total of trials the run's only budget."""
+    """Return the overrides that make this total of trials the run's only budget."""
     spec, started = folder.spec, len(folder.trial_ids())
     if not spec.has_trials:
         raise InputError(f"{folder.path} is not a search; --epochs trains it longer")
@@ -138,16 +138,13 @@ def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
 def start_run(
     folder: RunFolder, spec: Spec, plan: RunPlan, placement: Placement, published: str | None = None
 ) -> None:
-    """Writes the spec and the manifest, which turn an empty folder into a run."""
+    """Write the spec and the manifest, which turn an empty folder into a run."""
     folder.write_spec(spec)
     # The run's copy is what will be executed, and the user may have edited the original since.
     trust(models_of(folder))
-    schedule = Span(first_epoch=1, last_epoch=spec.train.epochs)
+    schedules = [Span(first_epoch=1, last_epoch=spec.train.epochs)]
     manifest = Manifest(
-        outline=plan,
-        attempts=[_attempt(placement)],
-        schedules=[schedule],
-        published_data=published,
+        outline=plan, attempts=[_attempt(placement)], schedules=schedules, published_data=published
     )
     write_record(folder.manifest_file, manifest)
 
@@ -167,7 +164,7 @@ def reopen(
     published: str | None,
     epochs: int | None,
 ) -> None:
-    """Readies a run to go on. It changes nothing unless the run can."""
+    """Record a new attempt at a stored run. Nothing is changed unless the run can go on."""
     manifest = folder.manifest()
     _require_same_data_and_model(folder, plan)
     done = 0
@@ -183,10 +180,9 @@ def reopen(
     if epochs is not None and (has_finished or epochs != schedules[-1].last_epoch):
         begun = [span for span in schedules if span.first_epoch <= done]
         schedules = [*begun, Span(first_epoch=done + 1, last_epoch=epochs)]
-    attempts = [*manifest.attempts, _attempt(placement)]
     data = manifest.outline.data.model_copy(update={"cache_key": plan.data.cache_key})
     changes = {
-        "attempts": attempts,
+        "attempts": [*manifest.attempts, _attempt(placement)],
         "schedules": schedules,
         "outline": manifest.outline.model_copy(update={"data": data}),
         "published_data": published,
@@ -198,7 +194,7 @@ def reopen(
 
 
 def _execute(folder: RunFolder, origin: Origin, launcher: Launcher) -> Result:
-    """Trains, keeps the best model, scores it once, and records how that ended."""
+    """Train, keep the best model, score it once, and record how that ended."""
     started = time.monotonic()
     try:
         result = launcher.run(folder, _finalize)
@@ -211,9 +207,8 @@ def _execute(folder: RunFolder, origin: Origin, launcher: Launcher) -> Result:
         each.model_copy(update={"place": Path(origin.place(each.path)).name})
         for each in result.diagnosis
     ]
-    result = result.model_copy(
-        update={"seconds": time.monotonic() - started, "diagnosis": findings}
-    )
+    seconds = time.monotonic() - started
+    result = result.model_copy(update={"seconds": seconds, "diagnosis": findings})
     with suppress(OSError):
         folder.clear_transients()
     try:

@@ -48,6 +48,8 @@ class Node:
         (self.root / "home").mkdir(parents=True)
         (self.root / "home" / ".bashrc").write_text(
             f"export RAY_OVERRIDE_RESOURCES='{{\"CPU\": {cores}}}'\n"
+            # The environment may have another checkout installed.
+            f"export PYTHONPATH={shlex.quote(str(ROOT))}\n"
         )
         (self.root / "passwd").write_text(
             "root:x:0:0::/mnt/home:/bin/bash\nsshd:x:999:65534::/run/sshd:/usr/sbin/nologin\n"

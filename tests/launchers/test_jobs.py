@@ -32,6 +32,8 @@ SPEC = {"model": {"module": "net.py:net"}, "data.limit": 100}
 class ScriptedClient(JobClient):
     """Keeps the packages that it is sent, and answers with `statuses` in turn."""
 
+    poll_seconds = 0
+
     def __init__(self):
         self.packages, self.statuses = [], []
 
@@ -60,7 +62,6 @@ class ScriptedClient(JobClient):
 def client(monkeypatch):
     client = ScriptedClient()
     monkeypatch.setattr("orchestrator.api.jobs.connect", lambda address: client)
-    monkeypatch.setattr(jobs, "POLL_SECONDS", 0)
     return client
 
 

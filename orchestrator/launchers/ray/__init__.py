@@ -1,1 +1,1 @@
-"""All use of Ray: Train, Tune, the Jobs API and the private Ray of a single machine."""
+"""This package holds all use of Ray: Train, Tune, the Jobs API and the private local Ray."""

@@ -2,14 +2,17 @@
 
 import secrets
 import shutil
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ruamel.yaml import YAML
 
 from orchestrator.background import repeating
 from orchestrator.data.cache import cache_root, load_entry, publish
@@ -20,7 +23,6 @@ from orchestrator.launchers.base import Finalize, Launcher
 from orchestrator.launchers.jobs import DATA_ARCHIVE, STORAGE_VARIABLE, Submission
 from orchestrator.launchers.placement import Machine, choose_placement, local_machine
 from orchestrator.launchers.ray.compat import is_group_of_job
-from orchestrator.launchers.ray.nodes import cluster_machine, live_nodes
 from orchestrator.launchers.ray.runtime import run_on_ray, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
@@ -29,8 +31,15 @@ from orchestrator.storage.files import write_record, write_text
 from orchestrator.storage.locations import Location, locate
 
 _DATA_FOLDER = ".orchestrator-data"
-_WATCH_SECONDS = 2
+_WATCH_SECONDS, _JOINING_SECONDS = 2, 900
+_UNKNOWN_MEMORY = 10**15
 _RISING_PRECISION = ("fp32", "fp16", "bf16")
+
+
+def join_cluster() -> Path:
+    """Connect to the Ray that runs on this node, and return the node's log folder."""
+    context: Any = ray.init(address="auto", log_to_driver=False)
+    return Path(context.address_info["session_dir"]) / "logs"
 
 
 class RayClusterLauncher(Launcher):
@@ -55,11 +64,10 @@ class RayClusterLauncher(Launcher):
         return super().load_data(spec, on_progress)
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
-        machine = cluster_machine(spec.resources.device, self.announce)
-        any_precision = spec.model_copy(
-            update={"train": spec.train.model_copy(update={"precision": "auto"})}
-        )
-        draft = choose_placement(any_precision, plan.data, machine)
+        machine = _cluster_machine(spec.resources.device, self.announce)
+        # Only a live node can say which precisions it has, so the draft asks for none.
+        train = spec.train.model_copy(update={"precision": "auto"})
+        draft = choose_placement(spec.model_copy(update={"train": train}), plan.data, machine)
         with _marker_in(parent) as marker:
             seen = self._inspect_nodes(draft, marker)
         precision = min((each.precision for each in seen), key=_RISING_PRECISION.index)
@@ -88,16 +96,14 @@ class RayClusterLauncher(Launcher):
             raise
 
     def _inspect_nodes(self, draft: Placement, marker: Location) -> list[Machine]:
-        """Describes the nodes that are up or, if none is, the first that the autoscaler adds."""
+        """Describe the nodes that are up or, if none is, the first that the autoscaler adds."""
         on_gpus, inspect = draft.device == "cuda", ray.remote(max_calls=1)(_inspect)
-        up = [node for node, has in live_nodes().items() if (has.gpus if on_gpus else has.cores)]
+        up = [node for node, has in _live_nodes().items() if (has.gpus if on_gpus else has.cores)]
         if up:
             # These tasks ask for no resources, so that a busy node answers too.
-            strategies = (NodeAffinitySchedulingStrategy(node, soft=False) for node in up)
-            calls = [
-                inspect.options(num_cpus=0, scheduling_strategy=at).remote(marker, on_gpus)
-                for at in strategies
-            ]
+            pins = (NodeAffinitySchedulingStrategy(node, soft=False) for node in up)
+            tasks = [inspect.options(num_cpus=0, scheduling_strategy=pin) for pin in pins]
+            calls = [task.remote(marker, on_gpus) for task in tasks]
             seen = []
             for call in calls:
                 with suppress(ray.exceptions.RayError):  # It has just gone.
@@ -120,7 +126,7 @@ def _one_worker(placement: Placement) -> dict[str, Any]:
 
 
 def _result_of(call: Any) -> Any:
-    """Waits for a task, and raises its error without Ray's wrapper."""
+    """Wait for a task, and raise its error without Ray's wrapper."""
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:
@@ -129,7 +135,7 @@ def _result_of(call: Any) -> Any:
 
 @contextmanager
 def _marker_in(parent: Location) -> Iterator[Location]:
-    """Writes a file by which a node can tell that it sees the run storage."""
+    """Write a file by which a node can tell that it sees the run storage."""
     marker = parent / f".shared-{secrets.token_hex(8)}"
     try:
         parent.mkdir(parents=True, exist_ok=True)
@@ -190,3 +196,79 @@ def _describe_wait(placement: Placement) -> str:
     if "PENDING" in states and "CREATED" not in states:
         return f"Waiting for the autoscaler, or for other jobs to free {needed} {noun}"
     return ""
+
+
+def _cluster_machine(
+    wanted: Literal["auto", "cpu", "gpu"], announce: Callable[[str], None]
+) -> Machine:
+    """Describe the cluster as equal nodes, leaving open what only a live node can tell."""
+    sizes = _possible_nodes(_autoscaler_config(announce))
+    with_gpus = [size for size in sizes.elements() if size.gpus and wanted != "cpu"]
+    usable = with_gpus or [size for size in sizes.elements() if size.cores]
+    if not usable or (wanted == "gpu" and not with_gpus):
+        cores = sum(size.cores for size in usable)
+        raise SpecError(
+            "resources.device",
+            f"asks for a {'GPU' if wanted == 'gpu' else 'core'}; the cluster can have {cores} "
+            f"cores and no GPU. Add such a node type to its config, or set this to auto",
+        )
+    # A larger node counts as several of the smallest.
+    cores = max(1, min(size.cores for size in usable))
+    gpus = min((size.gpus for size in with_gpus), default=0)
+    nodes = sum(size.gpus // gpus if gpus else size.cores // cores for size in usable)
+    device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
+    return Machine(device, "", "bf16", cores, gpus, _UNKNOWN_MEMORY, nodes, is_cluster=True)
+
+
+@dataclass(frozen=True)
+class _NodeSize:
+    """The cores and GPUs of one node."""
+
+    cores: int
+    gpus: int
+
+    @classmethod
+    def of(cls, resources: dict[str, float]) -> "_NodeSize":
+        return cls(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+
+
+def _live_nodes() -> dict[str, _NodeSize]:
+    return {
+        node["NodeID"]: _NodeSize.of(node["Resources"]) for node in ray.nodes() if node["Alive"]
+    }
+
+
+def _possible_nodes(config: dict[str, Any]) -> Counter[_NodeSize]:
+    possible = Counter(_live_nodes().values())
+    if _has_own_machines(config):
+        # The autoscaler brings back one that has died, and Ray forgets what that had.
+        gone = len(_machines_seen()) - possible.total()
+        largest = max(possible, key=lambda size: (size.gpus, size.cores))
+        return possible + Counter({largest: gone})
+    scalable: Counter[_NodeSize] = Counter()
+    for kind in config.get("available_node_types", {}).values():
+        scalable[_NodeSize.of(kind["resources"])] += min(kind["max_workers"], config["max_workers"])
+    largest_first = sorted(scalable.elements(), key=lambda size: (-size.gpus, -size.cores))
+    return possible | Counter(largest_first[: config.get("max_workers", 0)])
+
+
+def _autoscaler_config(announce: Callable[[str], None]) -> dict[str, Any]:
+    """Read the config that `ray up` left on the head. Without one, the cluster counts as fixed."""
+    if not (file := Path.home() / "ray_bootstrap_config.yaml").exists():
+        return {}
+    config: dict[str, Any] = YAML(typ="safe").load(file)
+    # What one's own machines have is known only once they have joined.
+    while _has_own_machines(config) and time.time() < file.stat().st_mtime + _JOINING_SECONDS:
+        if (joined := len(_machines_seen())) > config["max_workers"]:
+            break
+        announce(f"Waiting for the machines: {joined} of {config['max_workers'] + 1} have joined")
+        time.sleep(1)
+    return config
+
+
+def _has_own_machines(config: dict[str, Any]) -> bool:
+    return bool(config.get("provider", {}).get("type") == "local")
+
+
+def _machines_seen() -> set[str]:
+    return {node["NodeManagerAddress"] for node in ray.nodes()}

@@ -17,12 +17,12 @@ _UNUSED_DAEMONS = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
 def disable_cloud_probe(home: Path) -> None:
-    """Writes the file without which Ray asks the clouds' metadata services where it runs."""
+    """Write the file without which Ray asks the clouds' metadata services where it runs."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
 def start_lean_node(scratch: Path, *, cores: int, gpus: int, store_bytes: int) -> None:
-    """Starts Ray without its dashboard, autoscaler, log monitor or metrics server."""
+    """Start Ray without its dashboard, autoscaler, log monitor or metrics server."""
     import ray
     from ray._private.node import Node
 
@@ -40,10 +40,10 @@ def start_lean_node(scratch: Path, *, cores: int, gpus: int, store_bytes: int) -
 
 
 def logs_in(scratch: Path) -> Path:
-    """Returns the log folder of the Ray that was started in `scratch`."""
+    """Return the log folder of the Ray that was started in `scratch`."""
     return scratch / "session_latest" / "logs"
 
 
 def is_group_of_job(placement_group_id: str, job_id: str) -> bool:
-    """Tells whether a job made a placement group, which Ray's table of them does not say."""
+    """Tell whether a job made a placement group, which Ray's table of them does not say."""
     return placement_group_id.endswith(job_id)

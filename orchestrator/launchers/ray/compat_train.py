@@ -32,12 +32,12 @@ class PrivateTrainer(ClusterTrainer):
 
 class _WithoutAutoscaler(FixedScalingPolicy):
     def after_controller_start(self, train_run_context: Any) -> None:
-        """Does nothing, as there is no autoscaler to ask for nodes."""
+        """Do nothing, as there is no autoscaler to ask for nodes."""
 
     def _maybe_send_resource_request(self) -> None:
-        """Does nothing, as there is no request to renew."""
+        """Do nothing, as there is no request to renew."""
 
 
 def is_dead_worker(error: BaseException) -> bool:
-    """Tells whether this is Ray Train's error for a worker that stopped answering."""
+    """Tell whether this is Ray Train's error for a worker that stopped answering."""
     return isinstance(error, WorkerHealthCheckFailedError)

@@ -1,4 +1,4 @@
-"""Jobs on a Ray cluster, through its Jobs API. The user needs only the dashboard's port and token.
+"""Manages jobs on a Ray cluster, with nothing but its dashboard's port and its token.
 
 The Jobs API cannot return files. So a job puts its status, and a link to its run, into the head's
 log folder, which the dashboard serves.
@@ -21,13 +21,7 @@ import requests
 from ray.job_submission import JobSubmissionClient
 
 from orchestrator.errors import InputError
-from orchestrator.launchers.jobs import (
-    ACTIVE_STATES,
-    POLL_SECONDS,
-    JobClient,
-    JobStatus,
-    JobSummary,
-)
+from orchestrator.launchers.jobs import ACTIVE_STATES, JobClient, JobStatus, JobSummary
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, RAY_SETTINGS
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.files import read_record
@@ -89,7 +83,7 @@ class RayJobClient(JobClient):
         if was_active := _state(self._job(name)) in ACTIVE_STATES:
             self.client.stop_job(name)
         while _state(self._job(name)) in ACTIVE_STATES:
-            time.sleep(POLL_SECONDS)
+            time.sleep(self.poll_seconds)
         return was_active
 
     def open_run(self, name: str) -> RunFolder:
@@ -150,7 +144,7 @@ class _SubmissionClient(JobSubmissionClient):
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
 
     def get(self, endpoint: str, **query: Any) -> requests.Response:
-        """Starts to download from an endpoint that Ray's client has no method for."""
+        """Start to download from an endpoint that Ray's client has no method for."""
         response = self._do_request("GET", endpoint, params=query, stream=True)
         return response if response.ok else self._raise_error(response)
 
@@ -169,7 +163,7 @@ class _SubmissionClient(JobSubmissionClient):
 
 
 def _token() -> str | None:
-    """Reads the token where Ray looks for it. Ray's client sends it only under RAY_AUTH_MODE."""
+    """Read the token where Ray looks for it. Ray's client sends it only under RAY_AUTH_MODE."""
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return token.strip()
     with suppress(FileNotFoundError):

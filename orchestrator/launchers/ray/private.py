@@ -43,7 +43,7 @@ _PRIVACY = {
 
 
 def run_on_private_ray(folder: RunFolder) -> None:
-    """Starts the driver, waits for it, and leaves none of its processes behind."""
+    """Start the driver, wait for it, and leave none of its processes behind."""
     # TMPDIR is not used, as there the paths of Ray's sockets can pass the system's limit.
     with tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp") as name:
         scratch = Path(name)
@@ -72,7 +72,7 @@ def run_on_private_ray(folder: RunFolder) -> None:
 
 
 def private_environment(scratch: Path) -> dict[str, str]:
-    """Returns the variables that make a Ray private, with `scratch` as its home folder."""
+    """Return the variables that make a Ray private, with `scratch` as its home folder."""
     from orchestrator.data.cache import CACHE_VARIABLE, cache_root  # The driver starts without it.
 
     compat.disable_cloud_probe(scratch)
@@ -100,7 +100,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
 
 
 def _keep_logs(scratch: Path, folder: RunFolder) -> None:
-    """Replaces the run's logs with this attempt's. Losing logs must not fail a run."""
+    """Replace the run's logs with this attempt's. Losing logs must not fail a run."""
     with suppress(OSError, WriteError):
         for stale in folder.logs.glob("ray/*"):
             stale.unlink()
@@ -112,7 +112,7 @@ def _keep_logs(scratch: Path, folder: RunFolder) -> None:
 
 
 def end_session(leader: int) -> None:
-    """Kills the other processes of a POSIX session. The run folder has all that matters by then."""
+    """Kill the other processes of a POSIX session. The run folder has all that matters by then."""
     deadline = time.monotonic() + _KILL_SECONDS
     # It looks again and again, as the raylet may be starting a worker at this moment.
     while (members := _members(leader)) and time.monotonic() < deadline:

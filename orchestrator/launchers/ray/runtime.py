@@ -1,4 +1,4 @@
-"""What all our processes on Ray have in common, on a private Ray and on a cluster alike."""
+"""Holds the settings and helpers that all our processes on Ray have in common."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ RAY_SETTINGS = {
 
 
 def run_on_ray(folder: RunFolder) -> None:
-    """Trains a run on the Ray that this process has joined. Only the library it needs is loaded."""
+    """Train a run on the Ray that this process has joined. Only the library it needs is loaded."""
     if folder.manifest().placement.runner == "ray_tune":
         from orchestrator.launchers.ray.tune import run_search
 
@@ -32,13 +32,13 @@ def run_on_ray(folder: RunFolder) -> None:
 
 
 def restore_user_home() -> None:
-    """Undoes the private home of Ray's daemons, so that a worker finds the user's caches."""
+    """Undo the private home of Ray's daemons, so that a worker finds the user's caches."""
     if home := os.environ.get(USER_HOME_VARIABLE):
         os.environ["HOME"] = home
 
 
 def scratch_folder() -> Path:
-    """Returns the folder for Ray's own files. A cluster's worker inherits none, and makes one."""
+    """Return the folder for Ray's own files. A cluster's worker inherits none, and makes one."""
     if SCRATCH_VARIABLE not in os.environ:
         os.environ[SCRATCH_VARIABLE] = tempfile.mkdtemp(prefix="orchestrator-")
     return Path(os.environ[SCRATCH_VARIABLE])

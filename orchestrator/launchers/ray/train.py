@@ -3,7 +3,6 @@
 PyTorch is imported only inside the workers' functions, so Ray's driver and controller start sooner.
 """
 
-import math
 import os
 import socket
 import time
@@ -52,7 +51,7 @@ class _NoProcessGroupConfig(BackendConfig):
 
 
 def run_data_parallel(folder: RunFolder) -> None:
-    """Trains a run to its end, and restarts it from its checkpoint when a worker is lost."""
+    """Train a run to its end, and restart it from its checkpoint when a worker is lost."""
     placement, retries = folder.manifest().placement, RetryPolicy(_MOST_LOSSES)
     while True:
         try:
@@ -64,7 +63,7 @@ def run_data_parallel(folder: RunFolder) -> None:
 
 
 def run_workers(work: Work, placement: Placement) -> None:
-    """Calls `work` in every worker of a new Ray Train run."""
+    """Call `work` in every worker of a new Ray Train run."""
     on_gpus, least = placement.device == "cuda", placement.least_workers
     trainer = (ClusterTrainer if placement.is_cluster else PrivateTrainer)(
         _worker_main,
@@ -96,7 +95,7 @@ def _record_restart(folder: RunFolder, epoch: int) -> None:
 
 
 def _first_cause(failures: list[Exception]) -> Exception:
-    """Picks the error to show. When one worker fails, the others only see a broken connection."""
+    """Pick the error to show. When one worker fails, the others only see a broken connection."""
     causes = [each for each in failures if not _is_lost_peer(each)]
     causes.sort(key=lambda each: not isinstance(each, OrchestratorError))
     return causes[0] if causes else WorkerLostError(f"{WORKER_DIED} ({explain(failures[0])})")
@@ -132,9 +131,8 @@ def _worker_main(config: dict[str, Any]) -> None:
 def _file_store(context: "DistributedContext") -> Any:
     from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-    return FileStore(
-        broadcast_from_rank_zero(str(scratch_folder() / uuid.uuid4().hex)), context.size
-    )
+    path = broadcast_from_rank_zero(str(scratch_folder() / uuid.uuid4().hex))
+    return FileStore(path, context.size)
 
 
 def _tcp_store(context: "DistributedContext") -> Any:
@@ -165,7 +163,7 @@ class _MetricsReporter:
     """Reports epochs to Ray Train. Of very short epochs, it skips some but never the last."""
 
     def __init__(self, context: "DistributedContext") -> None:
-        self.context, self.reported_at = context, -math.inf
+        self.context, self.reported_at = context, float("-inf")
         self.unreported: Epoch | None = None
 
     def on_epoch(self, epoch: Epoch) -> None:

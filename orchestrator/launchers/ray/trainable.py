@@ -46,7 +46,7 @@ class TrialActor(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        """Returns the epoch's metrics for Tune, and the whole result for our controller."""
+        """Return the epoch's metrics for Tune, and the whole result for our controller."""
         if self.config["request"] is None:
             time.sleep(_IDLE_SECONDS)
             return {"result": None}
@@ -132,7 +132,7 @@ class WorkerGroup(TrialExecutor):
             raise WorkerLostError(WORKER_DIED) from None
 
     def shutdown(self) -> None:
-        """Ends the workers, and waits until Ray Train has released their resources."""
+        """End the workers, and wait until Ray Train has released their resources."""
         if self.run and not self.run.done():
             self.queues.send.remote(self.ranks, None)
             self.run.exception()

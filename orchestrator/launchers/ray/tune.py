@@ -30,12 +30,11 @@ from orchestrator.spec.space import planned_trials
 
 
 def run_search(folder: RunFolder) -> None:
-    """Trains a run's trials until its controller has none left."""
+    """Train a run's trials until its controller has none left."""
     controller = SearchController(folder, _find_slots(folder), TuneAsha)
     adapter = _TuneAdapter(controller, folder.manifest().placement)
     if adapter.peek() is None:
-        adapter.close()
-        return
+        return adapter.close()
     # It would warn, for every trial, that Tune's own result files are switched off.
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
     tune.Tuner(
@@ -56,7 +55,7 @@ def run_search(folder: RunFolder) -> None:
             verbose=0,
         ),
     ).fit()
-    adapter.close()
+    return adapter.close()
 
 
 class TuneAsha(Pruner):
@@ -106,7 +105,7 @@ class _TuneAdapter:
         return self._config(None) if self.controller.is_between_generations else None
 
     def receive(self, trial_id: int | None, result: TrialResult | None) -> bool:
-        """Passes a result on, and returns whether the actor is to take another step."""
+        """Pass a result on, and return whether the actor is to take another step."""
         if trial_id is None or result is None:
             return self.controller.is_between_generations and not self.error
         with self._deferring_errors():
@@ -139,7 +138,7 @@ class _TuneAdapter:
             self.error = self.error or error
 
     def __getstate__(self) -> dict[str, Any]:
-        """Saves nothing. Tune pickles its searcher for `Tuner.restore`, which we never call."""
+        """Save nothing. Tune pickles its searcher for `Tuner.restore`, which we never call."""
         return {}
 
 
@@ -152,7 +151,7 @@ class _Searcher(Searcher):
         return self.adapter.take()
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """Does nothing, as `_Scheduler` has already told the controller."""
+        """Do nothing, as `_Scheduler` has already told the controller."""
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
@@ -174,18 +173,14 @@ class _Scheduler(FIFOScheduler):
 
 def _find_slots(folder: RunFolder) -> SlotPool:
     placement = folder.manifest().placement
-    if placement.trial_workers > 1:
-        return SlotPool(placement.workers, 1, placement.memory)
-    if placement.device == "cpu":
-        return SlotPool(
-            placement.nodes, math.ceil(placement.workers / placement.nodes), placement.memory
-        )
-    if planned_trials(folder.spec) <= placement.workers:
+    if placement.trial_workers == 1 and placement.device == "cpu":
+        per_node = math.ceil(placement.workers / placement.nodes)
+        return SlotPool(placement.nodes, per_node, placement.memory)
+    if placement.trial_workers > 1 or planned_trials(folder.spec) <= placement.workers:
         return SlotPool(placement.workers, 1, placement.memory)
     # The measurement gets a process of its own, which takes its CUDA context with it.
-    busy_fraction, trial_bytes = ray.get(
-        ray.remote(num_gpus=1, max_calls=1)(_measure_gpu).remote(folder)
-    )
+    measure = ray.remote(num_gpus=1, max_calls=1)(_measure_gpu)
+    busy_fraction, trial_bytes = ray.get(measure.remote(folder))
     per_gpu = trials_per_gpu(busy_fraction, trial_bytes, placement.memory, placement.threads)
     return SlotPool(placement.workers, per_gpu, placement.memory)
 
