@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Work = Callable[["DistributedContext"], None]
 _MOST_LOSSES = 6
 # `ray.train.report` is a barrier, and Train's controller takes only one report each time it polls.
-_SECONDS_BETWEEN_REPORTS = 0.5
+_SECONDS_BETWEEN_REPORTS = 1
 
 
 class _SharedGpusBackend(Backend):
