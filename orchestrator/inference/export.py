@@ -16,7 +16,7 @@ from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
 from orchestrator.inference.predictor import Predictor
-from orchestrator.models.traced import Adapter
+from orchestrator.models.build import Adapter
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import ModelCard
 from orchestrator.storage.files import replacing

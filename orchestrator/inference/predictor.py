@@ -18,10 +18,9 @@ from orchestrator.devices.hardware import best_device as best_device
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.inference.inputs import Input, InputReader
-from orchestrator.models.build import build_network
-from orchestrator.models.classifier import Classifier
+from orchestrator.models.build import Classifier, build_network
 from orchestrator.models.parameters import load_weights
-from orchestrator.models.planning import plan_model
+from orchestrator.models.plan import plan_model
 from orchestrator.runs.answers import Answer, Prediction
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Member, ModelCard

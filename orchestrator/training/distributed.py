@@ -31,6 +31,8 @@ class DistributedContext:
 
     def all_gather(self, values: Tensor) -> Tensor:
         """Join the workers' vectors, which may differ in length, by summing zero-padded copies."""
+        if self.size == 1:
+            return values
         own_length = values.new_zeros(self.size)
         own_length[self.rank] = len(values)
         lengths = self.sum(own_length).tolist()

@@ -8,17 +8,14 @@ from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.base import StepRunner
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError
-from orchestrator.models.build import build_network
-from orchestrator.models.classifier import Classifier
-from orchestrator.models.initialise import initialise
-from orchestrator.models.plan import ModelPlan
-from orchestrator.models.planning import plan_model
-from orchestrator.models.traced import freeze_all_but_head, require_reliable_predictions
+from orchestrator.models.build import Classifier, build_network, freeze_all_but_head, initialise
+from orchestrator.models.plan import ModelPlan, plan_model
+from orchestrator.models.tracing import require_reliable_predictions
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Span
 from orchestrator.runs.records.training import Scores
-from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Spec
+from orchestrator.spec.space import spec_at
 from orchestrator.spec.train import Precision
 from orchestrator.tasks import task_for_training
 from orchestrator.training.averaging import WeightAverage

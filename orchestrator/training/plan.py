@@ -8,13 +8,12 @@ from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import Decoded
 from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
-from orchestrator.models.plan import ModelPlan
-from orchestrator.models.planning import plan_model
+from orchestrator.models.plan import ModelPlan, plan_model
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import RunPlan
 from orchestrator.spec.base import suggest
-from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Spec
+from orchestrator.spec.space import spec_at
 from orchestrator.spec.train import TrainSpec
 
 # These hold the weights, gradients, best weights, and the optimizer's state with its saved copy.
@@ -54,7 +53,7 @@ def plan_trainable_model(
 def _largest_side(spec: Spec) -> int:
     if not spec.model.backbone or spec.data.size or spec.data.is_built_in:
         return USUAL_SIDE
-    from orchestrator.models.traced import backbone_side  # This imports PyTorch.
+    from orchestrator.models.backbones import backbone_side  # This imports PyTorch.
 
     return backbone_side(spec.model)
 

@@ -16,7 +16,7 @@ from helpers import (
     wait_until,
     write_pictures,
 )
-from test_controller import POPULATION, RATES, new_search, work
+from test_controller import LR_SPACE, POPULATION, new_search, work
 from test_runs import contents
 
 from orchestrator import InputError, RunFailedError, RunInterrupted, load_run, resume, submit
@@ -117,7 +117,7 @@ def test_an_interrupted_extension_has_one_model_and_a_finished_one_counts_its_te
 
 @pytest.mark.parametrize("epochs", [1, 2, 5, 6])
 @pytest.mark.parametrize(
-    "changes", [{"tune": {"trials": 4, "space": RATES}}, {"ensemble": 4}, POPULATION]
+    "changes", [{"tune": {"trials": 4, "space": LR_SPACE}}, {"ensemble": 4}, POPULATION]
 )
 def test_a_search_that_is_cut_off_gives_its_best_saved_trial(changes, epochs):
     # The last epoch's weights are written, but the trial's record is not.

@@ -14,8 +14,7 @@ from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampling import shuffled
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.hardware import get_device
-from orchestrator.models.build import build_network
-from orchestrator.models.initialise import initialise
+from orchestrator.models.build import build_network, initialise
 from orchestrator.models.plan import ModelPlan
 from orchestrator.training.distributed import DistributedContext
 
