@@ -108,9 +108,10 @@ def backbone_side(model: ModelSpec) -> int:
         import timm
 
         config = timm.models.get_pretrained_cfg(name)
-    # A network that timm has renamed has no configuration under its old name.
-    if not config or any(key.startswith("pretrained_cfg") for key in model.args):
-        return _template(model.model_dump_json(), 2).side
+        overlay = model.args.get("pretrained_cfg_overlay") or {}
+        # A network that timm has renamed has no configuration, and `args` may override one.
+        if not config or "pretrained_cfg" in model.args or "input_size" in overlay:
+            return _template(model.model_dump_json(), 2).side
     return config.input_size[-1]
 
 
