@@ -1,1 +1,1 @@
-"""From a source to decoded arrays, splits and batches."""
+"""Turns a source of images into cached pixels, splits and batches."""

@@ -1,4 +1,4 @@
-"""What would make a score dishonest: copies of a picture, across splits or under two labels."""
+"""Finds what would make a score dishonest: copies across splits or under two labels."""
 
 import json
 from collections import Counter, defaultdict
@@ -21,7 +21,7 @@ _RISING_TRUST = [SPLITS.index(split) for split in ("train", "validation", "test"
 
 
 class Copies:
-    """The images that are copies of one another, and the groups that must share a split."""
+    """Holds the images that are copies of one another, and the groups that must share a split."""
 
     def __init__(self, copies: Indices, groups: Sequence[str | None]) -> None:
         """`copies` has the same number for all copies, and `groups` the source's own groups."""
@@ -47,7 +47,7 @@ class Copies:
         data: DataSpec,
         reading: Reading,
     ) -> None:
-        """A class that mostly repeats the pictures of others is a backup, a split or a tag."""
+        """Refuses a class that mostly repeats others' pictures, such as a backup."""
         mixed = [rows for rows in self.sets if len(set(labels[rows])) > 1]
         counts = np.bincount(
             labels[[row for rows in mixed for row in rows]], minlength=len(classes)
@@ -83,6 +83,8 @@ class Copies:
         skipped: list[list[str]],
         notes: list[str],
     ) -> Audit:
+        """Lists the sizes, copies and leaks that `check` shows and the run records."""
+
         def differing(sets: list[list[int]], values: Indices) -> Listed:
             mixed = (rows for rows in sets if len(set(values[rows])) > 1)
             # One name for each value, which is enough to find them.
@@ -109,7 +111,7 @@ def _listed(examples: list[list[str]]) -> Listed:
 
 
 def _shared(keys: Sequence[Hashable]) -> list[list[int]]:
-    """The positions of each key that is there more than once."""
+    """Returns the positions of each key that is there more than once."""
     counts = Counter(keys)
     positions = defaultdict(list)
     for position, key in enumerate(keys):

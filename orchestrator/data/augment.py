@@ -1,4 +1,4 @@
-"""Augmentation of many images at once, on their device.
+"""Augments many images at once, on their device.
 
 Randomness comes in as `draws`, a few numbers for each image and transform, so that an image is
 changed in the same way on any device and by any worker.
@@ -37,7 +37,7 @@ _MOST_ERASE_ASPECT = 3.0
 
 
 def draw(transforms: Sequence[Augmentation], count: int, key: Sequence[int]) -> NDArray[np.float32]:
-    """Numbers from 0 to 1 (image, transform, draw). All are uniform but a mix's share."""
+    """Draws numbers from 0 to 1 (image, transform, draw), all uniform but a mix's weight."""
     generator = np.random.default_rng([len(key), *key])
     bends = any(isinstance(transform, Elastic) for transform in transforms)
     each = 2 * _ELASTIC_KNOTS**2 if bends else _DRAWS_PER_TRANSFORM
@@ -67,8 +67,11 @@ def augment(images: Tensor, transforms: Sequence[Augmentation], draws: Tensor) -
 
 
 def partners(draws: NDArray[np.float32], positions: Indices) -> Indices:
-    """The images that a mix takes from. They come from the whole split, not from the batch, which
-    would depend on the number of workers."""
+    """Picks the image that each one is mixed with.
+
+    It comes from the whole split and not from the batch, which would depend on the number of
+    workers.
+    """
     return np.asarray(draws[positions, 2].astype(np.float64) * len(draws), np.int64)
 
 
@@ -84,7 +87,7 @@ def mix(images: Tensor, others: Tensor, how: Mix, draws: Tensor) -> tuple[Tensor
 
 
 def views_of(images: Tensor, views: Sequence[View]) -> Iterator[Tensor]:
-    """The images as they are, and under every combination of the views."""
+    """Yields the images as they are, and under every combination of the test-time views."""
     if not views:
         yield images
         return
@@ -131,7 +134,7 @@ def _matrices(warp: Warp, draws: Tensor, height: int, width: int) -> Tensor:
 
 
 def _bend(elastic: Elastic, draws: Tensor, height: int, width: int) -> Tensor:
-    """Moves (image, height, width, axis) that run smoothly between those of a few knots."""
+    """Returns shifts (image, height, width, axis) that run smoothly between a few knots."""
     knots = (draws * 2 - 1).view(-1, 2, _ELASTIC_KNOTS, _ELASTIC_KNOTS) * 2 * elastic.share
     moves = F.interpolate(knots, (height, width), mode="bilinear", align_corners=True)
     return moves.permute(0, 2, 3, 1)
@@ -173,7 +176,7 @@ def _erase(images: Tensor, erase: Erase, draws: Tensor) -> Tensor:
 
 
 def _rectangle(images: Tensor, height: Tensor, width: Tensor, top: Tensor, left: Tensor) -> Tensor:
-    """A mask for each image. Sizes are shares of its sides, and offsets of the room left."""
+    """Returns a mask for each image. Sizes and offsets are fractions from 0 to 1."""
     rows, columns = _band(images.shape[2], height, top), _band(images.shape[3], width, left)
     return rows[:, None, :, None] & columns[:, None, None, :]
 

@@ -46,6 +46,8 @@ _SCRATCH = "scratch"
 
 @dataclass(frozen=True)
 class Cached:
+    """Describes one entry of the cache, as the `cache` command lists it."""
+
     path: Path
     source: str
     images: int
@@ -53,6 +55,7 @@ class Cached:
 
 
 def cache_root() -> Path:
+    """Returns the folder that holds the cache's entries."""
     chosen = os.environ.get(CACHE_VARIABLE)
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("orchestrator")
 
@@ -60,7 +63,10 @@ def cache_root() -> Path:
 def load_decoded(
     data: DataSpec, largest_side: int = USUAL_SIDE, on_progress: OnProgress = quietly
 ) -> Decoded:
-    """`largest_side` bounds a size that the spec leaves open."""
+    """Returns the spec's data from the cache, and decodes it first if it is not there.
+
+    `largest_side` bounds a size that the spec leaves open.
+    """
     largest_side = USUAL_SIDE if data.size or data.is_built_in else largest_side
     identity = _LAYOUT, largest_side, data.model_dump(exclude=_LATER), _stamps(data)
     key = f"{data.source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
@@ -74,7 +80,7 @@ def load_decoded(
 
 
 def load_entry(key: str, published: Location | None = None) -> Decoded | None:
-    """An entry by its key, from this machine's cache or else from where it was published."""
+    """Finds an entry by its key, in this machine's cache or else where it was published."""
 
     def fill(entry: Path) -> None:
         if published:
@@ -90,12 +96,13 @@ def load_entry(key: str, published: Location | None = None) -> Decoded | None:
 
 
 def publish(entry: Path, target: Location) -> None:
-    """For machines that cannot reach the source, and need not decode it again."""
+    """Copies an entry to shared storage, for machines that cannot reach the source."""
     if not (target / entry.name / INDEX_FILE).exists():
         _copy_entry(entry, target / entry.name)
 
 
 def list_cache() -> list[Cached]:
+    """Lists the entries that take up disk space."""
     found = []
     for entry in _entries():
         size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
@@ -115,7 +122,7 @@ def list_cache() -> list[Cached]:
 
 
 def clear_cache() -> None:
-    """Spares an entry that is being filled, and whatever else lies in the cache's folder."""
+    """Empties every entry but one that is being filled, and touches no other file."""
     for entry in _entries():
         with suppress(BlockingIOError), locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
             _empty(entry)
@@ -213,7 +220,7 @@ def _remote_folders(data: DataSpec) -> dict[str, Remote]:
 
 
 def _downloaded(data: DataSpec, scratch: Path) -> DataSpec:
-    """The spec with local paths, after fetching what lies on S3."""
+    """Fetches what lies on S3, and returns the spec with the local paths."""
     local = {}
     for key, folder in _remote_folders(data).items():
         place, home = locate(getattr(data, key)), scratch / key

@@ -1,4 +1,4 @@
-"""A spec's data, split for training, validation and test."""
+"""Splits a spec's data for training, validation and test, and summarises it."""
 
 import hashlib
 import math
@@ -24,7 +24,7 @@ _MOST_MEASURED = 1 << 28
 
 @dataclass(frozen=True)
 class Split:
-    """Some rows of a cached array, which is never copied."""
+    """Selects some rows of a cached array, without copying them."""
 
     pool: Labelled
     rows: Indices
@@ -35,6 +35,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
+    """Holds the training, validation and test splits of one decoded source."""
+
     source: str
     decoded: Decoded
     train: Split
@@ -43,19 +45,19 @@ class Dataset:
 
     @classmethod
     def of(cls, source: str, decoded: Decoded, splits: Indices) -> "Dataset":
-        """`splits` has each image's place in `SPLITS`."""
+        """Builds a dataset from each image's index in `SPLITS`."""
         rows = {name: np.flatnonzero(splits == index) for index, name in enumerate(SPLITS)}
         return cls(source, decoded, **{str(k): Split(decoded.pool, v) for k, v in rows.items()})
 
     def splits(self) -> Indices:
-        """Gives each image's place in `SPLITS`, or `LEFT_OUT`."""
+        """Gives each image's index in `SPLITS`, or `LEFT_OUT`."""
         splits = np.full(len(self.decoded.splits), LEFT_OUT)
         for index, name in enumerate(SPLITS):
             splits[getattr(self, name).rows] = index
         return splits
 
     def shortened(self, images: int) -> "Dataset":
-        """For a measurement: so many training images, and validation images in proportion."""
+        """Keeps this many training images, and validation images in proportion."""
         held_out = math.ceil(images * len(self.validation) / len(self.train))
         train = replace(self.train, rows=self.train.rows[:images])
         validation = replace(self.validation, rows=self.validation.rows[:held_out])
@@ -63,6 +65,7 @@ class Dataset:
 
 
 def load_dataset(data: DataSpec) -> Dataset:
+    """Decodes and splits the spec's data."""
     return split_up(load_decoded(data), data)
 
 
@@ -89,11 +92,12 @@ def split_up(decoded: Decoded, data: DataSpec, rule: SplitRule = stratified_spli
 
 
 def split_digest(dataset: Dataset) -> str:
-    """Is the same for two datasets of one source only if they split it alike."""
+    """Returns a hash that two datasets of one source share only if they are split alike."""
     return hashlib.sha256(dataset.splits().astype(np.int8).data).hexdigest()
 
 
 def summarise(dataset: Dataset, largest_side: int = USUAL_SIDE) -> DataSummary:
+    """Gathers the facts about the data that a model is planned with, and a run records."""
     _, height, width, channels = dataset.train.pool.images.shape
     splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
     mean, std = _pixel_statistics(dataset.train)

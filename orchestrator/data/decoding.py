@@ -79,7 +79,7 @@ def plan_decoding(
 def decode(
     parts: Sequence[Part], shape: Shape, data: DataSpec, reading: Reading
 ) -> Iterator[Pixels | Unreadable]:
-    """Blocks of images in the parts' order. Each picture that cannot be read gives its reason.
+    """Yields blocks of images in the parts' order, or the reason why a picture cannot be read.
 
     `reading` has the decisions about the training data. What `data` states goes before them.
     """
@@ -138,7 +138,7 @@ def require_all_bits(pixels: Pixels, headers: Sequence[Header], splits: Indices)
 
 
 def unreadable_error(problems: Sequence[Sequence[str]], total: int, data: DataSpec) -> InputError:
-    """`problems` has the name of each picture that cannot be read, and the reason."""
+    """Builds the error for `problems`, which has each picture's name and reason."""
     if len(problems) == total:
         name, reason = problems[0]
         hint = "; data.picture_folder says where a CSV's pictures are" * (reason == os.strerror(2))
@@ -154,7 +154,7 @@ def unreadable_error(problems: Sequence[Sequence[str]], total: int, data: DataSp
 
 
 def _choose_shape(headers: Sequence[Header], data: DataSpec, largest_side: int) -> Shape:
-    """The typical size, shrunk to the area of a square of `largest_side`."""
+    """Takes the typical size, and shrinks it to the area of a square of `largest_side`."""
     kinds = set(headers)
     channels = data.channels or (1 if all(header.is_grey for header in kinds) else 3)
     if data.sides:

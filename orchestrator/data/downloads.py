@@ -1,4 +1,4 @@
-"""The conditions under which torchvision may fetch a dataset or weights."""
+"""Sets the conditions under which torchvision may fetch a dataset or weights."""
 
 import socket
 import sys
@@ -10,7 +10,7 @@ _SILENCE_SECONDS = 30
 
 @contextmanager
 def downloading() -> Iterator[None]:
-    """By itself, it would print among our JSON, and wait for a stalled server forever."""
+    """Keeps a download from printing among our JSON, and from waiting for ever."""
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_SILENCE_SECONDS)
     try:

@@ -128,7 +128,7 @@ def _near_copies(identities: Identities) -> Indices:
 
 
 def _gaps(signatures: Floats, tables: list[Indices], groups: Indices) -> Floats:
-    """Each group's distance to the nearest other image, or 0 if it is not the size of a copy's."""
+    """Returns each group's distance to the nearest other image, or 0 if it is too large."""
     sizes = np.bincount(groups, minlength=len(groups))
     gaps = np.where((sizes > 1) & (sizes <= _MOST_VERSIONS), np.inf, 0)
     is_asked = gaps[groups] > 0
@@ -179,7 +179,7 @@ def _nearest_in_buckets(signatures: Floats, tables: list[Indices], groups: Indic
 
 
 def _distances(signatures: Floats, pairs: Indices) -> Floats:
-    """How much each pair differs, as a share of its contrast, apart from what blur explains."""
+    """Measures each pair's difference, less what blur explains, relative to its contrast."""
     found = np.empty(pairs.shape[1], np.float32)
     for start in range(0, len(found), step := _BLOCK_VALUES // signatures.shape[1]):
         first, second = signatures[pairs[:, start : start + step]]
@@ -192,7 +192,7 @@ def _distances(signatures: Floats, pairs: Indices) -> Floats:
 
 
 def _tolerances(identities: Identities, pairs: Indices) -> Floats:
-    """The distance that saving an image again can cause. It is larger for small images."""
+    """Returns the distance that saving an image again can cause, which small images raise."""
     sides, colours = identities["side"][pairs], identities["colour"].astype(np.float32)[pairs]
     after_jpeg = 0.015 + 1.5 / sides.min(axis=0).clip(min=_FREQUENCIES)
     is_resized, is_lossy = sides[0] != sides[1], identities["is_lossy"][pairs].any(axis=0)
@@ -202,7 +202,7 @@ def _tolerances(identities: Identities, pairs: Indices) -> Floats:
 
 
 def _cosines(size: int) -> Floats:
-    """The first rows of the discrete cosine transform, scaled to give grey levels at any size."""
+    """Returns the first rows of the discrete cosine transform, scaled to give grey levels."""
     frequencies = np.arange(_FREQUENCIES)[:, np.newaxis]
     waves = np.cos(np.pi * frequencies * (np.arange(size) + 0.5) / size) * (frequencies < size)
     return np.asarray(waves * np.where(frequencies, 2**0.5, 1) / size, np.float32)

@@ -1,4 +1,4 @@
-"""One decoded dataset on disk: raw pixels that are mapped into memory, and their index."""
+"""Reads and writes one cache entry: raw pixels that are mapped into memory, and their index."""
 
 import hashlib
 import math
@@ -59,7 +59,7 @@ class Index(Record):
 
 
 def read_entry(folder: Path) -> Decoded | None:
-    """Returns None for an entry that is missing or damaged."""
+    """Opens an entry, or returns None if it is missing or damaged."""
     try:
         if (index := read_record(folder / INDEX_FILE, Index)) is None:
             return None
@@ -78,7 +78,7 @@ def read_entry(folder: Path) -> Decoded | None:
 
 
 def read_identities(decoded: Decoded) -> Identities:
-    """Tells the images of an entry by their content."""
+    """Returns the hash and the signature of each image in an entry."""
     file = decoded.folder / _IDENTITIES_FILE
     return np.load(file) if file.exists() else identify(decoded.pool.images)
 
@@ -86,7 +86,7 @@ def read_identities(decoded: Decoded) -> Identities:
 def write_entry(
     folder: Path, contents: Contents, data: DataSpec, largest_side: int, on_progress: OnProgress
 ) -> None:
-    """Decodes and audits what a source holds."""
+    """Decodes and audits what a source holds, and writes it as an entry."""
     what, parts = data.path or data.source, contents.parts
     classes, surveyed = find_classes(contents, what), survey(parts, on_progress)
     shape, reading = plan_decoding(contents, surveyed, data, largest_side)
@@ -133,6 +133,7 @@ def finish_entry(folder: Path, index: Index, columns: Indices, names: Sequence[s
 
 
 def require_room(folder: Path, count: int, shape: Shape) -> None:
+    """Refuses images that would not fit on the cache's disk once they are decoded."""
     if (needed := count * math.prod(shape)) > (free := shutil.disk_usage(folder).free):
         raise SpecError(
             "data.size",
@@ -163,7 +164,7 @@ def _crc32(stamped_files: tuple[tuple[Path, int], ...]) -> int:
 
 
 def _digest(pixels: Pixels, labels: Indices, splits: Indices, groups: Indices, index: Index) -> str:
-    """Runs record this, so its order is part of their format."""
+    """Hashes the decoded data. Runs record this, so its order is part of their format."""
     digest, step = hashlib.sha256(), max(1, _BLOCK_BYTES // pixels[0].size)
     for rows in (np.flatnonzero(splits == split) for split in range(len(SPLITS))):
         for start in range(0, len(rows), step):

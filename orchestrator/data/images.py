@@ -1,4 +1,4 @@
-"""The forms that data takes: as a source gives it, and decoded."""
+"""Defines the forms that data takes: as a source gives it, and decoded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ LEFT_OUT = -1
 
 @dataclass(frozen=True)
 class Part:
-    """Some images of one split, not yet decoded."""
+    """Holds some images of one split that are not yet decoded."""
 
     split: SplitName
     images: NDArray[Any] | list[Any]
@@ -30,6 +30,8 @@ class Part:
     groups: Sequence[str] | None = None
 
     def taken(self, rows: Indices, split: SplitName) -> "Part":
+        """Returns the given rows as a part of the given split."""
+
         def pick(items: Sequence[str]) -> list[str]:
             return [items[row] for row in rows]
 
@@ -41,7 +43,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Contents:
-    """What a source holds."""
+    """Holds all that a reader found in a source, and what it decided about it."""
 
     parts: list[Part]
     classes: list[str] | None = None
@@ -52,12 +54,12 @@ class Contents:
     """The tables inside a folder that were read, besides its pictures."""
 
     def labels(self, split: SplitName | None = None) -> list[str]:
-        """Those of one split, or of all images in their order."""
+        """Returns the labels of one split, or of all images in their order."""
         return [label for p in self.parts if split in (None, p.split) for label in p.labels]
 
 
 class Earlier(NamedTuple):
-    """How the training data was read. Its test set, and all later data, follow these decisions."""
+    """Tells a reader how the training data was read, so that later data is read alike."""
 
     reading: Reading
     classes: list[str]
@@ -65,6 +67,8 @@ class Earlier(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelled:
+    """Pairs decoded images with their class numbers."""
+
     images: Pixels
     """Image, height, width, channel."""
     labels: Indices
@@ -72,7 +76,7 @@ class Labelled:
 
 @dataclass(frozen=True)
 class Decoded:
-    """All splits in one pool."""
+    """Holds the decoded images of all splits in one array, as the cache stores them."""
 
     classes: list[str]
     pool: Labelled
@@ -88,11 +92,14 @@ class Decoded:
     source_digest: str | None = None
 
     def rows(self, split: SplitName) -> Indices:
+        """Returns the rows that the source itself puts into a split."""
         return np.flatnonzero(self.splits == SPLITS.index(split))
 
     def names(self) -> list[str]:
+        """Returns the name by which the user would find each image."""
         return (self.folder / "names").read_text("utf-8", "replace").split("\0")
 
 
 def numbered(what: object, count: int) -> list[str]:
+    """Names the images of an array, as `what[0]`, `what[1]` and so on."""
     return [f"{what}[{index}]" for index in range(count)]

@@ -1,4 +1,4 @@
-"""From the labels as a source spells them to classes and their numbers."""
+"""Turns the labels, as a source spells them, into classes and their numbers."""
 
 import json
 import re
@@ -15,13 +15,14 @@ from orchestrator.spec.data import DataSpec
 
 MAX_CLASSES = 5_000
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+_MISSING = re.compile(r"nan|-?inf|n/a|null|#.+", re.IGNORECASE)
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=\w)")
 
 ClassNames = list[str] | dict[str, str] | None
 
 
 def class_name(label: str) -> str:
-    """macOS spells an accent as two characters, and a file's name need not be text at all."""
+    """Normalises a name, as macOS spells an accent in two parts and a file name may be bytes."""
     return unicodedata.normalize("NFC", label.encode(errors="replace").decode())
 
 
@@ -46,6 +47,7 @@ def with_class_names(
         names |= {name: (*known, number)[0] for name in spellings if name not in known}
     if not earlier:
         _refuse_lookalikes({names.get(label, label) for label in others}, naming)
+        _refuse_missing_values(others if data.source == "csv" else set())
 
     final = {label: names.get(name, name) for label, name in spelt.items()}
     in_order = contents.classes and [final[label] for label in contents.classes]
@@ -58,7 +60,7 @@ def with_class_names(
 
 
 def find_classes(contents: Contents, what: str) -> list[str]:
-    """Those of the training split, which all other splits must keep to."""
+    """Returns the classes of the training split, and refuses any other in another split."""
     found = {split: set(contents.labels(split)) for split in SPLITS}
     if not found["train"]:
         raise InputError(f"{what} has no training images")
@@ -93,13 +95,13 @@ def label_numbers(labels: Sequence[str], classes: Sequence[str]) -> Indices:
 
 
 def naturally(name: str) -> tuple[list[str | int], str]:
-    """A key that sorts 2 before 10."""
+    """Returns a key that sorts 2 before 10."""
     pieces = re.split(r"([0-9]{1,18})", name.casefold())
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
 def _named(labels: Iterable[str], naming: ClassNames) -> dict[str, str]:
-    """The new name of each label that `naming` covers."""
+    """Returns the new name of each label that `naming` covers."""
     pairs = naming.items() if isinstance(naming, dict) else enumerate(naming or ())
     names = {class_name(str(label)): class_name(name) for label, name in pairs}
     found = {label: names.get(label) or names.get(_number(label)) for label in labels}
@@ -125,9 +127,7 @@ def _inherited_naming(labels: set[str], earlier: Earlier) -> ClassNames:
 
 
 def _refuse_lookalikes(names: set[str], naming: ClassNames) -> None:
-    # Single letters may well differ by case alone, as in a set of handwritten characters.
-    words = [name for name in names if len(name) > 1]
-    alike = [each for _, each in _alike(words, lambda x: _BETWEEN_WORDS.sub(" ", x.casefold()))]
+    alike = [each for _, each in _alike(names, _plain_spelling)]
     if not alike:
         return
     stated = naming if isinstance(naming, dict) else {}
@@ -143,8 +143,25 @@ def _refuse_lookalikes(names: set[str], naming: ClassNames) -> None:
     )
 
 
+def _plain_spelling(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name)
+    # Single letters may well differ by case alone, as in a set of handwritten characters.
+    return _BETWEEN_WORDS.sub(" ", name.casefold().strip(" .\0") or name) if len(name) > 1 else name
+
+
+def _refuse_missing_values(names: set[str]) -> None:
+    """Refuses NaN and the like among numbers. Among words, NA may well be a class."""
+    missing = {name for name in names if _MISSING.fullmatch(name)}
+    if missing and all(_number(name).lstrip("-").isdecimal() for name in names - missing):
+        kept = json.dumps({name: name for name in missing})
+        raise InputError(
+            f"the label {_quoted(missing)} stands for a missing value. Remove or label those "
+            f"images or, if it is a class, add --set 'data.class_names={kept}'"
+        )
+
+
 def _alike(names: Iterable[str], key: Callable[[str], str]) -> list[tuple[str, list[str]]]:
-    """Each key that several names share, with those names."""
+    """Returns each key that several names share, with those names."""
     found = defaultdict(list)
     for name in sorted(names):
         found[key(name)].append(name)

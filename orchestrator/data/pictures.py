@@ -1,16 +1,17 @@
-"""From a picture file to pixels. Training and prediction both come through here."""
+"""Decodes picture files to pixels. Training and prediction both come through here."""
 
 import os
 import re
+import threading
 import warnings
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,6 +40,8 @@ _FILTER = Image.Resampling.BILINEAR
 # Below this, a picture is mostly Python's work, and threads only fight over the interpreter.
 _THREADED_BYTES = 6_000
 _CHUNK_FILES = 32
+_settings_lock, _user_settings = threading.Lock(), ExitStack()
+_reading_threads: set[int] = set()
 
 Answer = TypeVar("Answer")
 Picture = str | Image.Image
@@ -47,11 +50,13 @@ Picture = str | Image.Image
 
 @dataclass(frozen=True)
 class Unreadable:
+    """Stands in for a picture that cannot be read, and says why."""
+
     reason: str
 
 
 class Header(NamedTuple):
-    """How an image is stored, as far as that is known without decoding it."""
+    """Tells how an image is stored, as far as that is known without decoding it."""
 
     height: int
     width: int
@@ -62,11 +67,12 @@ class Header(NamedTuple):
 
 
 def is_picture(name: str) -> bool:
+    """Tells by its ending whether a file is meant to be a picture."""
     return name.lower().endswith(_SUFFIXES)
 
 
 def file_checksum(path: str) -> int:
-    """Returns -1 for a file that cannot be read, which decoding goes on to name."""
+    """Returns a file's CRC-32, or -1 if it cannot be read, which decoding goes on to report."""
     try:
         return zlib.crc32(_small_file(path) or Path(path).read_bytes())
     except OSError:
@@ -74,6 +80,7 @@ def file_checksum(path: str) -> int:
 
 
 def read_header(path: Picture) -> Header:
+    """Reads a picture's size and kind without decoding its pixels."""
     with _opened(path) as picture:
         # PNG would decode its pixels to look for EXIF data after them.
         is_turned = (
@@ -107,7 +114,7 @@ def read_picture(
 
 
 def jpeg_draft_size(shape: Shape) -> tuple[int, int]:
-    """JPEG can decode straight to a fraction of its size, and is kept at least this large."""
+    """Returns the least size that a large JPEG is decoded at, before it is resized."""
     return (side := 2 * max(shape[1:])), side
 
 
@@ -119,7 +126,7 @@ def is_transparency(channel: NDArray[Any], opaque: float = 255) -> bool:
 def fitted(
     picture: Image.Image, shape: Shape, resize: Resize, fourth_channel: FourthChannel | None = None
 ) -> Pixels:
-    """As (height, width, channel)."""
+    """Converts and resizes a picture to `shape`, and returns it as (height, width, channel)."""
     channels, height, width = shape
     if fourth_channel != "drop" or picture.mode != "RGBA":
         picture = _flattened(picture)
@@ -136,22 +143,43 @@ def fitted(
 def read_each(
     read: Callable[[Picture], Answer], paths: Sequence[Picture]
 ) -> Iterator[Answer | Unreadable]:
-    """In order, on every core, and never far ahead of the caller."""
+    """Applies `read` to the pictures in order, on every core, never far ahead of the caller."""
 
     def read_chunk(chunk: Iterable[Picture]) -> list[Answer | Unreadable]:
-        return [_or_reason(read, path) for path in chunk]
+        with _pillow_settings():
+            return [_or_reason(read, path) for path in chunk]
 
     threads = (os.cpu_count() or 1) if _are_large(paths) else 1
     chunks = (paths[first : first + _CHUNK_FILES] for first in range(0, len(paths), _CHUNK_FILES))
-    # Pillow warns of sizes and damaged metadata, which we either refuse or do not need.
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
-        if threads == 1:
-            yield from (_or_reason(read, path) for path in paths)
-            return
+    if threads == 1:
+        yield from chain.from_iterable(map(read_chunk, chunks))
+        return
+    with ThreadPoolExecutor(threads) as pool:
         ahead = deque(pool.submit(read_chunk, chunk) for chunk in islice(chunks, 2 * threads))
         while ahead:
             ahead.extend(pool.submit(read_chunk, chunk) for chunk in islice(chunks, 1))
             yield from ahead.popleft().result()
+
+
+@contextmanager
+def _pillow_settings() -> Iterator[None]:
+    """Sets Pillow's size limit and silences its warnings, for as long as any thread is reading.
+
+    Both belong to the whole process, so the last thread to leave puts back what the user had.
+    """
+    with _settings_lock:
+        if not _reading_threads:
+            _user_settings.enter_context(warnings.catch_warnings(action="ignore"))
+            _user_settings.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+            Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice its limit.
+        _reading_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _settings_lock:
+            _reading_threads.remove(threading.get_ident())
+            if not _reading_threads:
+                _user_settings.close()
 
 
 def _are_large(paths: Sequence[Picture]) -> bool:
@@ -179,7 +207,6 @@ def _opened(path: Picture) -> Iterator[Image.Image]:
     if isinstance(path, Image.Image):
         yield ImageOps.exif_transpose(path)
         return
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice its limit.
     content = _small_file(path)
     with Image.open(path if content is None else BytesIO(content), formats=_FORMATS) as picture:
         yield picture
@@ -222,7 +249,7 @@ def _in_eight_bits(picture: Image.Image, bits: int | None) -> Image.Image:
 
 
 def bits_for(peak: int) -> int:
-    """The lowest of the usual bit depths that holds this value."""
+    """Returns the lowest of the usual bit depths that holds this value."""
     return next(bits for bits in (8, 10, 12, 14, 16) if peak < 2**bits)
 
 
@@ -241,7 +268,7 @@ def _require_transparency(picture: Image.Image) -> None:
 
 
 def _flattened(picture: Image.Image) -> Image.Image:
-    """On white, as viewers show it; but on black if nothing would be left to see."""
+    """Lays a transparent picture on white, or on black if nothing would be left to see."""
     if not picture.has_transparency_data:
         return picture
     layer = picture.convert("RGBA")

@@ -1,4 +1,4 @@
-"""The images that a run was given, wherever they lie now.
+"""Finds the images that a run was given, wherever they lie now.
 
 A run on the user's own data records each image's identity, label and split. So it keeps its splits
 when the source changes, and can tell later which images it has seen.
@@ -43,7 +43,7 @@ _IMAGES_FILE = "images.npz"
 
 
 class RunImages(NamedTuple):
-    """A row for each image of the source, as it was when the run began."""
+    """Has a row for each image of the source, as it was when the run began."""
 
     identities: Identities
     labels: Indices
@@ -51,14 +51,14 @@ class RunImages(NamedTuple):
 
 
 def record_images(folder: RunFolder, dataset: Dataset) -> None:
-    """Built-in data needs no record, as it never changes and can always be had again."""
+    """Writes `images.npz` into a new run. Built-in data needs none, as it never changes."""
     if dataset.decoded.audit:
         with replacing(folder.path / _IMAGES_FILE) as draft, draft.open("wb") as file:
             np.savez(file, **_images_in(dataset)._asdict())
 
 
 def images_of(folder: RunFolder, elsewhere: DataSpec) -> RunImages:
-    """A run that has no record needs its data, which is also looked for `elsewhere`."""
+    """Returns the run's images. Without a record it needs the data, also tried `elsewhere`."""
     if recorded := _recorded(folder):
         return recorded
     try:
@@ -72,7 +72,7 @@ def images_of(folder: RunFolder, elsewhere: DataSpec) -> RunImages:
 def dataset_of(
     folder: RunFolder, data: DataSpec | None = None, on_progress: OnProgress = quietly
 ) -> Dataset:
-    """The data that a run began with, even if its source has changed or gone since.
+    """Returns the data that a run began with, even if its source has changed or gone since.
 
     `data` says where the source is now, if it has moved.
     """
@@ -97,7 +97,7 @@ def dataset_of(
 
 
 def earlier_of(folder: RunFolder) -> Earlier:
-    """How a run read its data. For a run that did not record that, its spec tells most of it."""
+    """Tells how a run read its data, from its spec if it did not record that."""
     summary, data = folder.manifest().outline.data, folder.spec.data
     if summary.reading:
         return Earlier(summary.reading, summary.classes)
@@ -197,7 +197,7 @@ def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -
 
 
 def _first_settings(data: DataSpec, classes: list[str]) -> Iterator[dict[str, Any]]:
-    """The settings that may read a source as it was read for runs that have no `split_digest`."""
+    """Yields settings that may read a source as a run without a `split_digest` did."""
     common = {
         "near_copies": False,
         "fourth_channel": "alpha",
@@ -217,7 +217,7 @@ def _first_settings(data: DataSpec, classes: list[str]) -> Iterator[dict[str, An
 def _first_stratified_split(
     labels: Indices, count: int, seed: int, groups: Indices | None = None
 ) -> tuple[Indices, Indices]:
-    """How runs that have no `split_digest` were split. They must keep those splits."""
+    """Splits as the runs without a `split_digest` did, which must keep their splits."""
     groups = np.arange(len(labels)) if groups is None else groups
     _, firsts, members, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True

@@ -1,4 +1,4 @@
-"""Which images go where: the validation split, an epoch's batches, and each worker's share.
+"""Decides which images go where: into a held-out split, and into the batches of an epoch.
 
 Orders come from raw random bits and not from a shuffle, whose algorithm may change between NumPy
 releases and would then move validation images into training when a run is resumed.
@@ -20,11 +20,12 @@ _MOST_EXCESS = 0.2
 
 
 def random_bits(count: int, *key: int) -> NDArray[np.uint64]:
-    """Random words fixed by the key. NumPy guarantees the raw stream of a bit generator."""
+    """Returns random words that the key fixes, in every release of NumPy."""
     return np.random.PCG64([len(key), *key]).random_raw(count)
 
 
 def shuffled(count: int, *key: int) -> Indices:
+    """Returns the numbers below `count` in the order that the key fixes."""
     return np.argsort(random_bits(count, *key))
 
 
@@ -94,7 +95,7 @@ def _filling(order: Indices, sizes: Indices, count: int, first: Sequence[int] = 
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:
-    """Sizes that cover `count` images exactly once.
+    """Returns batch sizes that cover `count` images exactly once.
 
     A small remainder is evened out with the batch before it, since a batch of a few images makes
     a noisy last update, and a batch of one breaks batch norm.

@@ -1,4 +1,4 @@
-"""From arrays as people store them to pixels and class names."""
+"""Turns arrays, as people store them, into pixels and labels."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -66,7 +66,7 @@ def training_range(images: Values, stated: Sequence[float] | None, what: str) ->
 
 
 def later_range(images: Values, trained: Reading, what: str) -> Range:
-    """The values of black and white in a test split, or in images that are to be labelled.
+    """Works out the values of black and white in a test split, or in new images.
 
     The dtype and the training data decide how an image is read. The other images of the array can
     lead to a refusal, but never to another answer for it.
@@ -109,7 +109,7 @@ def require_transparency(images: Values, span: Range, what: str) -> None:
 
 
 def to_pixels(images: Values, span: Range, shape: Shape, data: DataSpec) -> Iterator[Pixels]:
-    """In blocks of images, each fitted to `shape` as a picture file would be."""
+    """Yields blocks of uint8 images, each fitted to `shape` as a picture file would be."""
     (black, white), step = span, max(1, _BLOCK_VALUES // images[0].size)
     for start in range(0, len(images), step):
         block = images[start : start + step]
@@ -125,6 +125,7 @@ def to_pixels(images: Values, span: Range, shape: Shape, data: DataSpec) -> Iter
 
 
 def as_labels(values: Values, class_names: Sequence[str] | None, what: str) -> list[str]:
+    """Reads numbers, text or one-hot rows as one label for each image."""
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     elif values.ndim == 2 and values.dtype.kind in "biuf":
@@ -146,6 +147,7 @@ def as_labels(values: Values, class_names: Sequence[str] | None, what: str) -> l
 
 
 def as_text(values: Values) -> list[str]:
+    """Reads an array of text or bytes as a flat list of strings."""
     each = values.ravel().tolist()
     return [
         item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in each
@@ -186,7 +188,7 @@ def _roughness(images: Values) -> Values:
 
 
 def _extremes(images: Values, what: str) -> tuple[float, float, str]:
-    """The lowest and the highest value, and the start of a message about them."""
+    """Returns the lowest and the highest value, and the start of a message about them."""
     low, high = float(images.min()), float(images.max())
     if not math.isfinite(low + high):
         raise InputError(f"{what} has pixels that are NaN or infinite")

@@ -62,7 +62,9 @@ def test_a_coordinate_is_no_label_and_a_number_is_one_class_however_it_is_spelt(
     assert {name: TWO[int(label)] for name, (_, label) in found.items()} == dict(rows)
 
 
-@pytest.mark.parametrize("other", ["Light Red", "light_red", "LIGHT RED"])
+@pytest.mark.parametrize(
+    "other", ["Light Red", "light_red", "LIGHT RED", "light red.", "\uff4cight red"]
+)
 def test_words_that_are_spelt_two_ways_are_merged_or_kept_as_the_user_says(rows, other):
     spelt = [
         (p, c if c == "green" else ("light red", other)[n % 2]) for n, (p, c) in enumerate(rows)
@@ -70,6 +72,13 @@ def test_words_that_are_spelt_two_ways_are_merged_or_kept_as_the_user_says(rows,
     write_table("list.csv", "path,label", spelt)
     merged, kept = offered(refusal())
     assert [len(dataset_at("list.csv", each).decoded.classes) for each in (merged, kept)] == [2, 3]
+
+
+@pytest.mark.parametrize("missing", ["NaN", "#N/A"])
+def test_a_missing_value_among_numbers_is_no_class(rows, missing):
+    numbered = [(path, TWO.index(colour)) for path, colour in rows[1:]]
+    write_table("list.csv", "path,label", [(rows[0][0], missing), *numbered])
+    assert "stands for a missing value" in str(refusal())
 
 
 def test_several_rows_for_each_picture_are_refused(rows):

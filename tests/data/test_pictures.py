@@ -1,6 +1,7 @@
 """Pictures as people save them, in folders as people arrange them."""
 
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -204,6 +205,18 @@ def test_a_folder_that_cannot_be_learned_from_is_refused(layout, message):
         write_pictures(PHOTOS / split, 12, names)
     with pytest.raises(InputError, match=message):
         check(folder_spec())
+
+
+@pytest.mark.parametrize("side", [8, 200])
+def test_pillows_settings_are_left_as_the_user_had_them(side, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    for index in range(70):
+        (folder := PHOTOS / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        noise = np.random.default_rng(index).integers(0, 256, (side, side), np.uint8)
+        Image.fromarray(noise).save(folder / f"{index}.png")
+    filters = list(warnings.filters)
+    assert len(loaded().decoded.names()) == 70
+    assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == (10, filters)
 
 
 def test_two_pictures_are_too_few():

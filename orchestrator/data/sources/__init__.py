@@ -1,1 +1,1 @@
-"""Each source finds its files, and says which images and labels they hold."""
+"""Has a reader for each kind of source. `reading.py` picks the one that a spec names."""

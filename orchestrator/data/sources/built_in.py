@@ -1,23 +1,29 @@
-"""The built-in datasets: their files, and how to decode them."""
+"""Finds, downloads and reads the built-in datasets."""
 
 import string
+import tarfile
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from orchestrator.data.images import Labelled
+from orchestrator.data.downloads import downloading
+from orchestrator.data.images import SPLITS, Contents, Labelled, Part, numbered
 from orchestrator.data.sources.idx import read_labelled
-from orchestrator.errors import InputError
+from orchestrator.data.values import as_labels
+from orchestrator.errors import InputError, SpecError
+from orchestrator.spec.data import DataSpec
 
 BUNDLED = {"mnist": Path(__file__).parents[1] / "mnist"}
 
 
 @dataclass(frozen=True)
 class Standard:
-    """A published dataset, in its published splits."""
+    """Holds a published dataset in its published splits."""
 
     classes: list[str]
     train: Labelled
@@ -26,17 +32,20 @@ class Standard:
 
 @dataclass(frozen=True)
 class Source(ABC):
+    """Knows the files of one built-in dataset. A subclass reads one file format."""
+
     torchvision_name: str
 
     @property
     def torchvision_class(self) -> Any:
+        """Returns the torchvision dataset that can download the files."""
         from torchvision import datasets  # Slow to import, and most runs never need it.
 
         return getattr(datasets, self.torchvision_name)
 
     @abstractmethod
     def find(self, root: Path) -> list[Path]:
-        """The source's files under `root`, or none unless all are there."""
+        """Returns the source's files under `root`, or none unless all are there."""
 
     @abstractmethod
     def decode(self, files: list[Path], scratch: Path) -> Standard:
@@ -44,19 +53,23 @@ class Source(ABC):
 
     @abstractmethod
     def wanted(self) -> str:
-        """Which files a user must fetch by hand, and from where."""
+        """Tells the user which files to fetch by hand, and from where."""
 
     def download(self, root: Path) -> None:
+        """Downloads the files into `root`."""
         self.torchvision_class(root, download=True)
 
 
 @dataclass(frozen=True)
 class IdxSource(Source):
+    """Reads MNIST, or a relative in the same IDX files."""
+
     classes: list[str]
     stems: tuple[str, str] = ("train", "t10k")
 
     @property
     def names(self) -> list[str]:
+        """Returns the names of the four files."""
         contents = ("images-idx3", "labels-idx1")
         return [f"{stem}-{content}-ubyte" for stem in self.stems for content in contents]
 
@@ -84,6 +97,8 @@ class IdxSource(Source):
 
 @dataclass(frozen=True)
 class EmnistSource(IdxSource):
+    """Reads one of EMNIST's splits, whose images are stored on their side."""
+
     part: str = field(kw_only=True)
 
     def decode(self, files: list[Path], scratch: Path) -> Standard:
@@ -105,6 +120,8 @@ class EmnistSource(IdxSource):
 
 @dataclass(frozen=True)
 class CifarSource(Source):
+    """Reads the Python version of CIFAR-10 or CIFAR-100."""
+
     archive: str
     folder: str
 
@@ -131,6 +148,8 @@ class CifarSource(Source):
 
 @dataclass(frozen=True)
 class SvhnSource(Source):
+    """Reads the two MATLAB files of SVHN."""
+
     def find(self, root: Path) -> list[Path]:
         files = [root / "train_32x32.mat", root / "test_32x32.mat"]
         return files if all(file.is_file() for file in files) else []
@@ -178,3 +197,54 @@ SOURCES: dict[str, Source] = {
     "cifar100": CifarSource("CIFAR100", "cifar-100-python.tar.gz", "cifar-100-python"),
     "svhn": SvhnSource("SVHN"),
 }
+
+
+def built_in_files(data: DataSpec) -> list[Path]:
+    """Returns the source's files on this machine, or none if it is to be downloaded."""
+    root = Path(data.path) if data.path else BUNDLED.get(data.source)
+    if root is None:
+        return []
+    if not root.is_dir():
+        raise SpecError("data.path", f"there is no folder {root}")
+    source = SOURCES[data.source]
+    if files := source.find(root):
+        return files
+    raise SpecError("data.path", f"{root} lacks {data.source}. Put there: {source.wanted()}")
+
+
+def read_built_in(data: DataSpec, files: list[Path], scratch: Path) -> Contents:
+    """Reads a built-in dataset from `files`, or downloads it into `scratch` first."""
+    files = files or _download(data, scratch)
+    try:
+        decoded = SOURCES[data.source].decode(files, scratch)
+    except (RuntimeError, EOFError, tarfile.TarError, zlib.error):
+        raise InputError(
+            f"the {data.source} files in {files[0].parent} are damaged or incomplete. "
+            f"Fetch them again: {SOURCES[data.source].wanted()}"
+        ) from None
+    what, train, test = f"{data.source} in {files[0].parent}", decoded.train, decoded.test
+    parts = [
+        Part(
+            split,
+            each.images,
+            as_labels(each.labels, decoded.classes, what),
+            numbered(split, len(each.labels)),
+        )
+        for split, each in zip(SPLITS, (train, test), strict=False)
+    ]
+    return Contents(parts, decoded.classes)
+
+
+def _download(data: DataSpec, root: Path) -> list[Path]:
+    source = SOURCES[data.source]
+    try:
+        with downloading():
+            source.download(root)
+    except (OSError, RuntimeError, HTTPException) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise InputError(
+            f"cannot download {data.source}: {reason}\n"
+            f"Fetch {source.wanted()}\n"
+            f"Put the files in any folder, and name that folder in data.path."
+        ) from None
+    return source.find(root)

@@ -59,9 +59,11 @@ class Columns:
             raise InputError(f"{file}: which column has the paths? Name it in data.path_column")
 
     def name(self, index: int | None) -> str | None:
+        """Returns a column's name as the header spells it."""
         return None if index is None else self.table.header[index]
 
     def label(self, cells: Cells) -> int:
+        """Finds the column of the labels, or refuses with the columns that it could be."""
         # Beside an x, a y is a coordinate.
         has_x = "x" in map(plain, self.table.header)
         found = self._named("label_column", _USUAL_LABELS, _OTHER_LABELS[has_x:])
@@ -77,11 +79,12 @@ class Columns:
         raise self._choose(question, "label_column", possible, cells)
 
     def group(self, label: int) -> int | None:
+        """Finds the column whose rows must share a split, if there is one."""
         found = self._named("group_column", GROUP_NAMES)
         return None if found == label else found
 
     def split(self, cells: Cells, label: int) -> int | None:
-        """A column of any name counts if its values are splits, or if it is like is_valid."""
+        """Finds the split column by its name, by its values, or as a flag such as is_valid."""
         found = self._named("split_column", _SPLITS)
         if self.data.split_column is False or (found is not None and found != label):
             return found
@@ -191,7 +194,7 @@ class Columns:
 
 
 def holds_splits(values: Sequence[str]) -> bool:
-    """Whether most of the values name splits, and several different ones."""
+    """Tells whether most of the values name splits, and several different ones."""
     counts = Counter(values)
     if len(counts) > _MOST_SPLIT_VALUES:
         return False
@@ -206,7 +209,7 @@ def holds_splits(values: Sequence[str]) -> bool:
 
 
 def _flagged_split(name: str, values: Sequence[str]) -> SplitName | None:
-    """The split that a column of true and false marks, such as is_valid or in_test."""
+    """Returns the split that a column of true and false marks, as is_valid does."""
     split = split_named(name)
     flags = {_FLAGS.get(value.lower()) for value in set(values)} if split else set()
     return split if flags == {True, False} else None

@@ -1,4 +1,4 @@
-"""The pictures in a folder that are no images of the dataset: masks, and a second unpacked copy."""
+"""Leaves out the pictures that are no images of the dataset, such as masks or a second copy."""
 
 import filecmp
 import re
@@ -58,7 +58,7 @@ def without_excluded(
 
 
 def _mask_folders(tree: Folder) -> Iterator[Folder]:
-    """A folder named for masks beside one named for images. A class `mask` has no such sibling."""
+    """Finds folders of masks beside folders of images. A class `mask` has no such sibling."""
     for folder in tree.walk():
         if len(folder.children) <= _MOST_SIBLINGS:
             pairs = permutations(folder.children, 2)
@@ -67,7 +67,7 @@ def _mask_folders(tree: Folder) -> Iterator[Folder]:
 
 
 def _mask_files(pictures: list[str]) -> set[str]:
-    """Such as scan_mask.png beside scan.png."""
+    """Finds files such as scan_mask.png beside scan.png."""
     stems = [path.rpartition(".")[0] for path in pictures]
     named = {
         path: stem[: ending.start()]
@@ -79,7 +79,7 @@ def _mask_files(pictures: list[str]) -> set[str]:
 
 
 def _nested_copies(root: Path, tree: Folder, pictures: list[str]) -> Iterator[Folder]:
-    """A folder that repeats the files of the folder it lies in, as unpacking twice leaves it."""
+    """Finds a folder that repeats the files around it, as unpacking twice leaves it."""
     top = tree.unwrapped()
     for name, child in top.children.items():
         inner = child.unwrapped(top.children)

@@ -1,4 +1,4 @@
-"""A folder of pictures, whose labels and splits come from its subfolders or its metadata.csv."""
+"""Reads a folder of pictures, with labels and splits from its subfolders or its metadata.csv."""
 
 import os
 from collections import defaultdict
@@ -35,7 +35,7 @@ def is_our_folder(names: Collection[str]) -> bool:
 
 
 def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """All files but hidden clutter, in order. Links are followed, unless they lead in a circle."""
+    """Yields all files but clutter, in order. It follows links unless they lead in a circle."""
     if (real := os.path.realpath(folder)) in above:
         return
     with os.scandir(folder) as found:
@@ -52,6 +52,7 @@ def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
 
 
 def read_folder(root: Path, data: DataSpec, earlier: Earlier | None = None) -> Contents:
+    """Lists a folder's pictures with their classes and splits, or refuses it as ambiguous."""
     start = os.path.join(root, "")  # noqa: PTH118
     files = [path[len(start) :] for path in walk(str(root))]
     kept, notes = without_excluded(root, files, data.exclude, must_match=not earlier)

@@ -1,4 +1,4 @@
-"""IDX, the format of MNIST and its relatives."""
+"""Reads IDX, the format of MNIST and its relatives."""
 
 import gzip
 import math
@@ -16,7 +16,7 @@ _UNSIGNED_BYTE = 8
 
 
 def find_pairs(path: Path) -> list[tuple[Path, Path]]:
-    """The files of images in a folder, or the one that is named, each with its labels."""
+    """Finds the image files in a folder, or takes the one named, each with its labels."""
     files = sorted(path.glob("*images*idx3*")) if path.is_dir() else [path]
     # A download and what it unpacks to often lie side by side.
     unique = {file.name.removesuffix(".gz"): file for file in files if file.is_file()}
@@ -35,6 +35,7 @@ def find_pairs(path: Path) -> list[tuple[Path, Path]]:
 
 
 def read_pairs(path: Path) -> Contents:
+    """Reads the user's IDX files, and takes each one's split from its name."""
     parts: dict[SplitName, Part] = {}
     for images_file, labels_file in find_pairs(path):
         prefix = images_file.name.partition("images")[0].strip("-_.").replace("t10k", "test")
@@ -49,6 +50,7 @@ def read_pairs(path: Path) -> Contents:
 
 
 def read_labelled(images_file: Path, labels_file: Path) -> Labelled:
+    """Reads one file of images together with its file of labels."""
     images, labels = read_idx(images_file, 3), read_idx(labels_file, 1)
     if len(images) != len(labels):
         raise InputError(
@@ -58,6 +60,7 @@ def read_labelled(images_file: Path, labels_file: Path) -> Labelled:
 
 
 def read_idx(path: Path, dimensions: int) -> Pixels:
+    """Reads one IDX file of bytes, gzipped or not."""
     try:
         content = path.read_bytes()
         # By content, as browsers unpack downloads and leave the name as it was.

@@ -125,7 +125,7 @@ def _difference(
 
 
 def _are_alike(values: Sequence[object], others: Sequence[object]) -> bool:
-    """Whether two columns sort the rows into the same sets, whatever they call those."""
+    """Tells whether two columns sort the rows into the same sets, whatever they call those."""
     return len(set(zip(values, others, strict=True))) == len(set(values)) == len(set(others))
 
 
@@ -151,7 +151,7 @@ def _rows(file: Path) -> list[list[str]]:
 
 
 def _json_rows(content: Any) -> list[list[str]]:
-    """From a list of records, or from a mapping of pictures to their labels."""
+    """Makes rows of a list of records, or of a mapping from pictures to their labels."""
     if isinstance(content, dict):
         return [[name, str(label)] for name, label in content.items()]
     if not (isinstance(content, list) and content and all(isinstance(x, dict) for x in content)):

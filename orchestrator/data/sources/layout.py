@@ -29,7 +29,7 @@ _DOMINANT = 2 / 3
 
 @dataclass
 class Folder:
-    """A folder that has pictures in it, or somewhere under it."""
+    """Stands for a folder that has pictures in it, or somewhere under it."""
 
     path: str = ""
     """From the data's root, with slashes."""
@@ -51,9 +51,11 @@ class Folder:
 
     @cached_property
     def total(self) -> int:
+        """Counts the pictures at any depth."""
         return self.own + sum(child.total for child in self.children.values())
 
     def walk(self) -> Iterator["Folder"]:
+        """Yields this folder and all under it."""
         yield self
         for child in self.children.values():
             yield from child.walk()
@@ -67,6 +69,7 @@ class Folder:
                 yield from child.wrapped(classes)
 
     def unwrapped(self, classes: Collection[str] = ()) -> "Folder":
+        """Returns the innermost folder that `wrapped` yields."""
         return list(self.wrapped(classes))[-1]
 
 
@@ -75,7 +78,10 @@ Assignment = dict[str, tuple[SplitName, str]]
 
 
 def apply_layout(layout: str, root: Folder, classes: Collection[str] = ()) -> Assignment:
-    """Folders that do not fit the layout are left out. `classes` are those that are known."""
+    """Gives each folder that fits the layout its split and class.
+
+    The known `classes` tell a split's only class from a folder that merely wraps the classes.
+    """
     found: Assignment = {}
     known = set(classes)
 
@@ -174,7 +180,7 @@ def _layout_under(folder: Folder, above: str) -> str:
 
 
 def _split_folders(top: Folder, above: str) -> dict[str, SplitName]:
-    """The children that are splits with class folders, or nothing if the children are classes."""
+    """Returns the children that are splits, or nothing if the children are classes."""
     splits = splits_among(top.children)
     nested = {name: split for name, split in splits.items() if top.children[name].children}
     others = {name: each for name, each in top.children.items() if name not in splits}

@@ -1,4 +1,4 @@
-"""A CSV with a row for each image: its label, and its path or its pixels."""
+"""Reads a CSV that has a row for each image, with its label and its path or its pixels."""
 
 import os
 from dataclasses import replace
@@ -22,6 +22,7 @@ _BLOCK_ROWS = 512
 def read_csv(
     file: Path, data: DataSpec, earlier: Earlier | None = None, *, labelled: bool = True
 ) -> Contents:
+    """Lists a CSV's images. Without `labelled`, as for `predict`, it needs no label column."""
     trained = earlier.reading if earlier else Reading()
     columns = Columns(file, data, trained, labelled=labelled)
     lines, cells, pixels = _read_rows(columns)
@@ -64,7 +65,7 @@ def read_csv(
 
 
 def names_pictures(file: Path, data: DataSpec) -> bool:
-    """Whether the CSV has paths and not pixels. Only its header is read."""
+    """Tells from its header whether the CSV has paths and not pixels."""
     return Columns(file, data, Reading(), labelled=True).path is not None
 
 

@@ -1,4 +1,4 @@
-"""What the name of a folder, file or column says about the images in it."""
+"""Tells what the name of a folder, file or column says about the images in it."""
 
 import re
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ _NUMBERED_WORDS = {"batch", "part", "fold", "shard", "chunk", "set", "split"}
 
 
 class SplitMention(NamedTuple):
-    """A split's word in a name, such as `seg_test`."""
+    """Describes a split's word inside a name, such as `seg_test`."""
 
     split: SplitName
     rest: tuple[str, ...]
@@ -47,7 +47,7 @@ def words(name: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def split_mention(name: str) -> SplitMention | None:
-    """Returns None if the name mentions no split, or several."""
+    """Finds the split that a name mentions, or returns None if it has none or several."""
     found = words(name)
     splits = {_SPLIT_WORDS[word] for word in found if word in _SPLIT_WORDS}
     rest = (w for w in found if w not in _SPLIT_WORDS and w not in _FILLERS and not w.isdecimal())
@@ -55,7 +55,7 @@ def split_mention(name: str) -> SplitMention | None:
 
 
 def split_named(name: str) -> SplitName | None:
-    """Knows such spellings as Train, valid, seg_test and training_set."""
+    """Returns the split of such names as Train, valid, seg_test and training_set."""
     return mention.split if (mention := split_mention(name)) else None
 
 
@@ -75,14 +75,14 @@ def splits_among(names: Iterable[str]) -> dict[str, SplitName]:
 
 
 def are_splits(names: Iterable[str]) -> bool:
-    """Whether several splits are among the names, spelt alike as seg_train and seg_test are."""
+    """Tells whether several splits are among the names, spelt alike as seg_train and seg_test."""
     splits = splits_among(names)
     rests = {mention.rest for name in splits if (mention := split_mention(name))} - {()}
     return len(set(splits.values())) > 1 and len(rests) <= 1
 
 
 def is_generic(name: str) -> bool:
-    """Whether a folder's name, such as `images` or `batch2`, is unlikely to be that of a class."""
+    """Tells whether a name, such as `images` or `batch2`, is unlikely to be that of a class."""
     found = words(name)
     letters = [word for word in found if not word.isdecimal()]
     if len(letters) == 1 < len(found) and letters[0] in _NUMBERED_WORDS:
@@ -93,7 +93,7 @@ def is_generic(name: str) -> bool:
 
 
 def is_masks_of(name: str, images: str) -> bool:
-    """Whether one folder holds the masks of another, as train_masks does of train_images."""
+    """Tells whether a folder holds the masks of another, as train_masks of train_images."""
     masks, others = set(words(name)), set(words(images))
     return bool(masks & _ANNOTATION_WORDS and others & _IMAGE_WORDS and not others & _MASK_WORDS)
 

@@ -1,4 +1,4 @@
-"""NumPy's npz, under the key names that Keras, MedMNIST and most scripts use."""
+"""Reads NumPy's npz, under the key names that Keras, MedMNIST and most scripts use."""
 
 import re
 import zipfile
@@ -24,6 +24,7 @@ _CLASS_NAMES = ("classes", "class_names", "label_names")
 def read_npz(
     file: Path, data: DataSpec, earlier: Earlier | None = None, *, labelled: bool = True
 ) -> Contents:
+    """Reads each split's arrays. Without `labelled`, as for `predict`, it needs no labels."""
     keys: dict[SplitName, dict[str, str]] = {}
     arrays = _load(file)
     for key in arrays:

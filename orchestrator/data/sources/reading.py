@@ -1,4 +1,4 @@
-"""Any source, by the spec: the files that it rests on, and what they hold."""
+"""Reads whichever source a spec names, and tells which files it rests on."""
 
 import hashlib
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 from orchestrator.data.images import SPLITS, Contents, Earlier, Part
 from orchestrator.data.labels import find_classes, with_class_names
 from orchestrator.data.pictures import file_checksum, is_picture
-from orchestrator.data.sources.fetching import built_in_files, read_built_in
+from orchestrator.data.sources.built_in import built_in_files, read_built_in
 from orchestrator.data.sources.folder import read_folder, walk
 from orchestrator.data.sources.idx import find_pairs, read_pairs
 from orchestrator.data.sources.listing import names_pictures, read_csv
@@ -23,7 +23,7 @@ _OF_THE_MAIN_PATH = dict.fromkeys(("layout", "picture_folder", *COLUMNS))
 
 
 def source_files(data: DataSpec) -> list[str]:
-    """If none of these has changed, neither has the data."""
+    """Lists the files that the data rests on. If none has changed, neither has the data."""
     if data.is_built_in:
         return list(map(str, built_in_files(data)))
     paths = _paths(data)
@@ -36,6 +36,7 @@ def source_files(data: DataSpec) -> list[str]:
 
 
 def read_source(data: DataSpec, scratch: Path) -> Contents:
+    """Reads a built-in dataset or the user's own data. Downloads go into `scratch`."""
     if not data.is_built_in:
         return read_own(data)
     contents = read_built_in(data, built_in_files(data), scratch)
@@ -69,7 +70,7 @@ def read_own(data: DataSpec, earlier: Earlier | None = None) -> Contents:
 
 
 def all_images(data: DataSpec, earlier: Earlier) -> list[Part]:
-    """Every image that the source has now. A folder's layout does not matter here."""
+    """Lists every image that the source has now, whatever a folder's layout is."""
     if data.source != "folder":
         return read_own(data, earlier).parts
     files = [file for path in _paths(data) for file in walk(str(path)) if is_picture(file)]
@@ -90,7 +91,7 @@ def source_digest(contents: Contents) -> str:
 
 
 def guess_data(path: Path) -> dict[str, str]:
-    """The start of a spec's `data` for a file or a folder."""
+    """Returns the `source` and `path` with which a spec would read a file or a folder."""
     if not path.exists():
         raise InputError(f"there is no {path}")
     if not path.is_dir():
@@ -101,6 +102,7 @@ def guess_data(path: Path) -> dict[str, str]:
 
 
 def kind_of_file(path: Path) -> OwnName | None:
+    """Tells the source that reads a file by its name, or returns None for a picture."""
     by_suffix: dict[str, OwnName] = {".npz": "npz", ".csv": "csv", ".tsv": "csv"}
     return "idx" if "idx3-ubyte" in path.name else by_suffix.get(path.suffix.lower())
 

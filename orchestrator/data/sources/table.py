@@ -1,4 +1,4 @@
-"""A CSV as spreadsheets save it: its header, and its rows with their line numbers."""
+"""Reads a CSV as spreadsheets save it: its header, and its rows with their line numbers."""
 
 import csv
 import re
@@ -15,12 +15,14 @@ _MOST_TITLE_ROWS = 50
 
 
 def plain(name: str) -> str:
-    """`File Name`, `file_name` and `filename` are one header."""
+    """Drops case and punctuation, so that `File Name`, `file_name` and `filename` are equal."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 @dataclass(frozen=True)
 class Table:
+    """Stands for a CSV whose separator and header have been found."""
+
     path: Path
     separator: str
     header: list[str]
@@ -28,7 +30,7 @@ class Table:
 
     @classmethod
     def find(cls, path: Path, is_header: Callable[[list[str]], bool]) -> "Table | None":
-        """At the first row that, under some separator, is a header."""
+        """Finds the first row that, under some separator, is a header."""
         candidates: list[Table] = []
         for separator in _SEPARATORS:
             with suppress(csv.Error):  # Under the wrong separator, a long row is one huge cell.
@@ -39,6 +41,7 @@ class Table:
         return min(candidates, key=lambda each: (each.header_line, -len(each.header)), default=None)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yields each row under the header with its line number, padded to the header's width."""
         width = len(self.header)
         for line, row in _rows(self.path, self.separator, is_strict=True):
             if line <= self.header_line or row == self.header:
@@ -51,7 +54,7 @@ class Table:
 
 
 def _rows(path: Path, separator: str, *, is_strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Without empty rows, spaces around values, and empty cells at the end."""
+    """Yields the rows that have content, without spaces around values or empty last cells."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(
