@@ -64,8 +64,11 @@ class Copies:
             f"are in other classes too, such as {example}."
         )
         if not reading.layout:
-            raise InputError(f"{found} Each image must have exactly one class")
-        excluded = json.dumps([*(data.exclude or ()), name], ensure_ascii=False)
+            hint = "; if these only look alike, set data.near_copies: false" * data.near_copies
+            raise InputError(f"{found} Each image must have exactly one class{hint}")
+        paths = (f"/{names[row]}" for row in np.flatnonzero(labels == worst).tolist())
+        folders = {f"{path.partition(f'/{name}/')[0]}/{name}".lstrip("/") for path in paths}
+        excluded = json.dumps([*(data.exclude or ()), *sorted(folders)], ensure_ascii=False)
         raise AmbiguousError.between(
             found,
             {

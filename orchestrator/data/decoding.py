@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from orchestrator.data.images import Contents, Indices, Part, Pixels
+from orchestrator.data.images import SPLITS, Contents, Indices, Part, Pixels
 from orchestrator.data.pictures import (
     SURELY_16_BITS,
     Header,
@@ -36,6 +36,7 @@ OnProgress = Callable[[str, int, int], None]
 # Pictures of one size are left alone up to this much above the side that is aimed at.
 _TOLERATED = 8 / 7
 _NEARLY_BLACK = 16
+_LEAST_COMPARED, _SAMPLE = 4, 200
 
 
 def quietly(task: str, done: int, total: int) -> None:
@@ -135,6 +136,21 @@ def require_all_bits(pixels: Pixels, headers: Sequence[Header], splits: Indices)
                 "as 16-bit pictures these are nearly black; say how many bits they use, such as "
                 f"{bits_for(peak * 256 - 1)}, or 16 if they are just dark",
             )
+
+
+def require_one_range(pixels: Pixels, splits: Indices, what: str) -> None:
+    """Refuses a split that is far darker than another, as it was surely stored in another range."""
+    peaks = {
+        name: int(pixels[rows[:: math.ceil(len(rows) / _SAMPLE)]].max())
+        for index, name in enumerate(SPLITS)
+        if len(rows := np.flatnonzero(splits == index)) >= _LEAST_COMPARED
+    }
+    if peaks and 3 * min(peaks.values()) < max(peaks.values()):
+        found = " and ".join(f"{peak} in {name}" for name, peak in peaks.items())
+        raise InputError(
+            f"{what}: of 255, the brightest pixels are {found}. Store the splits alike or, if one "
+            f"is just dark, state data.bits or data.pixel_range"
+        )
 
 
 def unreadable_error(problems: Sequence[Sequence[str]], total: int, data: DataSpec) -> InputError:

@@ -19,6 +19,7 @@ from orchestrator.data.decoding import (
     map_pixels,
     plan_decoding,
     require_all_bits,
+    require_one_range,
     survey,
     unreadable_error,
     write_pixels,
@@ -111,6 +112,8 @@ def write_entry(
         headers = [header for row in rows if isinstance(header := surveyed[row], Header)]
         if not data.bits:
             require_all_bits(pixels, headers, splits)
+            if not data.pixel_range:
+                require_one_range(pixels, splits, what)
         _save(folder / _IDENTITIES_FILE, identities := identify(pixels, headers))
         named = [group for part in parts for group in part.groups or [""] * len(part.labels)]
         copies = Copies(

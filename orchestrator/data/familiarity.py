@@ -17,6 +17,7 @@ _MOST_MEASURED_IMAGES, _MOST_MEASURED_VALUES = 2_000, 1 << 25
 _OUTLIERS = 0.005
 # The limits lie this many grey levels, and this share of the training images' range, outside it.
 _MARGIN_LEVELS, _MARGIN_SHARE = 32, 0.25
+_DARKER = 4
 
 
 def usual_brightness(images: Pixels, rows: Indices) -> list[tuple[float, float]]:
@@ -26,9 +27,9 @@ def usual_brightness(images: Pixels, rows: Indices) -> list[tuple[float, float]]
     measures, cut = np.sort(_brightness(sample), axis=0), int(len(sample) * _OUTLIERS)
     low, high = measures[cut], measures[-1 - cut]
     margin = _MARGIN_LEVELS + _MARGIN_SHARE * (high - low)
-    return list(
-        zip((low - margin).round(1).tolist(), (high + margin).round(1).tolist(), strict=True)
-    )
+    # A picture that was read with too many bits is dark by a factor, and not by many levels.
+    limits = np.stack([np.maximum(low - margin, low / _DARKER), high + margin], axis=1).round(1)
+    return [(lowest, highest) for lowest, highest in limits.tolist()]
 
 
 def are_unfamiliar(images: Pixels, data: DataSummary) -> NDArray[np.bool_]:

@@ -29,8 +29,16 @@ class Part:
     """How the user would find each image."""
     groups: Sequence[str] | None = None
 
-    def taken(self, rows: Indices, split: SplitName) -> "Part":
-        """Returns the given rows as a part of the given split."""
+    def divided(self, splits: Sequence[SplitName | None]) -> list["Part"]:
+        """Returns a part for each split, given each image's split or None to leave it out."""
+        if set(splits) == {self.split}:
+            return [self]
+        chosen = np.array(splits)
+        return [
+            self._taken(np.flatnonzero(chosen == each), each) for each in SPLITS if each in splits
+        ]
+
+    def _taken(self, rows: Indices, split: SplitName) -> "Part":
 
         def pick(items: Sequence[str]) -> list[str]:
             return [items[row] for row in rows]
@@ -63,6 +71,8 @@ class Earlier(NamedTuple):
 
     reading: Reading
     classes: list[str]
+    stated_layout: str | None = None
+    """The layout that the user chose for it, which goes before anything that is inferred."""
 
 
 @dataclass(frozen=True)

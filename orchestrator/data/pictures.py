@@ -113,6 +113,14 @@ def read_picture(
         return fitted(picture, shape, resize, fourth_channel)
 
 
+def has_few_colours(path: Picture) -> bool:
+    """Tells whether a handful of colours make up most of a picture, as in a segmentation mask."""
+    with _opened(path) as picture:
+        small = picture.convert("RGB").resize((64, 64), Image.Resampling.NEAREST)
+    counts = sorted(count for count, _ in small.getcolors(64 * 64) or ())
+    return sum(counts[-8:]) > 0.8 * 64 * 64
+
+
 def jpeg_draft_size(shape: Shape) -> tuple[int, int]:
     """Returns the least size that a large JPEG is decoded at, before it is resized."""
     return (side := 2 * max(shape[1:])), side
@@ -255,12 +263,9 @@ def bits_for(peak: int) -> int:
 
 def _require_transparency(picture: Image.Image) -> None:
     """Four bands usually come as TIFF. In other formats, the evidence must be stronger."""
-    alpha = picture.getchannel("A")
-    low, high = alpha.getextrema()
-    if low == high != 0:
-        return
-    is_band = not is_transparency(np.asarray(alpha)) if picture.format == "TIFF" else False
-    if is_band or (low != 0 and high != 255):
+    counts, least = picture.getchannel("A").histogram(), 0.5 if picture.format == "TIFF" else 0.05
+    is_constant = max(counts[1:]) == sum(counts)
+    if not is_constant and counts[0] + counts[255] < least * sum(counts):
         raise ValueError(
             "its fourth channel does not look like transparency; --set data.fourth_channel=drop "
             "leaves it out, and --set data.fourth_channel=alpha takes it as that"

@@ -6,11 +6,13 @@ when the source changes, and can tell later which images it has seen.
 
 import hashlib
 import io
+import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ from orchestrator.data.images import LEFT_OUT, Decoded, Earlier, Indices
 from orchestrator.data.labels import class_name
 from orchestrator.data.pictures import Unreadable
 from orchestrator.data.sampling import random_bits, stratified_order
+from orchestrator.data.sources.names import is_only_a_split
 from orchestrator.data.sources.reading import all_images
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
@@ -40,6 +43,10 @@ from orchestrator.storage.files import replacing
 from orchestrator.storage.locations import locate
 
 _IMAGES_FILE = "images.npz"
+_FIRST_SPLIT_NAMES = re.compile(
+    r"(.*[\W_])?(train(ing)?|val|valid|validation|validate|dev|test(ing)?)"
+    r"([\W_]?(set|data|images|imgs)|\d*)"
+)
 
 
 class RunImages(NamedTuple):
@@ -100,7 +107,7 @@ def earlier_of(folder: RunFolder) -> Earlier:
     """Tells how a run read its data, from its spec if it did not record that."""
     summary, data = folder.manifest().outline.data, folder.spec.data
     if summary.reading:
-        return Earlier(summary.reading, summary.classes)
+        return Earlier(summary.reading, summary.classes, data.layout)
     # The spec of such a run says 16 bits also where all its pictures had 8.
     is_dark = max(summary.mean) + 3 * max(summary.std) < 0.25
     known: dict[str, Any] = {
@@ -153,19 +160,18 @@ def _collect(
         wanted[fingerprint].append(row)
     require_room(entry, count, shape)
     pixels = np.memmap(entry / PIXELS_FILE, np.uint8, "w+", shape=(count, *shape[1:], shape[0]))
-    names, done = [""] * count, 0
+    names, settings = [""] * count, data.model_copy(update={"pixel_range": None})
     with local_copy(data, entry) as local:
-        parts = all_images(local, earlier)
-        sources = [name for part in parts for name in part.names]
-        settings = data.model_copy(update={"pixel_range": None})
-        for block in decode(parts, shape, settings, earlier.reading):
-            if isinstance(block, Unreadable):
-                done += 1
-                continue
-            for image, fingerprint in zip(block, fingerprints(block).tolist(), strict=True):
-                for row in wanted.pop(fingerprint, ()):
-                    pixels[row], names[row] = image, class_name(sources[done])
-                on_progress("Decoding", done := done + 1, len(sources))
+        for part in takewhile(lambda _: wanted, all_images(local, earlier)):
+            done = 0
+            for block in decode([part], shape, settings, earlier.reading):
+                if isinstance(block, Unreadable):
+                    done += 1
+                    continue
+                for image, fingerprint in zip(block, fingerprints(block).tolist(), strict=True):
+                    for row in wanted.pop(fingerprint, ()):
+                        pixels[row], names[row] = image, class_name(part.names[done])
+                    on_progress("Decoding", done := done + 1, len(part.names))
     pixels.flush()
     used = recorded.splits != LEFT_OUT
     if missing := sum(used[rows].sum() for rows in wanted.values()):
@@ -205,13 +211,28 @@ def _first_settings(data: DataSpec, classes: list[str]) -> Iterator[dict[str, An
         "class_names": {name: name for name in classes},
     }
     if data.source == "folder":
-        yield from (common | {"layout": each, "exclude": []} for each in ("CLASS", "SPLIT/CLASS"))
+        for layout in ("CLASS", "SPLIT/CLASS"):
+            yield common | {"layout": layout, "exclude": []}
+        # Fewer names counted as splits then, and the folders of the others were left out.
+        root = Path(str(data.path))
+        folders = (each for depth in ("*/", "*/*/") for each in root.glob(depth))
+        unknown = [
+            str(each.relative_to(root))
+            for each in folders
+            if is_only_a_split(each.name) and not _FIRST_SPLIT_NAMES.fullmatch(each.name.lower())
+        ]
+        yield common | {"layout": "SPLIT/CLASS", "exclude": unknown}
         return
-    yield common
-    yield from (common | {"pixel_order": each} for each in ("interleaved", "planes"))
+    choices: dict[str, list[Any]] = {"pixel_order": [None, "interleaved", "planes"]}
     if data.source == "csv":
-        yield common | {"split_column": data.split_column or False}
-        yield common | {"label_column": data.label_column or "y"}
+        choices |= {
+            "label_column": [None, "y", "category"],
+            "split_column": [None, False],
+            "picture_folder": [None, str(Path(str(data.path)).with_suffix(""))],
+        }
+    choices = {key: values for key, values in choices.items() if not getattr(data, key)}
+    for values in product(*choices.values()):
+        yield common | dict(zip(choices, values, strict=True))
 
 
 def _first_stratified_split(

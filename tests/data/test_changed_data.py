@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, untimed, write_pictures
-from painted import dataset_at, paint, spec_for
+from painted import dataset_at, paint, spec_for, write_table
 from PIL import Image
 
 from orchestrator import InputError, check, compare, load_run, resume, submit
@@ -47,6 +47,16 @@ def test_a_run_resumes_from_the_cache_alone_and_else_counts_what_is_missing(empt
     with pytest.raises(InputError, match="lacks 1 of the run's 40 images"):
         resume("run", epochs=4)
     assert load_run("run").predict("data/red/0.png")[0].label == "red"
+
+
+def test_a_run_on_a_csv_resumes_after_rows_were_removed_and_added(empty_cache):
+    rows = list(paint("pictures", 20).items())
+    write_table("list.csv", "path,label", rows)
+    first = submit(spec_for("list.csv"), overrides=LONGER)
+    write_table("list.csv", "path,label", [*rows[3:], ("pictures/new.png", "")])
+    shutil.rmtree(empty_cache)
+    assert first.evaluate() == first.result.test
+    assert len(resume(first, epochs=3).history) == 3
 
 
 @pytest.mark.parametrize("name", ["pixels", "columns.npy"])

@@ -125,7 +125,7 @@ def test_namesakes_that_nothing_tells_apart_are_refused():
 def test_pictures_that_are_missing_are_not_replaced_by_the_training_pictures():
     listed = write_namesakes("train.csv", "train", 0)
     write_table("test.csv", "filename", [[name] for name, _ in listed])
-    with pytest.raises(InputError, match="No such file"):
+    with pytest.raises(InputError, match="only in the training folder"):
         run_on("train.csv").predict("test.csv")
 
 
@@ -136,3 +136,49 @@ def test_the_splits_of_one_csv_may_lie_in_folders_of_their_own():
     assert run_on("list.csv").result.test.accuracy == 1
     Path("test").rename(".gone"), Path("train").rename("images")
     assert "the very files that are trained on" in str(refusal())
+
+
+@pytest.mark.parametrize("other", ["train_depth", "train_labels", "images_small", "unlabeled"])
+def test_the_usual_picture_folder_goes_before_namesakes_and_its_gaps_are_named(other):
+    write_namesakes("train.csv", other, 1), write_namesakes("train.csv", "images", 0)
+    assert dataset_at("train.csv").decoded.reading.picture_folder == "images"
+    Path("images/3.png").unlink(), Path("images/4.png").unlink(), Path("images/5.png").unlink()
+    assert "3 of the 20 pictures" in str(refusal("train.csv"))
+
+
+@pytest.mark.parametrize(
+    ("first", "table", "second"),
+    [("images", "valid.csv", "test_images"), ("train", "test.csv", "val"), (".", "new.csv", "b2")],
+)
+def test_later_data_never_falls_back_on_the_training_pictures(first, table, second):
+    write_namesakes("train.csv", first, 0), write_namesakes(table, second, 1)
+    run = run_on("train.csv")
+    for use in (run.evaluate, run.predict):
+        with pytest.raises(InputError, match="in several folders"):
+            use(table)
+
+
+def test_a_folder_that_is_named_for_the_csv_is_not_passed_over_for_namesakes():
+    write_namesakes("train.csv", "images", 0), write_namesakes("test.csv", "test_images", 1)
+    for file in Path("test_images").iterdir():
+        file.rename(file.with_suffix(".jpg"))
+    with pytest.raises(InputError, match="its own folder lacks"):
+        run_on("train.csv").predict("test.csv")
+
+
+def test_all_splits_of_a_csv_may_lie_in_its_own_folder():
+    write_namesakes("test.csv", "test_images", 1)
+    listed = write_namesakes("train.csv", "train_images", 0)
+    splits = ["train"] * 12 + ["val"] * 4 + ["test"] * 4
+    write_table(
+        "train.csv", "file,label,split", [(*r, s) for r, s in zip(listed, splits, strict=True)]
+    )
+    result = run_on("train.csv").result
+    assert (result.validation.count, result.test.count, result.test.accuracy) == (4, 4, 1)
+    assert dataset_at("test.csv").decoded.reading.picture_folder == "test_images"
+
+
+def test_paths_that_begin_with_splits_keep_them():
+    held_out = paint("test/{}", 3)
+    write_table("list.csv", "path,label", (paint("train/{}") | held_out).items())
+    assert names_in(dataset_at("list.csv"), "test") == held_out.keys()

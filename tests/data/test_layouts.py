@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from painted import (
 )
 
 from orchestrator import InputError, check, init, list_cache, submit
+from orchestrator.errors import AmbiguousError
 
 
 def classes_in(dataset, split):
@@ -69,7 +71,13 @@ def test_unlabelled_pictures_beside_the_training_split_are_left_out(folder):
 
 @pytest.mark.parametrize(
     ("images", "masks"),
-    [("{}/images", "{}/masks"), ("images/{}", "ground_truth/{}"), ("{}", None)],
+    [
+        ("{}/images", "{}/masks"),
+        ("images/{}", "ground_truth/{}"),
+        ("{}", None),
+        ("{}", "{}/masks"),
+        ("{}/fish", "{}/fish GT"),
+    ],
 )
 def test_masks_are_left_out_unless_the_spec_keeps_everything(images, masks):
     files = paint(f"data/{images}", 10)
@@ -93,10 +101,11 @@ def test_an_archive_that_holds_its_own_copy_is_read_once(inside):
     assert rows_of(dataset_at()) == before
 
 
-def test_a_class_that_is_a_copy_of_the_others_is_refused():
-    for file, colour in paint("data/{}", 10).items():
-        Path("data/everything").mkdir(exist_ok=True)
-        shutil.copy(file, f"data/everything/{colour}{Path(file).name}")
+@pytest.mark.parametrize("top", ["data", "data/archive"])
+def test_a_class_that_is_a_copy_of_the_others_is_refused(top):
+    for file, colour in paint(top + "/{}", 10).items():
+        Path(f"{top}/everything").mkdir(exist_ok=True)
+        shutil.copy(file, f"{top}/everything/{colour}{Path(file).name}")
     error = refusal()
     assert "20 of the 20 images of the class 'everything'" in str(error)
     left_out, kept = (dataset_at(overrides=each).decoded.classes for each in offered(error))
@@ -112,6 +121,8 @@ def test_a_class_that_is_a_copy_of_the_others_is_refused():
         ("freight_train", "passenger_train"),
         ("train", "bus", "test_tube"),
         ("ALL", "AML"),
+        ("ground_truth_images", "aerial_images"),
+        ("mask_images", "no_mask_images", "incorrect_images"),
     ],
 )
 def test_classes_may_have_names_that_look_like_something_else(names):
@@ -126,6 +137,10 @@ def test_classes_may_have_names_that_look_like_something_else(names):
         ("colour/a colour/b grey/a grey/b", "a b"),
         ("part1/a part1/b part2/c part2/d", "a b c d"),
         ("a b test", "a b"),
+        ("a b my_test", "a b"),
+        ("a a/test b b/test", "a b"),
+        ("colon/a colon/b lung/c lung/d lung/e", "a b c d e"),
+        ("small/a small/b large/A large/B", "A B"),
         ("a b test/a test/b", "a b"),
         ("a b unlabeled", "a b"),
         ("leaves/a leaves/b leaves/c cover", "a b c"),
@@ -136,7 +151,10 @@ def test_classes_may_have_names_that_look_like_something_else(names):
 )  # fmt: skip
 def test_a_folder_with_two_readings_is_refused_with_a_setting_for_each(folders, meant):
     paint("data/{}", 5, folders.split())
-    readings = [dataset_at(overrides=each).decoded.classes for each in offered(refusal())]
+    readings = []
+    for settings in offered(refusal()):
+        with suppress(AmbiguousError):  # Classes that differ in case need one more answer.
+            readings.append(dataset_at(overrides=settings).decoded.classes)
     assert meant.split() in readings if meant else len(readings[0]) == 4
 
 
@@ -170,6 +188,54 @@ def test_a_label_file_that_contradicts_the_folders_is_not_ignored(name, write):
     assert dataset_at(overrides=offered(error)[0]).decoded.classes == ["monday", "tuesday"]
     file.write_text(write([(path, TWO["monday" in path]) for path, _ in rows]))
     assert dataset_at().decoded.classes == ["monday", "tuesday"]
+
+
+def test_a_metadata_file_that_covers_only_a_part_is_refused():
+    rows = [(file.removeprefix("data/train/"), c) for file, c in paint("data/train/{}").items()]
+    paint("data/test/{}", 3)
+    write_table("data/train/metadata.csv", "file,label,patient", [(*r, r[0][-5]) for r in rows])
+    error = refusal()
+    assert "lists only 12 of the 18 pictures" in str(error)
+    assert len(dataset_at(overrides=offered(error)[0]).test) == 6
+
+
+def test_a_metadata_file_without_labels_adds_its_splits_to_the_folders_classes():
+    files = {file.removeprefix("data/"): colour for file, colour in paint("data/{}").items()}
+    write_table("data/metadata.csv", "file_name,is_test", [(name, "1" in name) for name in files])
+    found = rows_of(dataset_at())
+    assert {name: label for name, (_, label) in found.items()} == files
+    assert {name for name in found if found[name][0] == "test"} == {"green/1.png", "red/1.png"}
+
+
+@pytest.mark.parametrize("line", ["{}/{}", "images/{}/{}.png 7"])
+def test_lists_that_are_named_as_splits_give_the_splits(line):
+    paint("data/images/{}")
+    Path("data/meta").mkdir()
+    for name, numbers in (("train", range(4)), ("test", (4, 5))):
+        lines = (line.format(c, n).replace(" 7", f" {TWO.index(c)}") for c in TWO for n in numbers)
+        Path(f"data/meta/{name}.txt").write_text("\n".join(lines))
+    tested = {name for name, (split, _) in rows_of(dataset_at()).items() if split == "test"}
+    assert tested == {f"images/{colour}/{number}.png" for colour in TWO for number in (4, 5)}
+
+
+def test_a_label_file_that_swaps_the_folders_names_is_refused():
+    rows = [(file.removeprefix("data/"), TWO[c == "red"]) for file, c in paint("data/{}").items()]
+    write_table("data/labels.csv", "file,label", rows)
+    assert "gives the pictures labels" in str(refusal())
+
+
+def test_evaluate_keeps_to_a_stated_layout():
+    paint("data/{}/rgb", 10), paint("data/{}/depth", 10)
+    paint("new/{}/rgb", 4, ["red"]), paint("new/{}/depth", 4, ["red"])
+    assert submit(spec_for(layout="CLASS/rgb")).evaluate("new").count == 4
+
+
+def test_a_split_in_another_range_is_refused():
+    for split, top in (("train", 65535), ("test", 16383)):
+        for index in range(8):
+            values = np.random.default_rng([top, index]).integers(0, top, (8, 8), np.uint16)
+            save(f"data/{split}/{TWO[index % 2]}/{index}.png", values)
+    assert "the brightest pixels are 254 in train and 64 in test" in str(refusal())
 
 
 def test_a_table_with_the_patients_is_not_ignored_and_credits_are():
@@ -266,7 +332,7 @@ def write_random_layout(rng):
             files += [f"{rng.choice(['', wrappers])}{folder}/other{n}.png" for n in range(3)]
     for file in files:
         noise = np.random.default_rng(rng.getrandbits(32)).integers(0, 256, (4, 4), np.uint8)
-        save(Path("data", file), noise)
+        save(Path("data", file), noise // 128 * 255 if "/masks/" in file else noise)
     if has_table:
         rows = [(file.removeprefix(wrappers), label) for file, (_, label) in truth.items()]
         write_table(

@@ -18,10 +18,10 @@ from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import Reading
 from orchestrator.spec.data import DataSpec
 
-_USUAL_LABELS = ("label", "labels", "class", "classname", "category", "target")
+USUAL_LABELS = ("label", "labels", "class", "classname", "target")
 # These are the label only where no column has a usual name.
-_OTHER_LABELS = ("y", "species", "breed", "diagnosis", "dx", "emotion", "digit")
-LABEL_NAMES = (*_USUAL_LABELS, *_OTHER_LABELS[1:])
+_OTHER_LABELS = ("y", "category", "species", "breed", "diagnosis", "dx", "emotion", "digit")
+LABEL_NAMES = (*USUAL_LABELS, *_OTHER_LABELS[1:])
 GROUP_NAMES = tuple(
     f"{group}{end}" for group in ("group", "patient", "subject", "video") for end in ("", "id")
 )
@@ -62,12 +62,14 @@ class Columns:
         """Returns a column's name as the header spells it."""
         return None if index is None else self.table.header[index]
 
-    def label(self, cells: Cells) -> int:
+    def label(self, cells: Cells, *, is_needed: bool) -> int | None:
         """Finds the column of the labels, or refuses with the columns that it could be."""
         # Beside an x, a y is a coordinate.
         has_x = "x" in map(plain, self.table.header)
-        found = self._named("label_column", _USUAL_LABELS, _OTHER_LABELS[has_x:])
+        found = self._named("label_column", USUAL_LABELS, _OTHER_LABELS[has_x:])
         is_chosen = bool(self.data.label_column or self.trained.label_column)
+        if found is None and not is_needed:
+            return None
         if found is not None and (is_chosen or not holds_splits(cells[found])):
             return found
         question = f"{self.table.path}: which column has the labels?"
@@ -78,18 +80,18 @@ class Columns:
             raise InputError(f"{question} Name it in data.label_column")
         raise self._choose(question, "label_column", possible, cells)
 
-    def group(self, label: int) -> int | None:
+    def group(self, label: int | None, split: int | None) -> int | None:
         """Finds the column whose rows must share a split, if there is one."""
         found = self._named("group_column", GROUP_NAMES)
-        return None if found == label else found
+        return None if found in (label, split) else found
 
-    def split(self, cells: Cells, label: int) -> int | None:
+    def split(self, cells: Cells, label: int | None) -> int | None:
         """Finds the split column by its name, by its values, or as a flag such as is_valid."""
         found = self._named("split_column", _SPLITS)
         if self.data.split_column is False or (found is not None and found != label):
             return found
         others = {index: each for index, each in cells.items() if index not in (label, self.path)}
-        flags = [i for i, each in others.items() if _flagged_split(self.table.header[i], each)]
+        flags = [i for i, each in others.items() if flagged_split(self.table.header[i], each)]
         possible = [i for i, each in others.items() if holds_splits(each)] + flags
         if len(possible) == 1 and not flags:
             return possible[0]
@@ -103,7 +105,7 @@ class Columns:
 
     def splits_in(self, index: int, values: Sequence[str], lines: Sequence[int]) -> list[SplitName]:
         """Reads the split column."""
-        if marked := _flagged_split(self.table.header[index], values):
+        if marked := flagged_split(self.table.header[index], values):
             other: SplitName = "test" if marked == "train" else "train"
             return [marked if _FLAGS[value.lower()] else other for value in values]
         splits = splits_among(set(values))
@@ -152,7 +154,7 @@ class Columns:
             chosen = filter(None, (getattr(self.data, key), getattr(self.trained, key)))
             return {*map(plain, chosen), *usual}
 
-        labels = names("label_column", _USUAL_LABELS + _OTHER_LABELS)
+        labels = names("label_column", USUAL_LABELS + _OTHER_LABELS)
         paths = names("path_column", _PATHS)
 
         def has_images(row: list[str]) -> bool:
@@ -208,7 +210,7 @@ def holds_splits(values: Sequence[str]) -> bool:
     )
 
 
-def _flagged_split(name: str, values: Sequence[str]) -> SplitName | None:
+def flagged_split(name: str, values: Sequence[str]) -> SplitName | None:
     """Returns the split that a column of true and false marks, as is_valid does."""
     split = split_named(name)
     flags = {_FLAGS.get(value.lower()) for value in set(values)} if split else set()

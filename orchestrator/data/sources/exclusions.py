@@ -2,21 +2,19 @@
 
 import filecmp
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import translate
-from itertools import permutations
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from orchestrator.data.labels import class_name
-from orchestrator.data.pictures import is_picture
+from orchestrator.data.pictures import has_few_colours, is_picture, read_each
 from orchestrator.data.sources.layout import Folder
-from orchestrator.data.sources.names import is_masks_of
+from orchestrator.data.sources.names import may_hold_masks
 from orchestrator.errors import SpecError, some_of
 
 _MASK_ENDING = re.compile(r"[ _.-](mask|gt|seg|segmentation|label)([ _-]?\d+)?$", re.IGNORECASE)
 _LONGEST_ENDING = 18
 _COMPARED_FILES = 20
-_MOST_SIBLINGS = 8
 
 
 def without_excluded(
@@ -47,23 +45,39 @@ def without_excluded(
             raise SpecError("data.exclude", f"'{pattern}' matches no file under {root}")
     pictures = list(filter(is_picture, files))
     tree = Folder.tree(pictures)
-    found = {"a second copy": _nested_copies(root, tree, pictures), "masks": _mask_folders(tree)}
+    found = {
+        "a second copy": _nested_copies(root, tree, pictures),
+        "masks": _mask_folders(root, tree, pictures),
+    }
     for why, folders in found.items():
         starts = tuple(f"{folder.path}/" for folder in folders)
         if starts and (inside := {path for path in files if path.startswith(starts)}):
             leave_out(why, inside, list(starts))
-    if masks := _mask_files(pictures).intersection(files):
+    if (masks := _mask_files(pictures).intersection(files)) and _look_like_masks(root, masks):
         leave_out("masks", masks, sorted(masks))
     return files, notes
 
 
-def _mask_folders(tree: Folder) -> Iterator[Folder]:
-    """Finds folders of masks beside folders of images. A class `mask` has no such sibling."""
-    for folder in tree.walk():
-        if len(folder.children) <= _MOST_SIBLINGS:
-            pairs = permutations(folder.children, 2)
-            names = {masks for masks, images in pairs if is_masks_of(masks, images)}
-            yield from (folder.children[name] for name in sorted(names))
+def _mask_folders(root: Path, tree: Folder, pictures: list[str]) -> Iterator[Folder]:
+    """Finds folders that are named for masks, mirror the files around them, and look like masks."""
+    for parent in tree.walk():
+        for name, folder in parent.children.items():
+            if not may_hold_masks(name):
+                continue
+            around = [path for path in pictures if path.startswith(parent.path)]
+            inside = {path for path in around if path.startswith(f"{folder.path}/")}
+            others = {PurePosixPath(path).stem for path in around if path not in inside}
+            stems = (_MASK_ENDING.sub("", PurePosixPath(path).stem) for path in inside)
+            is_mirror = 2 * sum(stem in others for stem in stems) > len(inside)
+            if is_mirror and _look_like_masks(root, inside):
+                yield folder
+
+
+def _look_like_masks(root: Path, paths: Collection[str]) -> bool:
+    """Tells masks from photos of people who wear one, by how few colours they have."""
+    sample = sorted(paths)[:: max(1, len(paths) // _COMPARED_FILES)]
+    answers = list(read_each(has_few_colours, [str(root / path) for path in sample]))
+    return 2 * answers.count(True) > len(answers)
 
 
 def _mask_files(pictures: list[str]) -> set[str]:

@@ -6,18 +6,22 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
-from posixpath import basename, dirname
-
-import numpy as np
+from posixpath import basename
 
 from orchestrator.data.images import Contents, Earlier, Part, SplitName
-from orchestrator.data.labels import class_name
 from orchestrator.data.pictures import is_picture
+from orchestrator.data.sources.columns import USUAL_LABELS
 from orchestrator.data.sources.exclusions import without_excluded
-from orchestrator.data.sources.label_files import contradicting_files
-from orchestrator.data.sources.layout import Assignment, Folder, apply_layout, infer_layout
+from orchestrator.data.sources.label_files import LabelFiles, Place
+from orchestrator.data.sources.layout import (
+    Assignment,
+    Folder,
+    apply_layout,
+    infer_layout,
+    splits_by_folder,
+)
 from orchestrator.data.sources.listing import read_csv
-from orchestrator.data.sources.names import are_splits, splits_among
+from orchestrator.data.sources.table import plain
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
 from orchestrator.runs.records.data import Reading
 from orchestrator.spec.data import COLUMNS, DataSpec
@@ -25,6 +29,7 @@ from orchestrator.spec.data import COLUMNS, DataSpec
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
 # Hugging Face's image folders keep their labels under this name.
 _METADATA = "metadata.csv"
+_MOST_UNLISTED = 0.1
 
 
 def is_our_folder(names: Collection[str]) -> bool:
@@ -60,55 +65,68 @@ def read_folder(root: Path, data: DataSpec, earlier: Earlier | None = None) -> C
     if not pictures:
         raise InputError(f"{root} holds no pictures")
     tree = Folder.tree(pictures)
+    classes = earlier.classes if earlier else []
+    stated = data.layout or _fitting(earlier.stated_layout if earlier else None, tree, classes)
     try:
-        layout, doubt = _layout(root, tree, data, earlier), None
+        layout, doubt = stated or infer_layout(tree, str(root), data.exclude or ()), None
     except InputError as error:
-        # A label file may yet settle it.
-        layout, doubt = "CLASS", error
-    assignment = apply_layout(layout, tree, earlier.classes if earlier else ())
+        # The training data's layout, or a label file, may yet settle it.
+        earlier_layout = _fitting(earlier.reading.layout if earlier else None, tree, classes)
+        layout, doubt = earlier_layout or "CLASS", None if earlier_layout else error
+    assignment = apply_layout(layout, tree, classes)
     places = {path: assignment.get(path.rpartition("/")[0]) for path in pictures}
 
-    findings = {} if data.layout else dict(contradicting_files(root, others, places))
+    label_files = LabelFiles(root, [] if stated else others, places)
     tables = [file for file in others if basename(file) == _METADATA]
-    if findings.keys() & tables or (tables and any(getattr(data, key) for key in COLUMNS)):
-        excluded = set(files).difference(kept)
-        contents = _read_metadata(root, tree, tables, excluded, data, earlier)
+    names_columns = any(getattr(data, key) for key in COLUMNS)
+    if label_files.findings.keys() & tables or (tables and names_columns):
+        is_relabelled = bool(doubt) or "labels" in label_files.findings.values()
+        folder_labels = None if is_relabelled else places
+        contents = _read_metadata(
+            root, tables, set(files) - set(kept), folder_labels, data, earlier
+        )
         listed = {name for part in contents.parts for name in part.names}
         unused = {f"not in {_METADATA}": [path for path in pictures if path not in listed]}
-    elif findings:
-        raise _ignored_file(root, *min(findings.items()), layout, assignment, earlier)
+        in_classes = sum(bool(places[path]) for paths in unused.values() for path in paths)
+        if not doubt and in_classes > _MOST_UNLISTED * len(pictures):
+            found = f"lists only {len(listed):,} of the {len(pictures):,} pictures"
+            raise _ignored_file(root, tables[0], found, layout, assignment, earlier)
+        column = contents.reading.label_column or ""
+        if not (doubt or data.label_column or earlier or plain(column) in ("", *USUAL_LABELS)):
+            found = f"has a column '{column}' that may be the label"
+            raise _ignored_file(root, tables[0], found, layout, assignment, earlier)
+    elif label_files.findings:
+        file, finding = min(label_files.findings.items())
+        found = f"gives the pictures {finding} that the folders do not"
+        raise _ignored_file(root, file, found, layout, assignment, earlier)
     elif doubt:
         raise doubt
     else:
-        contents = _read_subfolders(root, places, layout, data)
+        contents = _read_subfolders(root, places, layout, label_files, data)
         unused = {"in no class folder": [path for path, place in places.items() if not place]}
     unused["not named as pictures"] = [f for f in others if start + f not in contents.files]
     notes += [f"Left out, as {why}: {some_of(names)}." for why, names in unused.items() if names]
     return replace(contents, notes=contents.notes + notes)
 
 
-def _layout(root: Path, tree: Folder, data: DataSpec, earlier: Earlier | None) -> str:
-    try:
-        return data.layout or infer_layout(tree, str(root), data.exclude or ())
-    except InputError:
-        # What was decided for the training data settles the doubt, if it gives known classes.
-        if earlier and (layout := earlier.reading.layout):
-            for each in (layout, layout.rpartition("SPLIT/")[2].removesuffix("/SPLIT")):
-                found = {label for _, label in apply_layout(each, tree, earlier.classes).values()}
-                if found and found <= set(earlier.classes):
-                    return each
-        raise
+def _fitting(layout: str | None, tree: Folder, classes: list[str]) -> str | None:
+    """Returns the training data's layout, or that without its splits, if it gives known classes."""
+    for each in [layout, layout.rpartition("SPLIT/")[2].removesuffix("/SPLIT")] if layout else ():
+        found = {label for _, label in apply_layout(each, tree, classes).values()}
+        if found and found.issubset(classes):
+            return each
+    return None
 
 
 def _read_subfolders(
-    root: Path, places: dict[str, tuple[SplitName, str] | None], layout: str, data: DataSpec
+    root: Path, places: dict[str, Place], layout: str, label_files: LabelFiles, data: DataSpec
 ) -> Contents:
     if stated := next((key for key in COLUMNS if getattr(data, key)), None):
         raise SpecError(f"data.{stated}", f"is for a CSV, and {root} has no {_METADATA}")
     found: dict[SplitName, dict[str, str]] = defaultdict(dict)
     for path, place in places.items():
         if place:
-            found[place[0]][path] = place[1]
+            found[label_files.splits.get(path, place[0])][path] = place[1]
     if not found and data.layout:
         raise SpecError("data.layout", f"fits no picture of {root}, such as {min(places)}")
     if not found:
@@ -118,50 +136,47 @@ def _read_subfolders(
         Part(split, [start + path for path in labels], list(labels.values()), list(labels))
         for split, labels in found.items()
     ]
-    return Contents(parts, reading=Reading(layout=layout))
+    lists = label_files.split_lists
+    reading = Reading(layout=layout, label_file=some_of(lists) or None)
+    return Contents(parts, reading=reading, files=[start + file for file in lists])
 
 
 def _read_metadata(
     root: Path,
-    tree: Folder,
     tables: list[str],
     excluded: set[str],
+    places: dict[str, Place] | None,
     data: DataSpec,
     earlier: Earlier | None,
 ) -> Contents:
-    """The folders still give the splits, unless a column does."""
-    parts, each = [], [read_csv(root / table, data, earlier) for table in tables]
-    siblings = (folder.children for folder in tree.walk() if are_splits(folder.children))
-    split_names = {name: split for some in siblings for name, split in splits_among(some).items()}
-    for contents in each:
-        for part in contents.parts:
-            names = [os.path.relpath(path, root) for path in part.images]
-            splits = {
-                folder: part.split
-                if contents.reading.split_column
-                else _split_of(folder, split_names)
-                for folder in set(map(dirname, names))
-            }
-            rows = defaultdict(list)
-            for row, name in enumerate(names):
-                if name not in excluded:
-                    rows[splits[dirname(name)]].append(row)
-            named = replace(part, names=names)
-            parts += [named.taken(np.array(chosen), split) for split, chosen in rows.items()]
-    reading = each[0].reading.updated(label_file=some_of(tables), picture_folder=None)
+    """Reads the tables. The folders give the splits, and `places` the labels, that they lack."""
+    try:
+        read = [read_csv(root / t, data, earlier, needs_labels=places is None) for t in tables]
+    except AmbiguousError as error:
+        raise AmbiguousError(f"{error}\n  --set data.layout=CLASS  ignores that file") from None
+    parts = [
+        replace(part, names=[os.path.relpath(path, root) for path in part.images])
+        for contents in read
+        for part in contents.parts
+    ]
+    reading = read[0].reading.updated(label_file=some_of(tables), picture_folder=None)
+    by_folder = iter(splits_by_folder([name for part in parts for name in part.names]))
+    divided = []
+    for part in parts:
+        found = [(places or {}).get(name) for name in part.names]
+        labels = [own or (p[1] if p else "") for own, p in zip(part.labels, found, strict=True)]
+        splits = [part.split if reading.split_column else next(by_folder) for _ in labels]
+        rows = zip(splits, labels, part.names, strict=True)
+        kept = [split if label and name not in excluded else None for split, label, name in rows]
+        divided += replace(part, labels=labels).divided(kept)
     files = [str(root / table) for table in tables]
-    return Contents(parts, notes=each[0].notes, reading=reading, files=files)
-
-
-def _split_of(folder: str, split_names: dict[str, SplitName]) -> SplitName:
-    splits = (split_names.get(class_name(name)) for name in folder.split("/"))
-    return next(filter(None, splits), "train")
+    return Contents(divided, notes=read[0].notes, reading=reading, files=files)
 
 
 def _ignored_file(
     root: Path,
     file: str,
-    finding: str,
+    found: str,
     layout: str,
     assignment: Assignment,
     earlier: Earlier | None,
@@ -169,7 +184,7 @@ def _ignored_file(
     choices = {}
     if len(classes := sorted({label for _, label in assignment.values()})) > 1:
         choices[f"ignores it, and gives the classes {some_of(classes)}"] = [f"data.layout={layout}"]
-    question = f"{root}: {file} gives the pictures {finding} that the folders do not."
+    question = f"{root}: {file} {found}."
     if not file.lower().endswith((".csv", ".tsv")):
         question += " To use it, save it as a CSV with a header."
     elif earlier:

@@ -6,7 +6,7 @@ a level is ANY or a folder's name. A folder that only wraps one other folder nee
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from orchestrator.data.sources.names import (
     is_generic,
     is_only_a_split,
     split_mention,
+    split_named,
     splits_among,
     words,
 )
@@ -94,7 +95,10 @@ def apply_layout(layout: str, root: Folder, classes: Collection[str] = ()) -> As
             children = folder.unwrapped(known).children
             if split == "train":
                 known.update(children)
-            elif all(name not in known and _holds_no_class(name) for name in children):
+            elif known.isdisjoint(children) and (
+                all(map(_holds_no_class, children))
+                or len(splits_among(children)) == len(children) == 1
+            ):
                 return  # As in test/test or test/images, whose pictures have no labels.
             for name, child in children.items():
                 descend(child, rest, split, name)
@@ -134,6 +138,19 @@ def infer_layout(root: Folder, what: str, excluded: Collection[str] = ()) -> str
         if not choices:
             raise InputError(f"{what}: {doubt.evidence}") from None
         raise AmbiguousError.between(f"{what}: {doubt.evidence}", choices) from None
+
+
+def splits_by_folder(paths: Sequence[str], classes: Collection[str] = ()) -> list[SplitName]:
+    """Gives each picture the split of the first folder on its path that is one of several."""
+    paths = [path.replace("\\", "/") for path in paths]
+    siblings = (each.children for each in Folder.tree(paths).walk() if are_splits(each.children))
+    named = {n: s for some in siblings for n, s in splits_among(some).items() if n not in classes}
+    folders = [path.rpartition("/")[0] for path in paths]
+    found = {
+        folder: next(filter(None, map(named.get, class_name(folder).split("/"))), None)
+        for folder in set(folders)
+    }
+    return [found[folder] or "train" for folder in folders]
 
 
 class _DoubtError(Exception):
@@ -215,13 +232,23 @@ def _class_layout(top: Folder, above: str) -> str:
             evidence = f"{classes[name].path}/ has {some_of(sorted(repeated))} inside it again."
             raise _DoubtError(evidence, above, [f"{name}/CLASS", "CLASS"], [classes[name]])
 
-    counts = Counter(name for subfolders in inside.values() for name in subfolders)
-    shared = sorted((name for name, count in counts.items() if count > 1), key=naturally)
-    in_shared = (f.total for each in inside.values() for n, f in each.items() if counts[n] > 1)
-    if len(shared) > 1 and 2 * sum(in_shared) >= top.total:
+    counts = Counter(name.casefold() for subfolders in inside.values() for name in subfolders)
+    repeats = [
+        (n, f) for each in inside.values() for n, f in each.items() if counts[n.casefold()] > 1
+    ]
+    shared = sorted(dict(repeats), key=naturally)
+    if len(shared) > 1 and 2 * sum(each.total for _, each in repeats) >= top.total:
         evidence = f"{_listed(classes.values())} have the same subfolders: {some_of(shared)}."
         layouts = ["CLASS", "ANY/CLASS", f"{min(classes)}/CLASS", f"CLASS/{shared[0]}"]
         raise _DoubtError(evidence, above, layouts)
+    if held_out := [f for n, f in repeats if is_only_a_split(n) and split_named(n) != "train"]:
+        raise _DoubtError(f"{_listed(held_out)} may be a split.", above, ["CLASS"], held_out)
+    # Subfolders with numbers in their names are patients, sessions or videos, and not classes.
+    is_worded = not any(letter.isdecimal() for name in counts for letter in name)
+    is_nested = not any(each.own for each in classes.values()) and len(counts) >= 1.5 * len(classes)
+    if is_worded and is_nested and len(classes) > 1:
+        evidence = f"all the pictures of {_listed(classes.values())} are in their subfolders."
+        raise _DoubtError(evidence, above, ["CLASS", "ANY/CLASS"])
 
     _doubt_class_names(top, above, "CLASS")
     for name, each in classes.items():
@@ -257,7 +284,9 @@ def _named_as_splits(top: Folder) -> dict[str, Folder]:
     odd = [
         name
         for name, (split, rest) in mentions.items()
-        if not (rest or split == "train" or (is_paired and "valid" in words(name)))
+        if split != "train"
+        and not (rest and words(name)[-1] != "test")
+        and not (is_paired and "valid" in words(name))
     ]
     # Such as cats_train and cats_test.
     spelt = Counter(rest for _, rest in set(mentions.values()) if rest)

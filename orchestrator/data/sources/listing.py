@@ -1,67 +1,75 @@
 """Reads a CSV that has a row for each image, with its label and its path or its pixels."""
 
 import os
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.images import SPLITS, Contents, Earlier, Part, SplitName
+from orchestrator.data.images import Contents, Earlier, Part, SplitName
 from orchestrator.data.sources.columns import Columns
+from orchestrator.data.sources.layout import splits_by_folder
 from orchestrator.data.sources.names import split_named
-from orchestrator.data.sources.picture_folders import find_pictures
+from orchestrator.data.sources.picture_folders import PictureFolders
 from orchestrator.data.sources.table import Table
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
 from orchestrator.runs.records.data import Reading
-from orchestrator.spec.data import DataSpec
+from orchestrator.spec.data import COLUMNS, DataSpec
 
 _BLOCK_ROWS = 512
 
 
 def read_csv(
-    file: Path, data: DataSpec, earlier: Earlier | None = None, *, labelled: bool = True
+    file: Path,
+    data: DataSpec,
+    earlier: Earlier | None = None,
+    *,
+    labelled: bool = True,
+    needs_labels: bool = True,
 ) -> Contents:
-    """Lists a CSV's images. Without `labelled`, as for `predict`, it needs no label column."""
-    trained = earlier.reading if earlier else Reading()
-    columns = Columns(file, data, trained, labelled=labelled)
-    lines, cells, pixels = _read_rows(columns)
+    """Lists a CSV's images.
 
-    def filled(index: int) -> list[str]:
-        if "" in cells[index]:
+    Without `labelled`, as for `predict`, only the images are read. Without `needs_labels`, groups
+    and splits are read too, and the labels stay empty if no column has them.
+    """
+    columns = Columns(file, data, earlier.reading if earlier else Reading(), labelled=labelled)
+    lines, cells, pixels = _read_rows(columns)
+    label = group = split = None
+    if labelled:
+        label = columns.label(cells, is_needed=needs_labels)
+        split = columns.split(cells, label)
+        group = columns.group(label, split)
+
+    def filled(index: int | None) -> list[str]:
+        if index is not None and "" in cells[index]:
             line = lines[cells[index].index("")]
             raise InputError(f"{file}:{line}: '{columns.name(index)}' is empty")
-        return cells[index]
+        return [""] * len(lines) if index is None else cells[index]
 
-    reading = Reading(path_column=columns.name(columns.path))
+    found = zip(COLUMNS, (label, columns.path, group, split), strict=True)
+    reading = Reading(label_file=file.name).updated(**{k: columns.name(i) for k, i in found})
+    labels, names, notes = filled(label), filled(columns.path), []
+    splits: Sequence[SplitName] = ["train"] * len(lines)
+    if split is not None:
+        splits = columns.splits_in(split, cells[split], lines)
+    elif labelled and columns.path is not None and data.split_column is None:
+        splits = splits_by_folder(names, classes=set(labels))
+    images: Values | list[str]
     if columns.path is None:
         images, order = as_images(pixels, data, str(file), earlier)
-        whole = Part("train", images, [""] * len(lines), [f"{file.name}:{n}" for n in lines])
+        names = [f"{file.name}:{line}" for line in lines]
         reading = reading.updated(pixel_order=order, column_order=data.column_order)
     else:
-        whole = Part("train", paths := filled(columns.path), [""] * len(lines), paths)
-    parts, notes = [whole], []
-    if labelled:
-        label = columns.label(cells)
-        group, split = columns.group(label), columns.split(cells, label)
-        names = {"label_column": label, "group_column": group, "split_column": split}
-        reading = reading.updated(**{key: columns.name(index) for key, index in names.items()})
-        whole = replace(
-            whole, labels=filled(label), groups=None if group is None else filled(group)
-        )
-        parts = [whole]
-        if group is not None:
-            notes = [f"Rows with the same '{columns.name(group)}' share a split that is made here."]
-        if split is not None:
-            chosen = np.array(columns.splits_in(split, cells[split], lines))
-            parts = [whole.taken(np.flatnonzero(chosen == s), s) for s in SPLITS if s in chosen]
-    if columns.path is not None:
-        parts, folders = _with_pictures(parts, file, data, earlier, bool(reading.split_column))
+        images, folders = _find_pictures(names, splits, file, data, earlier, labelled=labelled)
         reading = reading.updated(picture_folder=os.path.relpath(folders[0], file.parent))
-        if len(set(folders)) > 1 or earlier:
-            found = dict.fromkeys(os.path.join(os.path.relpath(each), "") for each in folders)  # noqa: PTH118
-            notes.append(f"The pictures of {file.name} are read from {' and '.join(found)}.")
-    return Contents(parts, notes=notes, reading=reading, files=[str(file)])
+        if len(folders) > 1 or earlier:
+            where = " and ".join(f"{os.path.relpath(each)}/" for each in folders)
+            notes.append(f"The pictures of {file.name} are read from {where}.")
+    if group is not None:
+        notes.append(f"Rows with the same '{columns.name(group)}' share a split that is made here.")
+    whole = Part("train", images, labels, names, None if group is None else filled(group))
+    return Contents(whole.divided(splits), notes=notes, reading=reading, files=[str(file)])
 
 
 def names_pictures(file: Path, data: DataSpec) -> bool:
@@ -89,39 +97,48 @@ def _read_rows(columns: Columns) -> tuple[list[int], dict[int, list[str]], Value
     return lines, cells, np.concatenate(blocks or [np.empty(0)])
 
 
-def _with_pictures(
-    parts: list[Part], file: Path, data: DataSpec, earlier: Earlier | None, has_splits: bool
-) -> tuple[list[Part], list[Path]]:
-    """Each split is looked for by itself, as splits often have the same names in other folders."""
+def _find_pictures(
+    paths: list[str],
+    splits: Sequence[SplitName],
+    file: Path,
+    data: DataSpec,
+    earlier: Earlier | None,
+    *,
+    labelled: bool,
+) -> tuple[list[str], list[Path]]:
+    """Returns each row's file, and the folders that they were found in."""
     stated = Path(data.picture_folder) if data.picture_folder else None
-    usual = earlier and earlier.reading.picture_folder
-    # Labelled rows may be held out of train/, but unlabelled ones would only find namesakes there.
-    if usual and not parts[0].labels[0] and split_named(usual):
-        usual = None
-    split: SplitName | None = split_named(file.stem) if earlier else "train"
-    if str(file) == data.test_path:
-        split = split or "test"
-    found = [
-        find_pictures(
-            list(part.names),
-            file,
-            part.split if has_splits else split,
-            stated,
-            file.parent / usual if usual else None,
-        )
-        for part in parts
+    usual = file.parent / folder if earlier and (folder := earlier.reading.picture_folder) else None
+    is_training = not earlier or file.name == earlier.reading.label_file
+    own_split = split_named(file.stem) or ("test" if str(file) == data.test_path else None)
+    rows = {s: [row for row, each in enumerate(splits) if each == s] for s in dict.fromkeys(splits)}
+    whole = PictureFolders(paths, file, stated, usual)
+    several = rows if len(rows) > 1 else {}
+    parts = {s: PictureFolders([paths[r] for r in rows[s]], file, stated, usual) for s in several}
+    whole.candidates = [
+        f for f in whole.candidates if all(f in p.candidates for p in parts.values())
     ]
-    parts = [replace(part, images=files) for part, (files, _) in zip(parts, found, strict=True)]
-    trained_on = {path for part in parts if part.split == "train" for path in part.images}
-    for part in parts:
-        if part.split != "train" and 2 * sum(p in trained_on for p in part.images) > len(
-            part.names
-        ):
-            raise InputError(
-                f"{file}: the {part.split} rows name the very files that are trained on, such as "
-                f"{part.images[0]}; give each row a path that includes its folder"
-            )
-    return parts, [folder for _, folder in found]
+    # Splits have folders of their own if they repeat each other's names, or no folder has all.
+    trained_on = {paths[row] for row in rows.get("train", ())}
+    held_out = [path for path, split in zip(paths, splits, strict=True) if split != "train"]
+    repeats = 2 * sum(path in trained_on for path in held_out) > len(held_out)
+    if len(rows) == 1 or (whole.candidates and not repeats):
+        chosen = whole.choose(own_split, is_training=is_training)
+        if not (labelled or stated) and own_split == "test" and split_named(chosen.name) == "train":
+            raise whole.ambiguous("names pictures that are only in the training folder", [chosen])
+        return whole.files_in(chosen), [chosen]
+
+    files, folders = [""] * len(paths), {}
+    for split, part in parts.items():
+        folders[split] = part.choose(split, is_training=is_training)
+        for row, found in zip(rows[split], part.files_in(folders[split]), strict=True):
+            files[row] = found
+    if repeats and len(set(folders.values())) == 1:
+        raise InputError(
+            f"{file}: its splits name the very files that are trained on; give each row a path "
+            f"that includes its folder"
+        )
+    return files, list(dict.fromkeys(folders.values()))
 
 
 def _numbers(rows: list[list[str]], lines: list[int], table: Table) -> Values:

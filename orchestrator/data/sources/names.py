@@ -9,15 +9,16 @@ from orchestrator.data.images import SplitName
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _SPLIT_WORDS: dict[str, SplitName] = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout"), "test"),
+    **dict.fromkeys(("test", "tests", "testing", "eval", "evaluation", "holdout"), "test"),
 }
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
 _MASK_WORDS = {"mask", "masks", "segmentation", "segmentations", "gt", "groundtruth"}
-_ANNOTATION_WORDS = {*_MASK_WORDS, "label", "labels", "annotation", "annotations", "ground"}
+_ANNOTATION_WORDS = {*_MASK_WORDS, "label", "labels", "annotation", "annotations", "truth"}
 # These add nothing to a split's name, as in training_set, test_v2 or TrainData.
 _FILLERS = {*_IMAGE_WORDS, "set", "data", "dataset", "split", "folder", "dir", "v"}
+_CONTAINER_WORDS = {*_FILLERS, "photos", "pictures", "list", "metadata"}
 _JOINED = re.compile(rf"({'|'.join(_SPLIT_WORDS)})({'|'.join(_FILLERS)})")
 # People give these names to folders that hold pictures of several classes, or of none.
 _GENERIC_WORDS = {
@@ -26,7 +27,7 @@ _GENERIC_WORDS = {
     *("unlabeled", "unlabelled", "unsorted", "pred", "predict", "prediction", "predictions"),
     *("sample", "samples", "example", "examples", "preview", "previews", "thumbnails", "thumbs"),
     *("docs", "figures", "assets", "results", "outputs", "backup", "tmp", "temp", "augmented"),
-    *("annotations", "labels", "masks"),
+    *("annotations", "labels", "masks", "runs", "logs", "checkpoints"),
 }
 _NUMBERED_WORDS = {"batch", "part", "fold", "shard", "chunk", "set", "split"}
 
@@ -87,15 +88,23 @@ def is_generic(name: str) -> bool:
     letters = [word for word in found if not word.isdecimal()]
     if len(letters) == 1 < len(found) and letters[0] in _NUMBERED_WORDS:
         return True
+    if letters[-1:] and letters[-1] in ("prediction", "predictions", "unlabeled", "unlabelled"):
+        return True
     # ALL in capitals is a kind of leukaemia, and a class in several medical sets.
     meaning = set(letters) - {"v", "to", "seg", "all"}
     return meaning <= _GENERIC_WORDS and (bool(meaning) or name in ("all", "All"))
 
 
-def is_masks_of(name: str, images: str) -> bool:
-    """Tells whether a folder holds the masks of another, as train_masks of train_images."""
-    masks, others = set(words(name)), set(words(images))
-    return bool(masks & _ANNOTATION_WORDS and others & _IMAGE_WORDS and not others & _MASK_WORDS)
+def meaningful_words(names: Iterable[str]) -> tuple[SplitName | None, tuple[str, ...]]:
+    """Returns the split that the names mention and their other words, less ones like `images`."""
+    found = [word for name in names for word in words(name) if word not in _CONTAINER_WORDS]
+    splits = [_SPLIT_WORDS[word] for word in found if word in _SPLIT_WORDS]
+    return splits[0] if splits else None, tuple(w for w in found if w not in _SPLIT_WORDS)
+
+
+def may_hold_masks(name: str) -> bool:
+    """Tells whether a folder's name has a word such as `masks`, `labels` or `GT`."""
+    return not _ANNOTATION_WORDS.isdisjoint(words(name))
 
 
 def is_mask(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Reads whichever source a spec names, and tells which files it rests on."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def read_own(data: DataSpec, earlier: Earlier | None = None) -> Contents:
             raise SpecError("data.test_path", f"{data.path} has a test split already")
         folder = data.picture_folder or main.reading.picture_folder
         reading = main.reading.updated(picture_folder=folder)
-        trained = Earlier(reading, find_classes(main, str(path)))
+        trained = Earlier(reading, find_classes(main, str(path)), data.layout)
         unset = {key: None for key in _OF_THE_MAIN_PATH if getattr(data, key)}
         settings = data.model_copy(update=unset)
         test = with_class_names(_read(other, settings, trained), settings, trained)
@@ -69,12 +70,24 @@ def read_own(data: DataSpec, earlier: Earlier | None = None) -> Contents:
     return main
 
 
-def all_images(data: DataSpec, earlier: Earlier) -> list[Part]:
-    """Lists every image that the source has now, whatever a folder's layout is."""
-    if data.source != "folder":
-        return read_own(data, earlier).parts
-    files = [file for path in _paths(data) for file in walk(str(path)) if is_picture(file)]
-    return [Part("train", files, [], [file.removeprefix(f"{data.path}/") for file in files])]
+def all_images(data: DataSpec, earlier: Earlier) -> Iterator[Part]:
+    """Yields every image that the source has now, whatever has become of its layout and labels."""
+    parts: list[Part] = []
+    folders = _paths(data) if data.source == "folder" else []
+    if not folders:
+        try:
+            parts = read_own(data, earlier).parts
+        except InputError:
+            if data.source != "csv":
+                raise
+            read = (read_csv(path, data, earlier, labelled=False) for path in _paths(data))
+            parts = [part for contents in read for part in contents.parts]
+        # A picture whose row was removed is most likely still beside the others.
+        folders = sorted(filter(Path.is_dir, {Path(file).parent for file in _files(parts)}))
+    yield from parts
+    for folder in folders:
+        files = list(filter(is_picture, walk(str(folder))))
+        yield Part("train", files, [], [file.removeprefix(f"{folder}/") for file in files])
 
 
 def source_digest(contents: Contents) -> str:
