@@ -21,7 +21,7 @@ class LocalLauncher(Launcher):
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         import torch
 
-        from orchestrator.devices.hardware import return_freed_memory
+        from orchestrator.devices.global_state import return_freed_memory
         from orchestrator.launchers.ray.private import run_on_private_ray
         from orchestrator.launchers.worker import fit
         from orchestrator.training.distributed import DistributedContext

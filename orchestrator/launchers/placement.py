@@ -49,7 +49,7 @@ def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
     """Describe this machine, with its GPUs unless the CPU is wanted."""
     import torch  # It is imported late, because `check` must start without it.
 
-    from orchestrator.devices.hardware import fastest_precision, hardware_name
+    from orchestrator.devices.hardware import get_device
 
     cores = torch.get_num_threads()
     gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
@@ -58,9 +58,9 @@ def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
             "resources.device", f"asks for a GPU; this machine has {cores} cores, no GPU"
         )
     kind: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
-    name, precision = hardware_name(torch.device(kind)), fastest_precision(torch.device(kind))
+    device = get_device(torch.device(kind))
     memory = torch.cuda.get_device_properties(0).total_memory if gpus else virtual_memory().total
-    return Machine(kind, name, precision, cores, gpus, memory)
+    return Machine(kind, device.name(), device.fastest_precision(), cores, gpus, memory)
 
 
 def choose_placement(spec: Spec, data: DataSummary, machine: Machine) -> Placement:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 Work = Callable[["DistributedContext"], None]
 _MOST_LOSSES = 6
 # `ray.train.report` is a barrier, and Train's controller takes only one report each time it polls.
+# A report takes about 5 ms, and agreeing to skip one about 1.4 ms.
 _SECONDS_BETWEEN_REPORTS = 1
 
 
