@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n")}, "?")
 _LINE_BREAKS = dict.fromkeys(map(ord, "\n\u2028\u2029"), "?")
 
@@ -28,9 +28,8 @@ class AmbiguousError(InputError):
             f"  {shlex.join(word for each in settings for word in ('--set', each))}  {outcome}"
             for outcome, settings in choices.items()
         )
-        return cls(
-            "\n".join(map(one_line, [f"{question} Say which, here or in the spec:", *lines]))
-        )
+        request = f"{question} Say which, here or in the spec:"
+        return cls("\n".join(map(one_line, [request, *lines])))
 
 
 class UnreadableError(InputError):
@@ -93,15 +92,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 def require_extra(module: str, extra: str, purpose: str) -> None:
     """Raises an `InputError` that names the extra to install, if `module` is missing."""
     if find_spec(module) is None:
-        raise InputError(
-            f"{purpose} needs the extra '{extra}'. In a checkout: pip install '.[{extra}]'"
-        )
+        advice = f"In a checkout: pip install '.[{extra}]'"
+        raise InputError(f"{purpose} needs the extra '{extra}'. {advice}")
 
 
 def some_of(names: Sequence[str]) -> str:
     """Joins the first few names for a message, and says how many more there are."""
-    more = len(names) - _MOST_NAMED
-    return one_line(", ".join(names[:_MOST_NAMED])) + (f" and {more:,} more" if more > 0 else "")
+    more = len(names) - _MAX_NAMED
+    return one_line(", ".join(names[:_MAX_NAMED])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def printable(text: str) -> str:

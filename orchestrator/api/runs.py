@@ -236,18 +236,14 @@ def _require_replaceable(target: Location, kind: str) -> None:
         if not target.exists():
             return
         with on_disk(target) as file:
-            if file.is_file() and _is_empty_or_holds(file, _SIGNATURES[kind]):
+            if file.is_file() and (not file.stat().st_size or _holds(file, _SIGNATURES[kind])):
                 return
     except OSError as error:
         raise InputError(f"cannot read {target}: {error.strerror or error}") from None
-    raise InputError(
-        f"{target} exists and is not {kind} that orchestrator wrote; move it, or choose another "
-        f"name with --out"
-    )
+    advice = "move it, or choose another name with --out"
+    raise InputError(f"{target} exists and is not {kind} that orchestrator wrote; {advice}")
 
 
-def _is_empty_or_holds(file: Path, signature: bytes) -> bool:
-    if not file.stat().st_size:
-        return True
+def _holds(file: Path, signature: bytes) -> bool:
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return data.find(signature) >= 0

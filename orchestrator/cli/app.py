@@ -2,20 +2,14 @@
 
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Typer
 
 from orchestrator import api
 from orchestrator.cli import results, training
-from orchestrator.reporting.console import (
-    megabytes,
-    plain_table,
-    print_json,
-    print_text,
-    stdout,
-)
+from orchestrator.reporting.console import megabytes, plain_table, print_json, print_text, stdout
 
 
-def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list") -> None:
+def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> None:
     """List the decoded datasets on this machine, or clear them."""
     entries = api.list_cache()
     size = sum(each.size for each in entries)
@@ -31,14 +25,13 @@ def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list"
         stdout().say("The cache is empty.")
 
 
-def examples(name: Annotated[str | None, typer.Argument(help="Print this one.")] = None) -> None:
+def examples(name: Annotated[str | None, Argument(help="Print this one.")] = None) -> None:
     """List the example specs, or print one."""
     if name:
         print_text(api.example(name))
     else:
-        rows = (
-            (each, api.example(each).splitlines()[0].lstrip("# ")) for each in api.list_examples()
-        )
+        names = api.list_examples()
+        rows = ((each, api.example(each).splitlines()[0].lstrip("# ")) for each in names)
         print_text(plain_table(("Name", "About"), rows))
 
 
@@ -47,7 +40,7 @@ def schema() -> None:
     print_json(api.schema())
 
 
-app = typer.Typer(
+app = Typer(
     help="Train and tune image classifiers from a short YAML spec.",
     no_args_is_help=True,
     add_completion=False,

@@ -3,43 +3,30 @@
 import sys
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Option
 
 from orchestrator import api
-from orchestrator.cli import options
-from orchestrator.cli.options import (
-    Address,
-    AsJson,
-    OutFile,
-    RunPath,
-    RunPaths,
-    Settings,
-    TrustCode,
-)
+from orchestrator.cli.options import Address, AsJson, RunPath, Settings, TrustCode, parse_settings
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
 from orchestrator.reporting import predictions
-from orchestrator.reporting.console import (
-    TextConsole,
-    counted,
-    plain_table,
-    print_json,
-    print_text,
-    stdout,
-)
-from orchestrator.reporting.scores import describe_scores, show_classes
+from orchestrator.reporting.console import TextConsole, plain_table, print_json, print_text, stdout
+from orchestrator.reporting.scores import show_evaluation
 from orchestrator.reporting.summary import describe_best_epoch, show_run
 from orchestrator.reporting.tables import runs_table, show_comparison
-from orchestrator.runs.answers import Evaluation, Prediction
+from orchestrator.runs.answers import Prediction
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 from orchestrator.storage.locations import is_url
+
+RunPaths = Annotated[list[str], Argument(metavar="RUN...", help="Runs' folders.")]
+OutFile = Annotated[str | None, Option(metavar="FILE", help="Default: in the run's folder.")]
 
 
 def list_runs(
     folder: Annotated[
-        str | None, typer.Argument(help="The folder that holds the runs. Default: runs/.")
+        str | None, Argument(help="The folder that holds the runs. Default: runs/.")
     ] = None,
-    storage: Annotated[str | None, typer.Option(envvar=STORAGE_VARIABLE, hidden=True)] = None,
+    storage: Annotated[str | None, Option(envvar=STORAGE_VARIABLE, hidden=True)] = None,
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
@@ -76,21 +63,15 @@ def compare(runs: RunPaths, as_json: AsJson = False) -> None:
         show_comparison(stdout(), comparison)
 
 
-def report(
-    runs: RunPaths,
-    out: OutFile = None,
-    trust_code: TrustCode = False,
-) -> None:
+def report(runs: RunPaths, out: OutFile = None, trust_code: TrustCode = False) -> None:
     """Write one HTML file about a run, or a comparison of several."""
     stdout().say("Wrote ", (str(api.report(runs, out, trust_code=trust_code)), "bold"))
 
 
 def fetch(
-    run: Annotated[
-        str, typer.Argument(help="A run on S3 or, with --address, a job.", metavar="RUN")
-    ],
+    run: Annotated[str, Argument(help="A run on S3 or, with --address, a job.", metavar="RUN")],
     address: Address = None,
-    out: Annotated[str | None, typer.Option(metavar="RUN", help="Default: in runs/.")] = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="Default: in runs/.")] = None,
 ) -> None:
     """Copy a run to this machine."""
     is_job = address and not is_url(run) and "/" not in run
@@ -101,7 +82,7 @@ def fetch(
 def evaluate(
     run: RunPath,
     data: Annotated[
-        str | None, typer.Argument(help="Labelled images. Default: the run's test set.")
+        str | None, Argument(help="Labelled images. Default: the run's test set.")
     ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
@@ -109,31 +90,19 @@ def evaluate(
 ) -> None:
     """Score a run's model."""
     found = _load_for_use(run, trust_code)
-    scores = found.evaluate(data, overrides=options.overrides(settings))
+    scores = found.evaluate(data, overrides=parse_settings(settings))
     if as_json:
         print_json(scores.model_dump(mode="json"))
-        return
-    show_classes(console := stdout(), scores, found.result.classes, "test")
-    console.say("Accuracy  ", *describe_scores(scores, found.result.metric))
-    if not isinstance(scores, Evaluation):
-        return
-    if scores.left_out:
-        left_out = counted(scores.left_out, "image")
-        console.say(f"Left out  {left_out} that the run trained or validated on")
-    if scores.unfamiliar:
-        console.note(predictions.describe_unfamiliar(scores.unfamiliar, scores.count))
-    for note in scores.notes:
-        console.note(note)
+    else:
+        show_evaluation(stdout(), scores, found.result)
 
 
 def predict(
     run: RunPath,
-    paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Pictures, folders, CSV or npz.")
-    ],
-    top: Annotated[int, typer.Option(min=1, help="How many classes to give for each image.")] = 1,
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Pictures, folders, CSV or npz.")],
+    top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 1,
     settings: Settings = None,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
@@ -151,7 +120,7 @@ def predict(
 
     loaded = _load_for_use(run, trust_code)
     try:
-        print_predictions(loaded.predict(paths, top=top, overrides=options.overrides(settings)))
+        print_predictions(loaded.predict(paths, top=top, overrides=parse_settings(settings)))
     except UnreadableError as error:
         print_predictions(error.predictions)
         raise
@@ -160,9 +129,7 @@ def predict(
 def export(
     run: RunPath,
     out: OutFile = None,
-    format: Annotated[
-        Literal["onnx", "pt2"] | None, typer.Option(help="pt2 is torch.export's.")
-    ] = None,
+    format: Annotated[Literal["onnx", "pt2"] | None, Option(help="pt2 is torch.export's.")] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write the model as ONNX or for torch.export, and check that file against the run."""

@@ -3,38 +3,35 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
 from orchestrator import api
-from orchestrator.cli import options
 from orchestrator.cli.main import INTERRUPTED
-from orchestrator.cli.options import Address, AsJson, RunPath, Settings, SpecFile, TrustCode
+from orchestrator.cli.options import Address, AsJson, RunPath, Settings, TrustCode, parse_settings
+from orchestrator.errors import InputError
 from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
 from orchestrator.reporting.console import TextConsole, command, print_json, print_text, stdout
 from orchestrator.reporting.plan import show_data, show_plan
 from orchestrator.reporting.summary import show_closing, show_next
 from orchestrator.runs.folder import RunFolder
 
-Out = Annotated[
-    str | None, typer.Option(metavar="RUN", help="The run's folder. Default: new, in runs/.")
-]
-Detach = Annotated[bool, typer.Option("--detach", help="Leave once the cluster has the job.")]
-JobName = Annotated[str, typer.Argument(metavar="JOB", help="As submit printed it.")]
+SpecFile = Annotated[str, Argument(metavar="SPEC", help="A YAML file.")]
+Out = Annotated[str | None, Option(metavar="RUN", help="The run's folder. Default: new, in runs/.")]
+Detach = Annotated[bool, Option("--detach", help="Leave once the cluster has the job.")]
+JobName = Annotated[str, Argument(metavar="JOB", help="As submit printed it.")]
 
 
 def init(
-    path: Annotated[
-        str, typer.Argument(help="A folder of class folders, or a CSV, npz or IDX file.")
-    ],
+    path: Annotated[str, Argument(help="A folder of class folders, or a CSV, npz or IDX file.")],
     settings: Settings = None,
     out: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="Default: named after the data.")
+        str | None, Option(metavar="SPEC", help="Default: named after the data.")
     ] = None,
 ) -> None:
     """Write a first spec for your own data."""
-    file = api.init(path, overrides=options.overrides(settings), out=out)
+    file = api.init(path, overrides=parse_settings(settings), out=out)
     print_text(file.read_text(encoding="utf-8"))
     stdout().line()
     stdout().say("Wrote ", (str(file), "bold"))
@@ -48,9 +45,8 @@ def check(
     trust_code: TrustCode = False,
 ) -> None:
     """Show the layers, the data and any problem, without training."""
-    plan = api.check(
-        spec, overrides=options.overrides(settings), progress=sys.stderr, trust_code=trust_code
-    )
+    overrides = parse_settings(settings)
+    plan = api.check(spec, overrides=overrides, progress=sys.stderr, trust_code=trust_code)
     if as_json:
         print_json(plan.model_dump(mode="json"))
         return
@@ -66,9 +62,7 @@ def submit(
     out: Out = None,
     storage: Annotated[
         str | None,
-        typer.Option(
-            envvar=STORAGE_VARIABLE, metavar="FOLDER", help="Where new runs go; may be on S3."
-        ),
+        Option(envvar=STORAGE_VARIABLE, metavar="FOLDER", help="Where new runs go; may be on S3."),
     ] = None,
     address: Address = None,
     detach: Detach = False,
@@ -76,16 +70,10 @@ def submit(
     trust_code: TrustCode = False,
 ) -> None:
     """Train the spec's model, or run its search."""
-    arguments: dict[str, Any] = {
-        "overrides": options.overrides(settings),
-        "out": out,
-        "storage": storage,
-        "trust_code": trust_code,
-    }
+    arguments: dict[str, Any] = {"out": out, "storage": storage, "trust_code": trust_code}
+    arguments["overrides"] = parse_settings(settings)
     if address or detach:
-        job = api.submit_job(
-            spec, options.require_address(address), progress=sys.stderr, **arguments
-        )
+        job = api.submit_job(spec, _required(address), progress=sys.stderr, **arguments)
         _follow_or_detach(job, out, detach, as_json)
     else:
         _follow(partial(api.submit, spec, **arguments), as_json)
@@ -94,10 +82,10 @@ def submit(
 def resume(
     run: RunPath,
     epochs: Annotated[
-        int | None, typer.Option(min=1, help="Train until the run has this many epochs in all.")
+        int | None, Option(min=1, help="Train until the run has this many epochs in all.")
     ] = None,
     trials: Annotated[
-        int | None, typer.Option(min=1, help="Search until the run has this many trials in all.")
+        int | None, Option(min=1, help="Search until the run has this many trials in all.")
     ] = None,
     settings: Settings = None,
     address: Address = None,
@@ -106,14 +94,10 @@ def resume(
     trust_code: TrustCode = False,
 ) -> None:
     """Carry on an interrupted run, or give a finished one more epochs or trials."""
-    arguments: dict[str, Any] = {
-        "epochs": epochs,
-        "trials": trials,
-        "overrides": options.overrides(settings),
-        "trust_code": trust_code,
-    }
+    arguments: dict[str, Any] = {"epochs": epochs, "trials": trials, "trust_code": trust_code}
+    arguments["overrides"] = parse_settings(settings)
     if address or detach:
-        job = api.resume_job(run, options.require_address(address), **arguments)
+        job = api.resume_job(run, _required(address), **arguments)
         _follow_or_detach(job, None, detach, as_json)
     else:
         _follow(partial(api.resume, run, **arguments), as_json)
@@ -121,19 +105,19 @@ def resume(
 
 def attach(job: JobName, address: Address = None, out: Out = None, as_json: AsJson = False) -> None:
     """Follow a cluster's job to its end, and bring its run here."""
-    found = api.Job(job, options.require_address(address))
+    found = api.Job(job, _required(address))
     _follow(partial(found.attach, out=out), as_json, found)
 
 
 def stop(job: JobName, address: Address = None) -> None:
     """Stop a cluster's job. Its run can be resumed."""
-    found = api.Job(job, options.require_address(address))
+    found = api.Job(job, _required(address))
     stdout().say(f"Stopped {job}." if found.stop() else f"{job} had ended already.")
     show_next(stdout(), [_command_for(found, "resume"), _command_for(found, "fetch")])
 
 
 def _follow_or_detach(job: api.Job, out: str | None, detach: bool, as_json: bool) -> None:
-    console = TextConsole(_progress_stream(as_json))
+    console = TextConsole(sys.stderr if as_json else sys.stdout)
     console.say("Job ", (job.name, "bold"), " is on the cluster, and goes on if you leave.")
     if not detach:
         _follow(partial(job.attach, out=out), as_json, job)
@@ -145,7 +129,7 @@ def _follow_or_detach(job: api.Job, out: str | None, detach: bool, as_json: bool
 
 def _follow(start: Callable[..., api.Run], as_json: bool, job: api.Job | None = None) -> None:
     """Calls `start` with the live console, and sums up the run however it ends."""
-    stream = _progress_stream(as_json)
+    stream = sys.stderr if as_json else sys.stdout
 
     def close(run: api.Run) -> None:
         resume_command = _command_for(job, "resume") if job else None
@@ -160,17 +144,19 @@ def _follow(start: Callable[..., api.Run], as_json: bool, job: api.Job | None = 
         raise
     except api.RunInterrupted as interruption:
         close(interruption.run)
-        raise typer.Exit(INTERRUPTED) from None
+        raise Exit(INTERRUPTED) from None
     except KeyboardInterrupt:
         console = TextConsole(sys.stderr)
         console.say("Detached; the job goes on." if job else "interrupted before training began")
         show_next(console, [_command_for(job, "attach"), _command_for(job, "stop")] if job else [])
-        raise typer.Exit(INTERRUPTED) from None
-
-
-def _progress_stream(as_json: bool) -> TextIO:
-    return sys.stderr if as_json else sys.stdout
+        raise Exit(INTERRUPTED) from None
 
 
 def _command_for(job: api.Job, verb: str) -> str:
     return command(verb, job.name, "--address", job.address)
+
+
+def _required(address: str | None) -> str:
+    if not address:
+        raise InputError("this is for a cluster; name its dashboard with --address")
+    return address

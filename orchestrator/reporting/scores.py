@@ -7,6 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.reporting.console import TextConsole, counted, percent, rich_table
+from orchestrator.reporting.predictions import describe_unfamiliar
+from orchestrator.runs.answers import Evaluation
+from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.statistics import class_scores, commonest_confusions, interval, weakest_first
 from orchestrator.spec.train import Metric
@@ -31,6 +34,21 @@ def describe_scores(scores: Scores, metric: Metric) -> tuple[tuple[str, str], st
 def describe_interval(bounds: tuple[float, float] | None) -> str:
     """Formats a confidence interval as "98.10 to 98.90%", and None as a dash."""
     return f"{100 * bounds[0]:.2f} to {bounds[1]:.2%}" if bounds else "-"
+
+
+def show_evaluation(console: TextConsole, scores: Scores, result: Result) -> None:
+    """Prints what `evaluate` found for the model of the run that has this `result`."""
+    show_classes(console, scores, result.classes, "test")
+    console.say("Accuracy  ", *describe_scores(scores, result.metric))
+    if not isinstance(scores, Evaluation):
+        return
+    if scores.left_out:
+        left_out = counted(scores.left_out, "image")
+        console.say(f"Left out  {left_out} that the run trained or validated on")
+    if scores.unfamiliar:
+        console.note(describe_unfamiliar(scores.unfamiliar, scores.count))
+    for note in scores.notes:
+        console.note(note)
 
 
 def show_classes(console: TextConsole, scores: Scores, classes: list[str], split: str) -> None:

@@ -41,7 +41,7 @@ def epoch_line(epoch: Epoch, last_epoch: int, images: int) -> str:
 
 def history_table(result: Result) -> Table:
     """Builds the table of epochs. A long run shows only some, and always its best."""
-    headers = ">Epoch", ">Loss", ">Accuracy", ">Val loss", ">Val accuracy", ">Rate", ">Time"
+    headers = ">Epoch", ">Loss", ">Accuracy", ">Val loss", ">Val accuracy", ">LR", ">Time"
     table = rich_table(headers)
     stride = math.ceil(len(result.history) / _MAX_EPOCHS_LISTED)
     always = (1, result.best_epoch, len(result.history))
@@ -198,9 +198,7 @@ def show_comparison(console: TextConsole, comparison: Comparison) -> None:
 
 
 def _entry_note(entry: Entry) -> str:
-    notes = {
-        entry.status: entry.status != "finished",
-        "not comparable": not entry.is_comparable,
-        "within noise of #1": entry.is_within_noise,
-    }
-    return "; ".join(text for text, applies in notes.items() if applies)
+    unfinished = entry.status if entry.status != "finished" else None
+    other_data = None if entry.is_comparable else "not comparable"
+    close = "within noise of #1" if entry.is_within_noise else None
+    return "; ".join(filter(None, (unfinished, other_data, close)))

@@ -164,12 +164,9 @@ def _other_values(folder: RunFolder, spec: Spec) -> dict[str, Any]:
 def _differing(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     paths = dict.fromkeys(path for table in tables for path in table)
     differing = [path for path in paths if len({repr(t.get(path, _ABSENT)) for t in tables}) > 1]
-    # An option that only another optimizer, say, has follows from that one difference.
-    kept = [
-        p
-        for p in differing
-        if all(p in t for t in tables) or f"{p.rpartition('.')[0]}.name" not in differing
-    ]
+    # If the optimizers differ, say, then the options that only one of them has are no news.
+    shared = set(paths).intersection(*tables)
+    kept = [p for p in differing if p in shared or f"{p.rpartition('.')[0]}.name" not in differing]
     return [{path: table.get(path, _ABSENT) for path in kept} for table in tables]
 
 

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import count
@@ -19,7 +20,7 @@ from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import write_yaml
 from orchestrator.storage.files import read_record, write_copy, write_record, write_text
 from orchestrator.storage.locations import Location, Remote, files_under, locate
-from orchestrator.storage.locks import LOCK_FILE, is_claimed
+from orchestrator.storage.locks import LOCK_FILE
 
 DEFAULT_PARENT = Path("runs")
 CODE_FOLDER = "code"
@@ -99,10 +100,6 @@ class RunFolder:
         if set(names) - {LOCK_FILE}:
             advice = ", or resume it" if self.manifest_file.exists() else ""
             raise InputError(f"{self.path} is already in use; choose a new folder{advice}")
-
-    def is_running(self) -> bool:
-        """Tells whether a live process is writing to the run."""
-        return is_claimed(self.path)
 
     @cached_property
     def spec(self) -> Spec:
@@ -202,9 +199,7 @@ def _make_fresh_folder(name: str, parent: Location) -> Location:
     parent.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
         path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
+        with suppress(FileExistsError):
             path.mkdir()
             break
-        except FileExistsError:
-            continue
     return path

@@ -14,6 +14,7 @@ from orchestrator.spec.root import Change, Spec
 from orchestrator.spec.space import distinct_trials, trial_spec
 from orchestrator.spec.train import Constant, Metric
 from orchestrator.storage.locations import Location, read_chunks
+from orchestrator.storage.locks import is_claimed
 
 _DERIVED_FILES = ("model.onnx", "model.pt2", "report.html")
 _MODEL_FIELDS = ("best_trial", "members", "best_epoch", "validation", "history", "parameters")
@@ -25,7 +26,7 @@ def read_result(folder: RunFolder) -> Result:
     """Returns the stored result or, if the run is under way or was killed, the result so far."""
     stored = folder.stored_result()
     if stored is None:
-        return gather_result(folder, "running" if folder.is_running() else "interrupted")
+        return gather_result(folder, "running" if is_claimed(folder.path) else "interrupted")
     if stored.status == "finished":
         return stored
     # Earlier releases could name a model here whose weights are not the ones that were saved.
@@ -173,7 +174,7 @@ def _training_notes(
     train = spec.train
     notes = [
         f"From epoch {span.first_epoch}, a new {train.schedule.name} schedule was planned to "
-        f"epoch {span.last_epoch}, with a highest rate of {train.optimizer.lr:g}."
+        f"epoch {span.last_epoch}, with a highest learning rate of {train.optimizer.lr:g}."
         if span.first_epoch <= span.last_epoch
         else f"The run was ended after epoch {span.last_epoch}, before its schedule was through."
         for span in schedules[1:]
@@ -187,7 +188,7 @@ def _training_notes(
         note = f"Early stopping ended the run after epoch {done} of {planned}."
         if not isinstance(train.schedule, Constant):
             note += (
-                f" The rate had not finished decaying: it was at "
+                f" The learning rate had not finished decaying: it was at "
                 f"{history.epochs[-1].lr / train.optimizer.lr:.0%} of its highest. "
                 f"Try train.epochs: {done}, so that the whole schedule runs."
             )

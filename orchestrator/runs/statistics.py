@@ -19,14 +19,6 @@ class ClassScore(NamedTuple):
     images: int
 
 
-class Confusion(NamedTuple):
-    """How many images of the class `truth` were predicted as the class `answer`."""
-
-    truth: str
-    answer: str
-    images: int
-
-
 def class_scores(scores: Scores, classes: list[str]) -> list[ClassScore]:
     """Computes the precision and the recall of each class."""
     counts = scores.correct_per_class(), scores.answers_per_class(), scores.images_per_class()
@@ -41,10 +33,10 @@ def weakest_first(scores: list[ClassScore]) -> list[ClassScore]:
     return sorted(scores, key=lambda each: 2 if each.recall is None else each.recall)
 
 
-def commonest_confusions(scores: Scores, classes: list[str], most: int) -> list[Confusion]:
-    """Returns up to `most` kinds of mistake, the commonest first."""
+def commonest_confusions(scores: Scores, names: list[str], most: int) -> list[tuple[str, str, int]]:
+    """Returns the commonest mistakes, each as the true class, the predicted one and the images."""
     commonest = heapq.nlargest(most, scores.mistakes(), key=lambda mistake: mistake[2])
-    return [Confusion(classes[truth], classes[predicted], n) for truth, predicted, n in commonest]
+    return [(names[truth], names[predicted], images) for truth, predicted, images in commonest]
 
 
 def interval(scores: Scores) -> tuple[float, float]:

@@ -86,7 +86,7 @@ def test_an_interrupt_says_so_and_gives_the_resume_command(number):
     assert json.loads(Path("my run/result.json").read_text())["status"] == "interrupted"
 
 
-def test_a_save_that_runs_out_of_room_leaves_the_checkpoint_before_it():
+def test_a_save_that_runs_out_of_disk_space_leaves_the_checkpoint_before_it():
     submit(tiny(), out="run")
     before = Path("run/checkpoint.safetensors").read_bytes()
 

@@ -120,7 +120,7 @@ def score_against(
 
 def importance_bars(importances: Mapping[str, float]) -> bytes:
     """Plots how much each hyperparameter mattered."""
-    with (chart := _Chart()).drawn("Share", "") as axes:
+    with (chart := _Chart()).drawn("Importance", "") as axes:
         axes.barh(
             list(importances)[::-1], list(importances.values())[::-1], color=BLUE, height=0.55
         )

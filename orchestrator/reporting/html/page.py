@@ -9,7 +9,6 @@ from orchestrator.errors import printable
 from orchestrator.reporting import console, plan, tables
 from orchestrator.reporting.html import charts
 from orchestrator.reporting.scores import describe_interval
-from orchestrator.reporting.tables import comparison_columns, comparison_rows, difference_rows
 from orchestrator.runs import statistics
 from orchestrator.runs.answers import Gallery
 from orchestrator.runs.comparison import compare_runs, metric_name
@@ -30,13 +29,8 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {
-        "charts": charts,
-        "most_matrix_classes": MOST_MATRIX_CLASSES,
-        "plan": plan,
-        "statistics": statistics,
-        "tables": tables,
-    }
+    environment.globals.update(charts=charts, plan=plan, statistics=statistics, tables=tables)
+    environment.globals["most_matrix_classes"] = MOST_MATRIX_CLASSES
     environment.filters |= {
         "data_url": lambda content, kind: (
             f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
@@ -73,8 +67,8 @@ def _comparison(folders: list[RunFolder]) -> dict[str, Any]:
     comparison, by_path = compare_runs(folders), {str(each.path): each for each in folders}
     return {
         "comparison": comparison,
-        "columns": comparison_columns(comparison),
-        "rows": comparison_rows(comparison),
-        "differences": difference_rows(comparison),
+        "columns": tables.comparison_columns(comparison),
+        "rows": tables.comparison_rows(comparison),
+        "differences": tables.difference_rows(comparison),
         "histories": [read_result(by_path[entry.path]).history for entry in comparison.entries],
     }

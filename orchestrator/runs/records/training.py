@@ -51,32 +51,28 @@ class Scores(Record):
 
     def images_per_class(self) -> list[int]:
         """Counts the images that truly belong to each class."""
-        return self.per_class.images if self.per_class else list(map(sum, self._rows))
+        return self.per_class.images if self.per_class else list(map(sum, self.confusion or []))
 
     def answers_per_class(self) -> list[int]:
         """Counts how often the model predicted each class."""
         if self.per_class:
             return self.per_class.answers
-        return list(map(sum, zip(*self._rows, strict=True)))
+        return list(map(sum, zip(*self.confusion or [], strict=True)))
 
     def correct_per_class(self) -> list[int]:
         """Counts the images of each class that the model got right."""
         if self.per_class:
             return self.per_class.correct
-        return [row[index] for index, row in enumerate(self._rows)]
+        return [row[index] for index, row in enumerate(self.confusion or [])]
 
     def mistakes(self) -> Iterator[tuple[int, int, int]]:
         """Yields the true class, the predicted class and the images of each recorded mistake."""
         if self.per_class:
             yield from self.per_class.confusions
-        for truth, row in enumerate(self._rows):
+        for truth, row in enumerate(self.confusion or []):
             for predicted, images in enumerate(row):
                 if images and predicted != truth:
                     yield truth, predicted, images
-
-    @property
-    def _rows(self) -> list[list[int]]:
-        return self.confusion or []
 
 
 class Epoch(Record):
