@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from orchestrator.data.dataset import load_dataset, summarise
-from orchestrator.models.planning import plan_model
+from orchestrator.models.plan import plan_model
 from orchestrator.spec.loading import load_spec
 
 ROOT = Path(__file__).parents[1]

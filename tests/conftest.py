@@ -39,7 +39,7 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Two Rays at once would crawl on a small machine, so their tests take turns."""
-    with_ray = {"privacy", "ray_train", "recipes", "s3", "search", "stored_runs"}
+    with_ray = {"privacy", "ray_jobs", "ray_train", "recipes", "s3", "search", "stored_runs"}
     for item in items:
         topic = item.path.stem.removeprefix("test_")
         item.add_marker(pytest.mark.xdist_group("ray" if topic in with_ray else topic))

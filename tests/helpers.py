@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -80,26 +79,13 @@ class SpecTrainer:
     def __getattr__(self, name):
         return getattr(self.trainer, name)
 
-    def run_epoch(self, *callbacks, on_tally=None):
+    def run_epoch(self, *callbacks):
         self.trainer = self.factory.for_next_epoch(self.trainer)
-        self.trainer.run_epoch(*self._as_callbacks(callbacks, on_tally))
+        self.trainer.run_epoch(*callbacks)
 
     @property
     def scaler(self):
         return self.callbacks[0].probe.scaler
-
-    # The rest serves tests that still use the trainer's earlier names, and goes with them.
-    network = property(lambda self: self.model)
-    step = property(lambda self: self.trainer)
-    preparation = property(lambda self: SimpleNamespace(scaler=self.scaler))
-
-    def _as_callbacks(self, callbacks, on_tally):
-        for each in callbacks:
-            on_step = hooks(on_step_end=lambda t, each=each: each(t.epoch, t.images_done))
-            yield each if isinstance(each, Callback) else on_step
-        if on_tally:
-            last = self.lr_schedule.steps_per_epoch
-            yield hooks(on_metrics=lambda t, _: t.position.steps < last and on_tally())
 
 
 def make_trainer(changes=None, device="cpu", precision="fp32", start=None):

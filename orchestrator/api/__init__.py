@@ -16,7 +16,7 @@ from orchestrator.api.runs import (
 )
 from orchestrator.api.specs import init, schema
 from orchestrator.api.training import check, clear_cache, list_cache, resume, submit
-from orchestrator.spec.examples import example, list_examples
+from orchestrator.spec.loading import example, list_examples
 
 __all__ = [
     "Job",

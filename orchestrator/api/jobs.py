@@ -12,8 +12,7 @@ from typing import Any, TextIO
 from orchestrator.api.runs import PathOrUrl, Run, finished, load_run
 from orchestrator.api.specs import load_trusted_spec
 from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, connect
-from orchestrator.runs.copies import copy_run
-from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, fresh_name
+from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
 from orchestrator.runs.trust import trust, trusted_digests
 from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
@@ -30,10 +29,10 @@ class Job:
 
     def attach(self, *, out: PathOrUrl | None = None, progress: TextIO | None = None) -> Run:
         """Wait for the job to end, and copy its run to `out`, or under runs/."""
-        from orchestrator.reporting.live import announcer, watching
+        from orchestrator.reporting.live import line_printer, watching
 
         show = partial(watching, stream=progress)
-        folder = connect(self.address).follow(self.name, announcer(progress), show)
+        folder = connect(self.address).follow(self.name, line_printer(progress), show)
         return finished(self._copy(folder, out))
 
     def fetch(self, out: PathOrUrl | None = None) -> Run:

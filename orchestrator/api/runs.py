@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.errors import InputError, RunError
-from orchestrator.runs.answers import Prediction
 from orchestrator.runs.comparison import Comparison, compare_runs
-from orchestrator.runs.copies import copy_run
-from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run
+from orchestrator.runs.predictions import Prediction
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
@@ -75,9 +74,7 @@ class Run:
         Raises:
             UnreadableError: Some pictures could not be read. It holds the other predictions.
         """
-        from orchestrator.inference.prediction import predict
-
-        return predict(RunFolder(self.path), self._predictor, inputs, top, overrides)
+        return self._predictor.predict(inputs, top, overrides)
 
     def evaluate(
         self, data: PathOrUrl | None = None, *, overrides: Mapping[str, Any] = {}
@@ -92,7 +89,7 @@ class Run:
         from orchestrator.inference.evaluation import evaluate
 
         source = locate(data) if data else None
-        return evaluate(RunFolder(self.path), self._predictor, source, overrides)
+        return evaluate(self._predictor, source, overrides)
 
     def export(
         self, out: PathOrUrl | None = None, *, format: Literal["onnx", "pt2"] | None = None
@@ -121,7 +118,8 @@ class Run:
 
     @cached_property
     def _predictor(self) -> "Predictor":
-        from orchestrator.inference.predictor import Predictor, best_device
+        from orchestrator.devices.hardware import best_device
+        from orchestrator.inference.predictor import Predictor
 
         return Predictor(RunFolder(self.path), best_device())
 

@@ -12,10 +12,11 @@ from orchestrator.data.decoding import plan_decoding, survey
 from orchestrator.data.labels import find_classes
 from orchestrator.data.sources.reading import guess_data, read_own
 from orchestrator.errors import InputError
-from orchestrator.runs.records.base import Shape, format_shape
+from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import is_imbalanced
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import load_spec
+from orchestrator.spec.model import Shape
 from orchestrator.spec.paths import assign
 from orchestrator.spec.yaml_text import write_yaml
 from orchestrator.storage.files import write_text

@@ -14,7 +14,7 @@ from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
 
 if TYPE_CHECKING:
-    from orchestrator.data.cache import Cached
+    from orchestrator.data.cache import CacheEntryInfo
     from orchestrator.workflows.train import TrainWorkflow
 
 
@@ -30,7 +30,7 @@ def check(
     The arguments are those of `submit`. Any problem raises an `InputError`.
     """
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
-    return _workflow(progress).outline(checked, origin)
+    return _workflow(progress).plan(checked, origin)
 
 
 def submit(
@@ -110,7 +110,7 @@ def resume(
     return finished(Run(folder.path, _workflow(progress).resume(folder, epochs, trials, overrides)))
 
 
-def list_cache() -> "list[Cached]":
+def list_cache() -> "list[CacheEntryInfo]":
     """Lists the datasets that `check` and `submit` have decoded into this machine's cache."""
     from orchestrator.data import cache
 

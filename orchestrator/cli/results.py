@@ -8,14 +8,14 @@ from typer import Argument, Option
 from orchestrator import api
 from orchestrator.cli.options import Address, AsJson, RunPath, Settings, TrustCode, parse_settings
 from orchestrator.errors import InputError, UnreadableError
-from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
+from orchestrator.launchers.jobs import STORAGE_VARIABLE
 from orchestrator.reporting import predictions
 from orchestrator.reporting.console import TextConsole, plain_table, print_json, print_text, stdout
 from orchestrator.reporting.scores import show_evaluation
 from orchestrator.reporting.summary import describe_best_epoch, show_run
 from orchestrator.reporting.tables import runs_table, show_comparison
-from orchestrator.runs.answers import Prediction
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.runs.predictions import Prediction
 from orchestrator.storage.locations import is_url
 
 RunPaths = Annotated[list[str], Argument(metavar="RUN...", help="Runs' folders.")]

@@ -11,7 +11,7 @@ from orchestrator import api
 from orchestrator.cli.main import INTERRUPTED
 from orchestrator.cli.options import Address, AsJson, RunPath, Settings, TrustCode, parse_settings
 from orchestrator.errors import InputError
-from orchestrator.launchers.ray.job_messages import STORAGE_VARIABLE
+from orchestrator.launchers.jobs import STORAGE_VARIABLE
 from orchestrator.reporting.console import TextConsole, command, print_json, print_text, stdout
 from orchestrator.reporting.plan import show_data, show_plan
 from orchestrator.reporting.summary import show_closing, show_next

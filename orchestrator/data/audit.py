@@ -8,9 +8,9 @@ import numpy as np
 
 from orchestrator.data.duplicates import connected
 from orchestrator.data.images import LEFT_OUT, SPLITS, Indices
-from orchestrator.data.pictures import Header
+from orchestrator.data.pictures import ImageHeader
 from orchestrator.errors import AmbiguousError, InputError
-from orchestrator.runs.records.data import Audit, Listed, Reading
+from orchestrator.runs.records.data import Audit, AuditFinding, ReadOptions
 from orchestrator.spec.data import DataSpec
 
 _MOST_LISTED = 1_000
@@ -20,7 +20,7 @@ _LEAST_COPIED = 4
 _RISING_TRUST = [SPLITS.index(split) for split in ("train", "validation", "test")]
 
 
-class Copies:
+class DuplicateGroups:
     """Holds the images that are copies of one another, and the groups that must share a split."""
 
     def __init__(self, copies: Indices, groups: Sequence[str | None]) -> None:
@@ -45,7 +45,7 @@ class Copies:
         labels: Indices,
         classes: Sequence[str],
         data: DataSpec,
-        reading: Reading,
+        reading: ReadOptions,
     ) -> None:
         """Refuses a class that mostly repeats others' pictures, such as a backup."""
         mixed = [rows for rows in self.sets if len(set(labels[rows])) > 1]
@@ -82,13 +82,13 @@ class Copies:
         names: Sequence[str],
         labels: Indices,
         splits: Indices,
-        headers: Sequence[Header],
+        headers: Sequence[ImageHeader],
         skipped: list[list[str]],
         notes: list[str],
     ) -> Audit:
         """Lists the sizes, copies and leaks that `check` shows and the run records."""
 
-        def differing(sets: list[list[int]], values: Indices) -> Listed:
+        def differing(sets: list[list[int]], values: Indices) -> AuditFinding:
             mixed = (rows for rows in sets if len(set(values[rows])) > 1)
             # One name for each value, which is enough to find them.
             return _listed([list({values[r]: names[r] for r in rows}.values()) for rows in mixed])
@@ -109,8 +109,8 @@ class Copies:
         )
 
 
-def _listed(examples: list[list[str]]) -> Listed:
-    return Listed(count=len(examples), examples=examples[:_MOST_LISTED])
+def _listed(examples: list[list[str]]) -> AuditFinding:
+    return AuditFinding(count=len(examples), examples=examples[:_MOST_LISTED])
 
 
 def _shared(keys: Sequence[Hashable]) -> list[list[int]]:

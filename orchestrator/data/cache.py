@@ -15,8 +15,8 @@ from pathlib import Path, PurePosixPath
 import platformdirs
 
 from orchestrator.data.decoding import OnProgress, quietly
-from orchestrator.data.entry import FILES, INDEX_FILE, Index, read_entry, write_entry
-from orchestrator.data.images import Decoded
+from orchestrator.data.entry import FILES, INDEX_FILE, EntryIndex, read_entry, write_entry
+from orchestrator.data.images import DecodedData
 from orchestrator.data.sources.folder import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
 from orchestrator.errors import InputError, SpecError, WriteError
@@ -45,7 +45,7 @@ _SCRATCH = "scratch"
 
 
 @dataclass(frozen=True)
-class Cached:
+class CacheEntryInfo:
     """Describes one entry of the cache, as the `cache` command lists it."""
 
     path: Path
@@ -62,7 +62,7 @@ def cache_root() -> Path:
 
 def load_decoded(
     data: DataSpec, largest_side: int = USUAL_SIDE, on_progress: OnProgress = quietly
-) -> Decoded:
+) -> DecodedData:
     """Returns the spec's data from the cache, and decodes it first if it is not there.
 
     `largest_side` bounds a size that the spec leaves open.
@@ -79,7 +79,7 @@ def load_decoded(
     return cached(key, fill)
 
 
-def load_entry(key: str, published: Location | None = None) -> Decoded | None:
+def load_entry(key: str, published: Location | None = None) -> DecodedData | None:
     """Finds an entry by its key, in this machine's cache or else where it was published."""
 
     def fill(entry: Path) -> None:
@@ -101,17 +101,17 @@ def publish(entry: Path, target: Location) -> None:
         _copy_entry(entry, target / entry.name)
 
 
-def list_cache() -> list[Cached]:
+def list_cache() -> list[CacheEntryInfo]:
     """Lists the entries that take up disk space."""
     found = []
     for entry in _entries():
         size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
         index = None
         with suppress(InputError):
-            index = read_record(entry / INDEX_FILE, Index)
+            index = read_record(entry / INDEX_FILE, EntryIndex)
         if size:
             found.append(
-                Cached(
+                CacheEntryInfo(
                     entry,
                     index.source if index else "incomplete",
                     index.count if index else 0,
@@ -138,7 +138,7 @@ def _copy_entry(source: Location, target: Location) -> None:
             write_copy(source / name, target / name)
 
 
-def cached(key: str, fill: Callable[[Path], None]) -> Decoded:
+def cached(key: str, fill: Callable[[Path], None]) -> DecodedData:
     """Returns the entry of this key. If it is missing or damaged, `fill` writes it first."""
     entry = cache_root() / key
     if decoded := read_entry(entry):

@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.familiarity import usual_brightness
-from orchestrator.data.images import LEFT_OUT, SPLITS, Decoded, Indices, Labelled
+from orchestrator.data.images import LEFT_OUT, SPLITS, DecodedData, Indices, LabelledImages
 from orchestrator.data.sampling import stratified_split
 from orchestrator.errors import SpecError
 from orchestrator.runs.records.data import DataSummary
@@ -26,7 +26,7 @@ _MOST_MEASURED = 1 << 28
 class Split:
     """Selects some rows of a cached array, without copying them."""
 
-    pool: Labelled
+    pool: LabelledImages
     rows: Indices
 
     def __len__(self) -> int:
@@ -38,13 +38,13 @@ class Dataset:
     """Holds the training, validation and test splits of one decoded source."""
 
     source: str
-    decoded: Decoded
+    decoded: DecodedData
     train: Split
     validation: Split
     test: Split
 
     @classmethod
-    def of(cls, source: str, decoded: Decoded, splits: Indices) -> "Dataset":
+    def of(cls, source: str, decoded: DecodedData, splits: Indices) -> "Dataset":
         """Builds a dataset from each image's index in `SPLITS`."""
         rows = {name: np.flatnonzero(splits == index) for index, name in enumerate(SPLITS)}
         return cls(source, decoded, **{str(k): Split(decoded.pool, v) for k, v in rows.items()})
@@ -69,7 +69,7 @@ def load_dataset(data: DataSpec) -> Dataset:
     return split_up(load_decoded(data), data)
 
 
-def split_up(decoded: Decoded, data: DataSpec, rule: SplitRule = stratified_split) -> Dataset:
+def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule = stratified_split) -> Dataset:
     """Holds out of the training images whichever splits the source lacks."""
     train, test, validation = map(decoded.rows, SPLITS)
 

@@ -9,11 +9,11 @@ from statistics import median
 
 import numpy as np
 
-from orchestrator.data.images import SPLITS, Contents, Indices, Part, Pixels
+from orchestrator.data.images import SPLITS, Indices, Pixels, SourceContents, SourcePart
 from orchestrator.data.pictures import (
     SURELY_16_BITS,
-    Header,
-    Unreadable,
+    ImageHeader,
+    UnreadablePicture,
     bits_for,
     read_each,
     read_header,
@@ -26,9 +26,9 @@ from orchestrator.data.values import (
     training_range,
 )
 from orchestrator.errors import InputError, SpecError, one_line
-from orchestrator.runs.records.base import Shape
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
+from orchestrator.spec.model import Shape
 
 OnProgress = Callable[[str, int, int], None]
 """Takes what is being done, how many images are done, and how many there are."""
@@ -43,14 +43,16 @@ def quietly(task: str, done: int, total: int) -> None:
     """Shows no progress."""
 
 
-def survey(parts: Sequence[Part], on_progress: OnProgress = quietly) -> list[Header | Unreadable]:
+def survey(
+    parts: Sequence[SourcePart], on_progress: OnProgress = quietly
+) -> list[ImageHeader | UnreadablePicture]:
     """Tells how each image is stored. Only the pictures' headers are read."""
-    headers: list[Header | Unreadable] = []
+    headers: list[ImageHeader | UnreadablePicture] = []
     total = sum(len(part.names) for part in parts)
     for part in parts:
         if not isinstance(part.images, list):
             count, height, width, channels = part.images.shape
-            headers += [Header(height, width, channels == 1)] * count
+            headers += [ImageHeader(height, width, channels == 1)] * count
             continue
         for header in read_each(read_header, part.images):
             headers.append(header)
@@ -59,12 +61,15 @@ def survey(parts: Sequence[Part], on_progress: OnProgress = quietly) -> list[Hea
 
 
 def plan_decoding(
-    contents: Contents, headers: Sequence[Header | Unreadable], data: DataSpec, largest_side: int
-) -> tuple[Shape, Reading]:
+    contents: SourceContents,
+    headers: Sequence[ImageHeader | UnreadablePicture],
+    data: DataSpec,
+    largest_side: int,
+) -> tuple[Shape, ReadOptions]:
     """Decides the shape of the training data, and what its pixel values mean."""
-    if not (readable := [each for each in headers if isinstance(each, Header)]):
+    if not (readable := [each for each in headers if isinstance(each, ImageHeader)]):
         names = [name for part in contents.parts for name in part.names]
-        reasons = [each.reason for each in headers if isinstance(each, Unreadable)]
+        reasons = [each.reason for each in headers if isinstance(each, UnreadablePicture)]
         raise unreadable_error(list(zip(names, reasons, strict=True)), len(names), data)
     reading = contents.reading.updated(fourth_channel=data.fourth_channel)
     if data.bits or any(header.is_deep for header in readable):
@@ -78,8 +83,8 @@ def plan_decoding(
 
 
 def decode(
-    parts: Sequence[Part], shape: Shape, data: DataSpec, reading: Reading
-) -> Iterator[Pixels | Unreadable]:
+    parts: Sequence[SourcePart], shape: Shape, data: DataSpec, reading: ReadOptions
+) -> Iterator[Pixels | UnreadablePicture]:
     """Yields blocks of images in the parts' order, or the reason why a picture cannot be read.
 
     `reading` has the decisions about the training data. What `data` states goes before them.
@@ -91,7 +96,7 @@ def decode(
     for part in parts:
         if isinstance(part.images, list):
             for picture in read_each(read, part.images):
-                yield picture if isinstance(picture, Unreadable) else picture[np.newaxis]
+                yield picture if isinstance(picture, UnreadablePicture) else picture[np.newaxis]
             continue
         what = _name_of(part)
         if data.pixel_range:
@@ -104,13 +109,16 @@ def decode(
 
 
 def write_pixels(
-    file: Path, blocks: Iterator[Pixels | Unreadable], total: int, on_progress: OnProgress = quietly
+    file: Path,
+    blocks: Iterator[Pixels | UnreadablePicture],
+    total: int,
+    on_progress: OnProgress = quietly,
 ) -> tuple[Indices, dict[int, str]]:
     """Returns the positions of the images that were written, and why each other one was not."""
     unreadable, done = {}, 0
     with file.open("wb") as opened:
         for block in blocks:
-            if isinstance(block, Unreadable):
+            if isinstance(block, UnreadablePicture):
                 unreadable[done], done = block.reason, done + 1
                 continue
             opened.write(np.ascontiguousarray(block).data)
@@ -123,7 +131,7 @@ def map_pixels(file: Path, count: int, shape: Shape) -> Pixels:
     return np.memmap(file, np.uint8, "r", shape=(count, *shape[1:], shape[0]))
 
 
-def require_all_bits(pixels: Pixels, headers: Sequence[Header], splits: Indices) -> None:
+def require_all_bits(pixels: Pixels, headers: Sequence[ImageHeader], splits: Indices) -> None:
     """Refuses 16-bit pictures that seem to use fewer bits, as they would come out too dark."""
     is_deep = np.array([header.is_deep for header in headers])
     # Beside 8-bit pictures, even 14 bits would give the same scene another brightness.
@@ -169,7 +177,7 @@ def unreadable_error(problems: Sequence[Sequence[str]], total: int, data: DataSp
     )
 
 
-def _choose_shape(headers: Sequence[Header], data: DataSpec, largest_side: int) -> Shape:
+def _choose_shape(headers: Sequence[ImageHeader], data: DataSpec, largest_side: int) -> Shape:
     """Takes the typical size, and shrinks it to the area of a square of `largest_side`."""
     kinds = set(headers)
     channels = data.channels or (1 if all(header.is_grey for header in kinds) else 3)
@@ -183,7 +191,7 @@ def _choose_shape(headers: Sequence[Header], data: DataSpec, largest_side: int) 
     return channels, *(max(1, round(each * shrink)) for each in sizes.pop())
 
 
-def _name_of(array: Part) -> str:
+def _name_of(array: SourcePart) -> str:
     """Its images are named like data.npz:x_test[0] or pixels.csv:2."""
     name = array.names[0]
     return name.removesuffix("[0]") if name.endswith("[0]") else name.rpartition(":")[0]

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.images import Indices, Pixels
-from orchestrator.data.pictures import Header
+from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.sampling import random_bits
 
 Identities = NDArray[np.void]
@@ -58,7 +58,7 @@ def fingerprints(images: Pixels) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def identify(images: Pixels, headers: Sequence[Header] | None = None) -> Identities:
+def identify(images: Pixels, headers: Sequence[ImageHeader] | None = None) -> Identities:
     """Describes each decoded image. `headers` tell how the images were stored before that."""
     count, height, width, channels = images.shape
     found = np.zeros(count, IDENTITY)

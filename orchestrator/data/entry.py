@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.audit import Copies
+from orchestrator.data.audit import DuplicateGroups
 from orchestrator.data.decoding import (
     OnProgress,
     decode,
@@ -25,15 +25,23 @@ from orchestrator.data.decoding import (
     write_pixels,
 )
 from orchestrator.data.duplicates import Identities, find_copies, identify
-from orchestrator.data.images import SPLITS, Contents, Decoded, Indices, Labelled, Pixels
+from orchestrator.data.images import (
+    SPLITS,
+    DecodedData,
+    Indices,
+    LabelledImages,
+    Pixels,
+    SourceContents,
+)
 from orchestrator.data.labels import class_name, find_classes, label_numbers
-from orchestrator.data.pictures import Header
+from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.sources.reading import source_digest
 from orchestrator.errors import InputError, SpecError
-from orchestrator.runs.records.base import Record, Shape, format_shape
-from orchestrator.runs.records.data import Audit, Reading
+from orchestrator.runs.records.base import Record, format_shape
+from orchestrator.runs.records.data import Audit, ReadOptions
 from orchestrator.spec.data import DataSpec
-from orchestrator.storage.files import read_record, replacing, write_record, write_text
+from orchestrator.spec.model import Shape
+from orchestrator.storage.files import atomic_write, read_record, write_record, write_text
 
 PIXELS_FILE, INDEX_FILE = "pixels", "index.json"
 _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE = "columns.npy", "names", "identities.npy"
@@ -45,7 +53,7 @@ Only the user's own data has identities.
 _BLOCK_BYTES = 1 << 24
 
 
-class Index(Record):
+class EntryIndex(Record):
     """Describes an entry. The fields that have a default are missing from earlier releases'."""
 
     source: str
@@ -54,15 +62,15 @@ class Index(Record):
     count: int
     digest: str
     audit: Audit | None
-    reading: Reading | None = None
+    reading: ReadOptions | None = None
     source_digest: str | None = None
     checksum: int | None = None
 
 
-def read_entry(folder: Path) -> Decoded | None:
+def read_entry(folder: Path) -> DecodedData | None:
     """Opens an entry, or returns None if it is missing or damaged."""
     try:
-        if (index := read_record(folder / INDEX_FILE, Index)) is None:
+        if (index := read_record(folder / INDEX_FILE, EntryIndex)) is None:
             return None
         pixels = map_pixels(folder / PIXELS_FILE, index.count, index.shape)
         labels, splits, groups = np.load(folder / _COLUMNS_FILE)
@@ -75,17 +83,21 @@ def read_entry(folder: Path) -> Decoded | None:
     if not is_intact:
         return None
     facts = index.digest, index.audit, folder, index.reading, index.source_digest
-    return Decoded(index.classes, Labelled(pixels, labels), splits, groups, *facts)
+    return DecodedData(index.classes, LabelledImages(pixels, labels), splits, groups, *facts)
 
 
-def read_identities(decoded: Decoded) -> Identities:
+def read_identities(decoded: DecodedData) -> Identities:
     """Returns the hash and the signature of each image in an entry."""
     file = decoded.folder / _IDENTITIES_FILE
     return np.load(file) if file.exists() else identify(decoded.pool.images)
 
 
 def write_entry(
-    folder: Path, contents: Contents, data: DataSpec, largest_side: int, on_progress: OnProgress
+    folder: Path,
+    contents: SourceContents,
+    data: DataSpec,
+    largest_side: int,
+    on_progress: OnProgress,
 ) -> None:
     """Decodes and audits what a source holds, and writes it as an entry."""
     what, parts = data.path or data.source, contents.parts
@@ -93,7 +105,7 @@ def write_entry(
     shape, reading = plan_decoding(contents, surveyed, data, largest_side)
     names = [class_name(name) for part in parts for name in part.names]
     require_room(folder, len(names), shape)
-    with replacing(folder / PIXELS_FILE) as draft:
+    with atomic_write(folder / PIXELS_FILE) as draft:
         # The stated range is in `reading` now, which also notices a split that departs from it.
         blocks = decode(parts, shape, data.model_copy(update={"pixel_range": None}), reading)
         kept, unreadable = write_pixels(draft, blocks, len(names), on_progress)
@@ -105,18 +117,20 @@ def write_entry(
     names, labels = [names[row] for row in rows], label_numbers(contents.labels(), classes)[kept]
     splits = np.concatenate([np.full(len(p.labels), SPLITS.index(p.split)) for p in parts])[kept]
     groups = np.arange(len(kept))
-    index = Index(source=what, classes=classes, shape=shape, count=len(kept), digest="", audit=None)
+    index = EntryIndex(
+        source=what, classes=classes, shape=shape, count=len(kept), digest="", audit=None
+    )
     facts: dict[str, Any] = {"reading": reading}
     # A published dataset keeps its published splits, so that scores compare with others'.
     if not data.is_built_in:
-        headers = [header for row in rows if isinstance(header := surveyed[row], Header)]
+        headers = [header for row in rows if isinstance(header := surveyed[row], ImageHeader)]
         if not data.bits:
             require_all_bits(pixels, headers, splits)
             if not data.pixel_range:
                 require_one_range(pixels, splits, what)
         _save(folder / _IDENTITIES_FILE, identities := identify(pixels, headers))
         named = [group for part in parts for group in part.groups or [""] * len(part.labels)]
-        copies = Copies(
+        copies = DuplicateGroups(
             find_copies(identities, near=data.near_copies), [named[row] or None for row in rows]
         )
         copies.refuse_copied_class(names, labels, classes, data, reading)
@@ -128,7 +142,7 @@ def write_entry(
     finish_entry(folder, index, np.stack([labels, splits, groups]), names)
 
 
-def finish_entry(folder: Path, index: Index, columns: Indices, names: Sequence[str]) -> None:
+def finish_entry(folder: Path, index: EntryIndex, columns: Indices, names: Sequence[str]) -> None:
     """Writes all that follows the pixels. `columns` are the labels, splits and groups."""
     _save(folder / _COLUMNS_FILE, columns)
     write_text(folder / _NAMES_FILE, "\0".join(names))
@@ -146,7 +160,7 @@ def require_room(folder: Path, count: int, shape: Shape) -> None:
 
 
 def _save(file: Path, array: NDArray[Any]) -> None:
-    with replacing(file) as draft, draft.open("wb") as opened:
+    with atomic_write(file) as draft, draft.open("wb") as opened:
         np.save(opened, array)
 
 
@@ -166,7 +180,9 @@ def _crc32(stamped_files: tuple[tuple[Path, int], ...]) -> int:
     return crc
 
 
-def _digest(pixels: Pixels, labels: Indices, splits: Indices, groups: Indices, index: Index) -> str:
+def _digest(
+    pixels: Pixels, labels: Indices, splits: Indices, groups: Indices, index: EntryIndex
+) -> str:
     """Hashes the decoded data. Runs record this, so its order is part of their format."""
     digest, step = hashlib.sha256(), max(1, _BLOCK_BYTES // pixels[0].size)
     for rows in (np.flatnonzero(splits == split) for split in range(len(SPLITS))):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.runs.records.data import Audit, Reading
+from orchestrator.runs.records.data import Audit, ReadOptions
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
@@ -18,7 +18,7 @@ LEFT_OUT = -1
 
 
 @dataclass(frozen=True)
-class Part:
+class SourcePart:
     """Holds some images of one split that are not yet decoded."""
 
     split: SplitName
@@ -29,7 +29,7 @@ class Part:
     """How the user would find each image."""
     groups: Sequence[str] | None = None
 
-    def divided(self, splits: Sequence[SplitName | None]) -> list["Part"]:
+    def divided(self, splits: Sequence[SplitName | None]) -> list["SourcePart"]:
         """Returns a part for each split, given each image's split or None to leave it out."""
         if set(splits) == {self.split}:
             return [self]
@@ -38,26 +38,26 @@ class Part:
             self._taken(np.flatnonzero(chosen == each), each) for each in SPLITS if each in splits
         ]
 
-    def _taken(self, rows: Indices, split: SplitName) -> "Part":
+    def _taken(self, rows: Indices, split: SplitName) -> "SourcePart":
 
         def pick(items: Sequence[str]) -> list[str]:
             return [items[row] for row in rows]
 
         images = pick(self.images) if isinstance(self.images, list) else self.images[rows]
-        return Part(
+        return SourcePart(
             split, images, pick(self.labels), pick(self.names), self.groups and pick(self.groups)
         )
 
 
 @dataclass(frozen=True)
-class Contents:
+class SourceContents:
     """Holds all that a reader found in a source, and what it decided about it."""
 
-    parts: list[Part]
+    parts: list[SourcePart]
     classes: list[str] | None = None
     """Their order, if the source has one."""
     notes: list[str] = field(default_factory=list)
-    reading: Reading = field(default_factory=Reading)
+    reading: ReadOptions = field(default_factory=ReadOptions)
     files: list[str] = field(default_factory=list)
     """The tables inside a folder that were read, besides its pictures."""
 
@@ -66,17 +66,17 @@ class Contents:
         return [label for p in self.parts if split in (None, p.split) for label in p.labels]
 
 
-class Earlier(NamedTuple):
+class TrainingReadOptions(NamedTuple):
     """Tells a reader how the training data was read, so that later data is read alike."""
 
-    reading: Reading
+    reading: ReadOptions
     classes: list[str]
     stated_layout: str | None = None
     """The layout that the user chose for it, which goes before anything that is inferred."""
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledImages:
     """Pairs decoded images with their class numbers."""
 
     images: Pixels
@@ -85,11 +85,11 @@ class Labelled:
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedData:
     """Holds the decoded images of all splits in one array, as the cache stores them."""
 
     classes: list[str]
-    pool: Labelled
+    pool: LabelledImages
     splits: Indices
     """Each image's place in `SPLITS`, or `LEFT_OUT`."""
     groups: Indices
@@ -98,7 +98,7 @@ class Decoded:
     audit: Audit | None
     folder: Path
     """Its entry in the cache."""
-    reading: Reading | None = None
+    reading: ReadOptions | None = None
     source_digest: str | None = None
 
     def rows(self, split: SplitName) -> Indices:

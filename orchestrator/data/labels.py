@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from orchestrator.data.images import SPLITS, Contents, Earlier, Indices
+from orchestrator.data.images import SPLITS, Indices, SourceContents, TrainingReadOptions
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
 from orchestrator.spec.data import DataSpec
 
@@ -27,8 +27,8 @@ def class_name(label: str) -> str:
 
 
 def with_class_names(
-    contents: Contents, data: DataSpec, earlier: Earlier | None = None
-) -> Contents:
+    contents: SourceContents, data: DataSpec, earlier: TrainingReadOptions | None = None
+) -> SourceContents:
     """Replaces each label by the name of its class, so that one class has one spelling."""
     spelt = {label: class_name(label) for label in {*contents.labels(), *(contents.classes or ())}}
     labels, naming = set(spelt.values()), data.class_names
@@ -59,7 +59,7 @@ def with_class_names(
     )
 
 
-def find_classes(contents: Contents, what: str) -> list[str]:
+def find_classes(contents: SourceContents, what: str) -> list[str]:
     """Returns the classes of the training split, and refuses any other in another split."""
     found = {split: set(contents.labels(split)) for split in SPLITS}
     if not found["train"]:
@@ -108,7 +108,7 @@ def _named(labels: Iterable[str], naming: ClassNames) -> dict[str, str]:
     return {label: name for label, name in found.items() if name}
 
 
-def _inherited_naming(labels: set[str], earlier: Earlier) -> ClassNames:
+def _inherited_naming(labels: set[str], earlier: TrainingReadOptions) -> ClassNames:
     """Numbers stand for classes only where the training data said which is which."""
     naming = earlier.reading.class_names
     if not labels.issubset(earlier.classes):

@@ -31,8 +31,8 @@ class Preparation:
     transforms: Sequence[Augmentation]
     scaler: PixelScaler
     dtype: torch.dtype
-    encode: Callable[[Tensor], Tensor] | Tensor
-    """`Task.encode`, or a table with the target of each label."""
+    encode: Callable[[Tensor], Tensor]
+    """Turns labels into targets, as `Task.encode` does."""
 
 
 class BatchLoader:
@@ -118,14 +118,12 @@ class BatchLoader:
             return augment(images, preparation.transforms, own_draws), labels, own_draws
 
         images, labels, own_draws = augmented(positions)
-        encode = preparation.encode
-        encode = encode.__getitem__ if isinstance(encode, Tensor) else encode
-        targets = encode(labels)
+        targets = preparation.encode(labels)
         for index, transform in enumerate(preparation.transforms):
             if isinstance(transform, Mix):
                 others, other_labels, _ = augmented(partners(draws[:, index], positions))
                 images, taken = mix(images, others, transform, own_draws[:, index])
-                targets = targets.lerp(encode(other_labels), taken[:, None])
+                targets = targets.lerp(preparation.encode(other_labels), taken[:, None])
         return preparation.scaler(images, preparation.dtype), labels, targets
 
 

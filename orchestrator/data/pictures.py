@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orchestrator.data.images import Pixels
-from orchestrator.runs.records.base import Shape
 from orchestrator.spec.data import FourthChannel, Resize
+from orchestrator.spec.model import Shape
 
 MAX_PIXELS = 250_000_000
 _READABLE = ".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .jp2 .tga"
@@ -49,13 +49,13 @@ Picture = str | Image.Image
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class UnreadablePicture:
     """Stands in for a picture that cannot be read, and says why."""
 
     reason: str
 
 
-class Header(NamedTuple):
+class ImageHeader(NamedTuple):
     """Tells how an image is stored, as far as that is known without decoding it."""
 
     height: int
@@ -79,7 +79,7 @@ def file_checksum(path: str) -> int:
         return -1
 
 
-def read_header(path: Picture) -> Header:
+def read_header(path: Picture) -> ImageHeader:
     """Reads a picture's size and kind without decoding its pixels."""
     with _opened(path) as picture:
         # PNG would decode its pixels to look for EXIF data after them.
@@ -89,7 +89,7 @@ def read_header(path: Picture) -> Header:
         width, height = picture.size[::-1] if is_turned else picture.size
         is_grey = picture.mode in _GREY_MODES or picture.mode.startswith("I")
         is_lossy = picture.format in _LOSSY_FORMATS or picture.mode == "P"
-        return Header(height, width, is_grey, _is_deep(picture), is_lossy)
+        return ImageHeader(height, width, is_grey, _is_deep(picture), is_lossy)
 
 
 def read_picture(
@@ -150,10 +150,10 @@ def fitted(
 
 def read_each(
     read: Callable[[Picture], Answer], paths: Sequence[Picture]
-) -> Iterator[Answer | Unreadable]:
+) -> Iterator[Answer | UnreadablePicture]:
     """Applies `read` to the pictures in order, on every core, never far ahead of the caller."""
 
-    def read_chunk(chunk: Iterable[Picture]) -> list[Answer | Unreadable]:
+    def read_chunk(chunk: Iterable[Picture]) -> list[Answer | UnreadablePicture]:
         with _pillow_settings():
             return [_or_reason(read, path) for path in chunk]
 
@@ -195,19 +195,21 @@ def _are_large(paths: Sequence[Picture]) -> bool:
     return any(file.is_file() and file.stat().st_size > _THREADED_BYTES for file in sample)
 
 
-def _or_reason(read: Callable[[Picture], Answer], path: Picture) -> Answer | Unreadable:
+def _or_reason(read: Callable[[Picture], Answer], path: Picture) -> Answer | UnreadablePicture:
     try:
         return read(path)
     except UnidentifiedImageError:
         if str(path).lower().endswith(tuple(_UNREADABLE.split())):
-            return Unreadable("this format cannot be read; convert it to JPEG or PNG")
-        return Unreadable(
+            return UnreadablePicture("this format cannot be read; convert it to JPEG or PNG")
+        return UnreadablePicture(
             "not a picture" if Path(str(path)).stat().st_size else "the file is empty"
         )
     except Image.DecompressionBombError:
-        return Unreadable(f"it has more than {MAX_PIXELS:,} pixels")
+        return UnreadablePicture(f"it has more than {MAX_PIXELS:,} pixels")
     except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
-        return Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+        return UnreadablePicture(
+            getattr(error, "strerror", None) or str(error) or type(error).__name__
+        )
 
 
 @contextmanager

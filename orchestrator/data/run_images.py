@@ -24,22 +24,22 @@ from orchestrator.data.decoding import OnProgress, decode, quietly
 from orchestrator.data.duplicates import Identities, fingerprints
 from orchestrator.data.entry import (
     PIXELS_FILE,
-    Index,
+    EntryIndex,
     finish_entry,
     read_identities,
     require_room,
 )
-from orchestrator.data.images import LEFT_OUT, Decoded, Earlier, Indices
+from orchestrator.data.images import LEFT_OUT, DecodedData, Indices, TrainingReadOptions
 from orchestrator.data.labels import class_name
-from orchestrator.data.pictures import Unreadable
+from orchestrator.data.pictures import UnreadablePicture
 from orchestrator.data.sampling import random_bits, stratified_order
 from orchestrator.data.sources.names import is_only_a_split
 from orchestrator.data.sources.reading import all_images
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DATA_PATHS, DataSpec
-from orchestrator.storage.files import replacing
+from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import locate
 
 _IMAGES_FILE = "images.npz"
@@ -60,7 +60,7 @@ class RunImages(NamedTuple):
 def record_images(folder: RunFolder, dataset: Dataset) -> None:
     """Writes `images.npz` into a new run. Built-in data needs none, as it never changes."""
     if dataset.decoded.audit:
-        with replacing(folder.path / _IMAGES_FILE) as draft, draft.open("wb") as file:
+        with atomic_write(folder.path / _IMAGES_FILE) as draft, draft.open("wb") as file:
             np.savez(file, **_images_in(dataset)._asdict())
 
 
@@ -103,11 +103,11 @@ def dataset_of(
     return dataset
 
 
-def earlier_of(folder: RunFolder) -> Earlier:
+def read_options_of(folder: RunFolder) -> TrainingReadOptions:
     """Tells how a run read its data, from its spec if it did not record that."""
     summary, data = folder.manifest().outline.data, folder.spec.data
     if summary.reading:
-        return Earlier(summary.reading, summary.classes, data.layout)
+        return TrainingReadOptions(summary.reading, summary.classes, data.layout)
     # The spec of such a run says 16 bits also where all its pictures had 8.
     is_dark = max(summary.mean) + 3 * max(summary.std) < 0.25
     known: dict[str, Any] = {
@@ -118,7 +118,7 @@ def earlier_of(folder: RunFolder) -> Earlier:
         "class_names": summary.classes if data.is_built_in else None,
         "column_order": "unknown" if data.source == "csv" else None,
     }
-    return Earlier(Reading.model_validate(known), summary.classes)
+    return TrainingReadOptions(ReadOptions.model_validate(known), summary.classes)
 
 
 def _images_in(dataset: Dataset) -> RunImages:
@@ -143,7 +143,7 @@ def _places(data: DataSpec) -> list[str | None]:
 
 def _found_again(
     folder: RunFolder, data: DataSpec, recorded: RunImages, on_progress: OnProgress
-) -> Decoded:
+) -> DecodedData:
     """Makes a cache entry of the run's images, picked out of the source by their content."""
     summary = folder.manifest().outline.data
     identity = summary.digest, summary.split_digest, _places(data)
@@ -154,7 +154,7 @@ def _found_again(
 def _collect(
     folder: RunFolder, data: DataSpec, recorded: RunImages, on_progress: OnProgress, entry: Path
 ) -> None:
-    summary, earlier = folder.manifest().outline.data, earlier_of(folder)
+    summary, earlier = folder.manifest().outline.data, read_options_of(folder)
     count, shape, wanted = len(recorded.labels), summary.shape, defaultdict(list)
     for row, fingerprint in enumerate(recorded.identities["fingerprint"].tolist()):
         wanted[fingerprint].append(row)
@@ -165,7 +165,7 @@ def _collect(
         for part in takewhile(lambda _: wanted, all_images(local, earlier)):
             done = 0
             for block in decode([part], shape, settings, earlier.reading):
-                if isinstance(block, Unreadable):
+                if isinstance(block, UnreadablePicture):
                     done += 1
                     continue
                 for image, fingerprint in zip(block, fingerprints(block).tolist(), strict=True):
@@ -179,14 +179,14 @@ def _collect(
             f"{data.path} is not what {folder.path} was trained on: it lacks {missing:,} of the "
             f"run's {used.sum():,} images, and the cache does not have them"
         )
-    facts = summary.model_dump(include=set(Index.model_fields))
-    index = Index.model_validate(facts | {"source": data.path, "count": count})
+    facts = summary.model_dump(include=set(EntryIndex.model_fields))
+    index = EntryIndex.model_validate(facts | {"source": data.path, "count": count})
     finish_entry(
         entry, index, np.stack([recorded.labels, recorded.splits, np.arange(count)]), names
     )
 
 
-def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -> Decoded:
+def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -> DecodedData:
     """For a run without a record of its images, the source must still decode to the same digest."""
     summary, refusal = folder.manifest().outline.data, None
     for settings in [{}] if data.is_built_in else _first_settings(data, summary.classes):

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from orchestrator.data.images import Earlier, Pixels
+from orchestrator.data.images import Pixels, TrainingReadOptions
 from orchestrator.data.pictures import fitted, is_transparency
 from orchestrator.errors import AmbiguousError, InputError
-from orchestrator.runs.records.base import Shape, format_shape
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.base import format_shape
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec, PixelOrder
+from orchestrator.spec.model import Shape
 
 Values = NDArray[Any]
 Range = tuple[float, float]
@@ -32,7 +33,7 @@ _BLOCK_VALUES = 1 << 22
 
 
 def as_images(
-    values: Values, data: DataSpec, what: str, earlier: Earlier | None = None
+    values: Values, data: DataSpec, what: str, earlier: TrainingReadOptions | None = None
 ) -> tuple[Values, PixelOrder | None]:
     """Returns (image, height, width, channel), and the colours' order if the rows were flat."""
     if values.dtype.kind not in "biuf" or not 2 <= values.ndim <= 4 or not values.size:
@@ -65,7 +66,7 @@ def training_range(images: Values, stated: Sequence[float] | None, what: str) ->
     return BYTES
 
 
-def later_range(images: Values, trained: Reading, what: str) -> Range:
+def later_range(images: Values, trained: ReadOptions, what: str) -> Range:
     """Works out the values of black and white in a test split, or in new images.
 
     The dtype and the training data decide how an image is read. The other images of the array can
@@ -155,7 +156,7 @@ def as_text(values: Values) -> list[str]:
 
 
 def _unfolded(
-    rows: Values, data: DataSpec, what: str, earlier: Earlier | None
+    rows: Values, data: DataSpec, what: str, earlier: TrainingReadOptions | None
 ) -> tuple[Values, PixelOrder | None]:
     height, width, channels = _folded(rows.shape[1], data.sides, what)
     interleaved = rows.reshape(-1, height, width, channels)

@@ -5,7 +5,6 @@ import torch
 from orchestrator.devices.base import Device
 from orchestrator.devices.cpu import CpuDevice
 from orchestrator.devices.cuda import CudaDevice
-from orchestrator.devices.global_state import return_freed_memory as return_freed_memory
 from orchestrator.spec.train import Precision
 
 _DEVICES: dict[str, type[Device]] = {"cpu": CpuDevice, "cuda": CudaDevice}
@@ -24,8 +23,3 @@ def best_device() -> torch.device:
 def fastest_precision(device: torch.device) -> Precision:
     """Return the precision that `train.precision: auto` stands for on this device."""
     return get_device(device).fastest_precision()
-
-
-def hardware_name(device: torch.device) -> str:
-    """Return the name of the CPU or the GPU."""
-    return get_device(device).name()

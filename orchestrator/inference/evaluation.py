@@ -14,16 +14,16 @@ from orchestrator.data.dataset import Split
 from orchestrator.data.decoding import decode, map_pixels, survey, write_pixels
 from orchestrator.data.duplicates import Identities, find_copies, identify
 from orchestrator.data.familiarity import are_unfamiliar
-from orchestrator.data.images import SPLITS, Contents, Labelled, Part
+from orchestrator.data.images import SPLITS, Indices, LabelledImages, SourceContents, SourcePart
 from orchestrator.data.labels import label_numbers
-from orchestrator.data.pictures import Header
+from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.run_images import dataset_of, images_of
 from orchestrator.data.sources.reading import guess_data, read_own, source_digest
 from orchestrator.errors import InputError, UnreadableError, some_of
 from orchestrator.inference.inputs import InputReader
 from orchestrator.inference.predictor import Predictor
-from orchestrator.runs.answers import Evaluation
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.predictions import Evaluation
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.data import DataSpec
@@ -31,12 +31,12 @@ from orchestrator.storage.locations import Location
 
 _SEEN_SPLITS = [SPLITS.index("train"), SPLITS.index("validation")]
 _BLOCK_IMAGES = 256
+_LEAST_CONTRADICTED = 4
 
 
-def evaluate(
-    folder: RunFolder, model: Predictor, path: Location | None, overrides: Mapping[str, Any]
-) -> Scores:
+def evaluate(model: Predictor, path: Location | None, overrides: Mapping[str, Any]) -> Scores:
     """Score the run's own test set, or else give an `Evaluation` of the data at `path`."""
+    folder = model.folder
     if not isinstance(path, Path | None):
         raise InputError(f"copy {path} to this machine to evaluate on it")
     if path is None:
@@ -55,7 +55,7 @@ def evaluate(
 
     parts, notes = _held_out(contents)
     with _decoded(reader, parts, data, notes) as (pool, identities):
-        is_seen = _are_seen(folder, moved, identities, data, notes)
+        is_seen = _are_seen(folder, moved, identities, pool.labels, data, notes)
         if not len(rows := np.flatnonzero(~is_seen)):
             if data.path == trained_on.path:
                 return model.evaluate(dataset_of(folder).test)
@@ -71,14 +71,14 @@ def evaluate(
     )
 
 
-def _is_own_data(summary: DataSummary, contents: Contents) -> bool:
+def _is_own_data(summary: DataSummary, contents: SourceContents) -> bool:
     """Recognise the run's data after a move or a copy. Counting first spares reading it all."""
     used = sum(map(summary.count, SPLITS))
     is_enough = summary.source_digest is not None and len(contents.labels()) >= used
     return is_enough and source_digest(contents) == summary.source_digest
 
 
-def _held_out(contents: Contents) -> tuple[list[Part], list[str]]:
+def _held_out(contents: SourceContents) -> tuple[list[SourcePart], list[str]]:
     """Return the test split, or else the validation split, or else all the data, with notes."""
     for split in ("test", "validation"):
         if parts := [part for part in contents.parts if part.split == split]:
@@ -89,8 +89,8 @@ def _held_out(contents: Contents) -> tuple[list[Part], list[str]]:
 
 @contextmanager
 def _decoded(
-    reader: InputReader, parts: list[Part], data: DataSpec, notes: list[str]
-) -> Iterator[tuple[Labelled, Identities]]:
+    reader: InputReader, parts: list[SourcePart], data: DataSpec, notes: list[str]
+) -> Iterator[tuple[LabelledImages, Identities]]:
     """Decode to a file, since all images must be known before any is scored, and may be many."""
     summary, names = reader.summary, [name for p in parts for name in p.names]
     labels = label_numbers([label for part in parts for label in part.labels], summary.classes)
@@ -104,12 +104,17 @@ def _decoded(
         if problems:
             notes.append(f"Skipped as unreadable: {some_of(list(problems))}.")
         pixels, surveyed = map_pixels(Path(scratch.name), len(kept), summary.shape), survey(parts)
-        headers = [each for row in kept.tolist() if isinstance(each := surveyed[row], Header)]
-        yield Labelled(pixels, labels[kept]), identify(pixels, headers)
+        headers = [each for row in kept.tolist() if isinstance(each := surveyed[row], ImageHeader)]
+        yield LabelledImages(pixels, labels[kept]), identify(pixels, headers)
 
 
 def _are_seen(
-    folder: RunFolder, moved: DataSpec, identities: Identities, data: DataSpec, notes: list[str]
+    folder: RunFolder,
+    moved: DataSpec,
+    identities: Identities,
+    labels: Indices,
+    data: DataSpec,
+    notes: list[str],
 ) -> NDArray[np.bool_]:
     """Mark each image that is a copy of one that the run trained or validated on."""
     try:
@@ -119,6 +124,14 @@ def _are_seen(
             raise
         notes.append(f"Images that the run has seen may be among these, as {error}")
         return np.zeros(len(identities), bool)
-    seen = known.identities[np.isin(known.splits, _SEEN_SPLITS)]
-    copies = find_copies(np.concatenate([identities, seen]), near=data.near_copies)
-    return np.isin(copies[: len(identities)], copies[len(identities) :])
+    is_known = np.isin(known.splits, _SEEN_SPLITS)
+    both = np.concatenate([identities, known.identities[is_known]])
+    new, seen = np.split(find_copies(both, near=data.near_copies), [len(identities)])
+    is_seen, classes = np.isin(new, seen), max(labels.max(), known.labels.max()) + 1
+    agree = np.isin(new * classes + labels, seen * classes + known.labels[is_known]).sum()
+    if is_seen.sum() - agree >= max(agree, _LEAST_CONTRADICTED):
+        raise InputError(
+            f"{data.path} gives {is_seen.sum() - agree:,} images other labels than the run was "
+            f"trained with. Are its pictures in another folder, or its labels numbered otherwise?"
+        )
+    return is_seen

@@ -19,7 +19,7 @@ from orchestrator.inference.predictor import Predictor
 from orchestrator.models.build import Adapter
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import ModelCard
-from orchestrator.storage.files import replacing
+from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import Location
 
 _TOLERANCE = 1e-3
@@ -85,7 +85,7 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     # Tracing changes settings that a thread which is training relies on.
-    with replacing(target) as draft, GLOBAL_STATE_LOCK, _quietly(suffix), torch.no_grad():
+    with atomic_write(target) as draft, GLOBAL_STATE_LOCK, _quietly(suffix), torch.no_grad():
         batch = {0: torch.export.Dim("batch")}
         program = torch.export.export(_Exported(traced).eval(), (example,), dynamic_shapes=(batch,))
         for node in program.graph.nodes:

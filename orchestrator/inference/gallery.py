@@ -18,8 +18,8 @@ from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import best_device
 from orchestrator.errors import InputError
 from orchestrator.inference.predictor import Predictor
-from orchestrator.runs.answers import Gallery, Shown
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.predictions import Gallery, GalleryImage
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import UntrustedCodeError
 
@@ -55,7 +55,7 @@ def make_gallery(folder: RunFolder) -> Gallery:
     confidences, answers = _predict(model, split)
     wrong = np.flatnonzero(answers != split.pool.labels[split.rows])
 
-    def answered(positions: Indices) -> list[Shown]:
+    def answered(positions: Indices) -> list[GalleryImage]:
         pictures = _shown(dataset, split.rows[positions])
         return [
             each._replace(answer=result.classes[answers[at]], confidence=float(confidences[at]))
@@ -78,16 +78,16 @@ def _predict(model: Predictor, split: Split) -> tuple[NDArray[np.float64], Indic
     return confidences, answers
 
 
-def _shown(dataset: Dataset, rows: Indices) -> list[Shown]:
+def _shown(dataset: Dataset, rows: Indices) -> list[GalleryImage]:
     pool, classes, names = dataset.decoded.pool, dataset.decoded.classes, dataset.decoded.names()
     images = torch.from_numpy(np.array(pool.images[rows])).permute(0, 3, 1, 2)
     return [
-        Shown(_encoded(image), classes[pool.labels[row]], names[row])
+        GalleryImage(_encoded(image), classes[pool.labels[row]], names[row])
         for image, row in zip(images, rows, strict=True)
     ]
 
 
-def _augmented(folder: RunFolder, dataset: Dataset, sample: Split) -> list[Shown]:
+def _augmented(folder: RunFolder, dataset: Dataset, sample: Split) -> list[GalleryImage]:
     spec = folder.trained_spec()
     if not spec.data.augment:
         return []
@@ -95,7 +95,10 @@ def _augmented(folder: RunFolder, dataset: Dataset, sample: Split) -> list[Shown
     preparation = Preparation(len(sample), spec.data.augment, unit, torch.float32, _no_targets)
     (batch,) = BatchLoader(sample, _CPU).shuffled(preparation, (spec.seed,))
     order = batch.labels.argsort(stable=True)
-    return [Shown(_encoded(batch.images[at] * 255), classes[batch.labels[at]], "") for at in order]
+    return [
+        GalleryImage(_encoded(batch.images[at] * 255), classes[batch.labels[at]], "")
+        for at in order
+    ]
 
 
 def _no_targets(labels: Tensor) -> Tensor:

@@ -12,12 +12,12 @@ import numpy as np
 from PIL import Image
 
 from orchestrator.data.decoding import decode
-from orchestrator.data.images import Earlier, Part, Pixels, numbered
-from orchestrator.data.pictures import Picture, Unreadable, is_picture
-from orchestrator.data.run_images import earlier_of
+from orchestrator.data.images import Pixels, SourcePart, TrainingReadOptions, numbered
+from orchestrator.data.pictures import Picture, UnreadablePicture, is_picture
+from orchestrator.data.run_images import read_options_of
+from orchestrator.data.sources.csv_reader import read_csv
 from orchestrator.data.sources.folder import walk
 from orchestrator.data.sources.idx import read_idx
-from orchestrator.data.sources.listing import read_csv
 from orchestrator.data.sources.npz import read_npz
 from orchestrator.data.sources.reading import kind_of_file
 from orchestrator.data.values import Values, as_images
@@ -28,8 +28,8 @@ from orchestrator.spec.data import COLUMNS, ONLY_FOR, DataSpec
 from orchestrator.spec.loading import load_spec
 
 Input = str | os.PathLike[str] | Image.Image | Values
-# These settings of the training data hold for more data of its kind. The run's `Reading` has the
-# rest, which later data follows only where it fits.
+# These settings of the training data hold for more data of its kind. The run's `ReadOptions` has
+# the rest, which later data follows only where it fits.
 _INHERITED = {"size", "resize", "exclude", "near_copies"}
 
 
@@ -38,7 +38,7 @@ class InputReader:
 
     def __init__(self, folder: RunFolder) -> None:
         self.trained_on, self.summary = folder.spec.data, folder.manifest().outline.data
-        self.earlier = earlier_of(folder)
+        self.earlier = read_options_of(folder)
 
     def data_spec(self, new: dict[str, Any], overrides: Mapping[str, Any]) -> DataSpec:
         """Return the settings for a `new` source: the run's where they apply, then `overrides`."""
@@ -67,14 +67,14 @@ class InputReader:
         for part, data in self._gather(inputs, overrides):
             names = (name.encode(errors="replace").decode() for name in part.names)
             for block in decode([part], self.summary.shape, data, self.earlier.reading):
-                if isinstance(block, Unreadable):
+                if isinstance(block, UnreadablePicture):
                     problems[next(names)] = block.reason
                 else:
                     yield list(islice(names, len(block))), block
 
     def _gather(
         self, inputs: Input | Iterable[Input], overrides: Mapping[str, Any]
-    ) -> list[tuple[Part, DataSpec]]:
+    ) -> list[tuple[SourcePart, DataSpec]]:
         is_one = isinstance(inputs, str | os.PathLike | Image.Image | np.ndarray)
         items: list[tuple[int, Any]] = list(enumerate([inputs] if is_one else inputs))  # type: ignore[arg-type]
         found = []
@@ -92,7 +92,9 @@ class InputReader:
                     images, _ = as_images(
                         _batched(item, self.summary), data, "the array", self.earlier
                     )
-                    found.append((Part("test", images, [], numbered(name, len(images))), data))
+                    found.append(
+                        (SourcePart("test", images, [], numbered(name, len(images))), data)
+                    )
                 else:
                     found += [(part, data) for part in _parts(kind, Path(item), data, self.earlier)]
         if not any(part.names for part, _ in found):
@@ -103,12 +105,14 @@ class InputReader:
 def _kind(item: Any) -> str:
     if isinstance(item, np.ndarray):
         return "array"
+    if not isinstance(item, str | os.PathLike | Image.Image):
+        raise InputError(f"expected a path, a Pillow image or a NumPy array, not {type(item)}")
     if isinstance(item, Image.Image) or Path(item).is_dir():
         return "pictures"
     return kind_of_file(Path(item)) or "pictures"
 
 
-def _pictures(items: list[tuple[int, Any]]) -> Part:
+def _pictures(items: list[tuple[int, Any]]) -> SourcePart:
     pictures: list[Picture] = []
     names = []
     for index, item in items:
@@ -122,7 +126,7 @@ def _pictures(items: list[tuple[int, Any]]) -> Part:
             raise InputError(f"{path} holds no pictures")
         pictures += paths
         names += paths
-    return Part("test", pictures, [], names)
+    return SourcePart("test", pictures, [], names)
 
 
 def _batched(item: Values, summary: DataSummary) -> Values:
@@ -135,11 +139,11 @@ def _batched(item: Values, summary: DataSummary) -> Values:
     return item[np.newaxis] if is_grey or has_channels or is_planar else item
 
 
-def _parts(kind: str, file: Path, data: DataSpec, earlier: Earlier) -> list[Part]:
+def _parts(kind: str, file: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
     if not file.is_file():
         raise InputError(f"there is no {file}")
     if kind == "idx":
         images = read_idx(file, 3)[..., np.newaxis]
-        return [Part("test", images, [], numbered(file, len(images)))]
+        return [SourcePart("test", images, [], numbered(file, len(images)))]
     parts = (read_csv if kind == "csv" else read_npz)(file, data, earlier, labelled=False).parts
     return [replace(part, labels=[]) for part in parts]

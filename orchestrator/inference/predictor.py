@@ -14,15 +14,14 @@ from orchestrator.data.images import Pixels
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import keep_freed_memory
-from orchestrator.devices.hardware import best_device as best_device
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.inference.inputs import Input, InputReader
 from orchestrator.models.build import Classifier, build_network
 from orchestrator.models.parameters import load_weights
 from orchestrator.models.plan import plan_model
-from orchestrator.runs.answers import Answer, Prediction
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.predictions import ClassProbability, Prediction
 from orchestrator.runs.records.run import Member, ModelCard
 from orchestrator.runs.records.training import Scores
 from orchestrator.runs.results import best_saved_trial, spec_of_trial
@@ -118,11 +117,11 @@ class Predictor:
     ) -> None:
         card, weights, file = trained or read_best_model(folder)
         if trained is None:
-            require_trusted(folder.anchored(member.model) for member in card.members)
+            require_trusted(folder.absolute(member.model) for member in card.members)
         self.folder, self.card, self.device = folder, card, device
         self.task, self.members, widest = task_for_prediction(card), [], 0
         for member in card.members:
-            plan = plan_model(folder.anchored(member.model), card.shape, self.task.output_size)
+            plan = plan_model(folder.absolute(member.model), card.shape, self.task.output_size)
             scaler = PixelScaler(member.scaling, card.mean, card.std, plan.pretraining)
             self.members.append((scaler, build_network(plan, device)))
             widest = max(widest, plan.widest)
@@ -158,7 +157,9 @@ class Predictor:
             unfamiliar = are_unfamiliar(images, self.reader.summary).tolist()
             rows = zip(names, best.values.tolist(), best.indices.tolist(), unfamiliar, strict=True)
             for name, confidences, indices, is_unfamiliar in rows:
-                answers = list(map(Answer, (classes[index] for index in indices), confidences))
+                answers = list(
+                    map(ClassProbability, (classes[index] for index in indices), confidences)
+                )
                 predictions.append(Prediction(name, *answers[0], answers, is_unfamiliar))
         if problems:
             raise UnreadableError(problems, predictions)

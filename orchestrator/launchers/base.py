@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from orchestrator.data.decoding import OnProgress
-from orchestrator.data.images import Decoded
+from orchestrator.data.images import DecodedData
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.spec.root import Spec
@@ -21,9 +21,13 @@ class Launcher(ABC):
     A cluster's launcher works inside a job, which a `jobs.JobClient` starts from elsewhere.
     """
 
-    def load_data(self, spec: Spec, on_progress: OnProgress) -> Decoded:
+    def load_data(self, spec: Spec, on_progress: OnProgress) -> DecodedData:
         """Return the spec's decoded data, from the cache if it is there."""
         return decode_data(spec, on_progress)
+
+    def preload_backbone(self, spec: Spec, classes: int) -> object:
+        """Return the spec's backbone if this process will need its weights, or else None."""
+        return None
 
     @abstractmethod
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:

@@ -13,7 +13,7 @@ from orchestrator.launchers.jobs import DATA_ARCHIVE, REQUEST_FILE, JobRequest, 
 from orchestrator.spec.loading import Origin
 from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import locate
-from orchestrator.training.plan import decode_data, outline
+from orchestrator.training.plan import decode_data, plan_run
 
 _MOST_CARRIED_BYTES = 95 * 10**6  # Ray's dashboard takes 100 MiB.
 _MOST_DECODED_HERE_BYTES = 4 * 10**9
@@ -41,7 +41,7 @@ def pack_submission(
         if _source_bytes(spec) <= _MOST_DECODED_HERE_BYTES:
             decoded = decode_data(spec, on_progress)
             # A mistake is better found before anything is sent.
-            outline(spec, split_up(decoded, spec.data))
+            plan_run(spec, split_up(decoded, spec.data))
             if archive := _compressed(decoded.folder):
                 files[DATA_ARCHIVE], key, why_not = archive, decoded.folder.name, None
     fields = {"out": out, "storage": storage, "carried_data": key, "why_not_carried": why_not}

@@ -1,5 +1,8 @@
 """Trains on this machine. What training needs is imported late, so that `check` starts quickly."""
 
+from contextlib import suppress
+
+from orchestrator.errors import SpecError
 from orchestrator.launchers.base import Finalize, Launcher
 from orchestrator.launchers.placement import choose_placement, local_machine
 from orchestrator.runs.folder import RunFolder
@@ -12,6 +15,14 @@ from orchestrator.storage.locations import Location
 
 class LocalLauncher(Launcher):
     """Runs a single worker in this process, and several workers or trials on a private Ray."""
+
+    def preload_backbone(self, spec: Spec, classes: int) -> object:
+        if spec.model.backbone:
+            from orchestrator.models.backbones import make_backbone
+
+            with suppress(SpecError):  # Planning goes on to give the better message.
+                return make_backbone(spec.model, classes, spec.seed, with_weights=True)
+        return None
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
         placement = choose_placement(spec, plan.data, local_machine(spec.resources.device))
@@ -43,4 +54,4 @@ def _fetch_pretrained_weights(spec: Spec, data: DataSummary) -> None:
         from orchestrator.models.backbones import make_backbone
 
         for model in {each.backbone: each for each in models if each.backbone}.values():
-            make_backbone(model, len(data.classes), with_weights=True)
+            make_backbone(model, len(data.classes), spec.seed, with_weights=True)

@@ -1,7 +1,7 @@
 """Writes a run's metrics to wherever people read them. A new logger is listed in `LOGGERS`."""
 
-from orchestrator.loggers.base import Logger
-from orchestrator.loggers.run_folder import RunFolderLogger, TensorBoardLogger
+from orchestrator.loggers.base import Logger, RunFolderLogger
+from orchestrator.loggers.tensorboard import TensorBoardLogger
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.training import History
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import google_crc32c
 
-from orchestrator.runs.records.training import Epoch
-from orchestrator.storage.files import replacing
+from orchestrator.loggers.base import Logger
+from orchestrator.runs.records.training import Epoch, History
+from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import Location
 
 _TAGS = {
@@ -20,7 +21,21 @@ _TAGS = {
 }
 
 
-def write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
+class TensorBoardLogger(Logger):
+    """Writes TensorBoard's event files, with a subfolder for each trial."""
+
+    def log(self, epochs: Sequence[Epoch], history: History) -> None:
+        events = self.folder.tensorboard_dir
+        if self.trial is not None:
+            events /= f"trial-{self.trial:04}"
+        elif len(epochs) == len(history.epochs):
+            # These are all the epochs, so the files of an earlier attempt would repeat them.
+            for file in events.glob("events.*"):
+                file.unlink()
+        _write_events(events, epochs)
+
+
+def _write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
     """Writes the epochs to a new file, since S3 cannot append. TensorBoard reads them in order."""
     if not epochs:
         return
@@ -35,7 +50,9 @@ def write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
         content = event.SerializeToString()
         records += map(_with_checksum, (len(content).to_bytes(8, "little"), content))
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / f"events.out.tfevents.{epochs[0].epoch:010}", durable=False) as draft:
+    with atomic_write(
+        folder / f"events.out.tfevents.{epochs[0].epoch:010}", durable=False
+    ) as draft:
         draft.write_bytes(b"".join(records))
 
 

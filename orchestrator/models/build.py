@@ -14,7 +14,6 @@ from orchestrator.devices.cpu_convolution import adopt_convolutions
 from orchestrator.devices.global_state import seeded
 from orchestrator.models.backbones import blank_backbone, make_backbone
 from orchestrator.models.custom import make_custom_module
-from orchestrator.models.layers import GlobalPool2d as GlobalPool2d
 from orchestrator.models.layers import initialise_layers, make_sequential
 from orchestrator.models.plan import ModelPlan
 from orchestrator.spec.data import View

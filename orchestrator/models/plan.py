@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.errors import InputError, SpecError
-from orchestrator.runs.records.base import Shape, format_shape
+from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.run import LayerRow
 from orchestrator.spec import model as spec
+from orchestrator.spec.model import Shape
 
 MAX_LAYERS = 2_000
 MAX_PARAMETERS = 2_000_000_000

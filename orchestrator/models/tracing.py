@@ -15,10 +15,10 @@ from orchestrator.models.build import build_network
 from orchestrator.models.custom import as_spec_errors, probe_in_eval_mode, read_code
 from orchestrator.models.parameters import backbone_heads, module_heads
 from orchestrator.models.plan import BatchNormUse, ModelPlan
-from orchestrator.runs.records.base import Shape, format_shape
+from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.run import LayerRow
 from orchestrator.runs.trust import is_stored
-from orchestrator.spec.model import ModelSpec
+from orchestrator.spec.model import ModelSpec, Shape
 
 _PROBE_IMAGES = 2
 _LARGEST_PROBED_SIDE = 640

@@ -53,7 +53,7 @@ def decoding(stream: TextIO | None) -> Iterator[Callable[[str, int, int], None]]
         yield show
 
 
-def announcer(stream: TextIO | None) -> Callable[[str], None]:
+def line_printer(stream: TextIO | None) -> Callable[[str], None]:
     """Returns a function that prints a line to the stream, or nowhere if that is None."""
     return TextConsole(stream or io.StringIO()).say
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.errors import one_line
 from orchestrator.reporting.console import plain_table
-from orchestrator.runs.answers import Prediction
+from orchestrator.runs.predictions import Prediction
 
 # A spreadsheet would run such a cell as a formula, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@]")

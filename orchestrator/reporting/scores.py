@@ -8,7 +8,7 @@ from rich.text import Text
 
 from orchestrator.reporting.console import TextConsole, counted, percent, rich_table
 from orchestrator.reporting.predictions import describe_unfamiliar
-from orchestrator.runs.answers import Evaluation
+from orchestrator.runs.predictions import Evaluation
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.statistics import class_scores, commonest_confusions, interval, weakest_first

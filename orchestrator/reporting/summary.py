@@ -9,9 +9,9 @@ from orchestrator.reporting.scores import describe_scores, learning_curves, show
 from orchestrator.reporting.tables import describe_params, history_table, leaderboard, short_names
 from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.diagnosis import Finding
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import TrialSummary
+from orchestrator.runs.records.training import Finding
 from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import Pbt

@@ -1,4 +1,4 @@
-"""Defines the layout of a run folder. No file in it names the folder, so it can be moved."""
+"""Lays out and copies a run folder. No file in it names the folder, so it can be moved."""
 
 import re
 import secrets
@@ -9,10 +9,10 @@ from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, WriteError
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.run import FORMAT, Manifest, Notice, Result
-from orchestrator.runs.records.search import Saved, SearchState, Trial
+from orchestrator.runs.records.search import CheckpointRef, SearchState, Trial
 from orchestrator.runs.records.training import History, Progress
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import ModelSpec
@@ -20,7 +20,7 @@ from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import write_yaml
 from orchestrator.storage.files import read_record, write_copy, write_record, write_text
 from orchestrator.storage.locations import Location, Remote, files_under, locate
-from orchestrator.storage.locks import LOCK_FILE
+from orchestrator.storage.locks import LOCK_FILE, writer_lock
 
 DEFAULT_PARENT = Path("runs")
 CODE_FOLDER = "code"
@@ -61,7 +61,7 @@ class RunFolder:
         self.card_file = path / "model.json"
         self.result_file = path / "result.json"
         self.notice_file = path / "notice.json"
-        self.events = path / "tensorboard"
+        self.tensorboard_dir = path / "tensorboard"
         self.logs = path / "logs"
 
     @classmethod
@@ -127,7 +127,7 @@ class RunFolder:
         module = model.module and f"{CODE_FOLDER}/{PurePath(model.module).name}"
         return model.model_copy(update={"module": module})
 
-    def anchored(self, model: ModelSpec) -> ModelSpec:
+    def absolute(self, model: ModelSpec) -> ModelSpec:
         """Undoes `relative`, so that the model's file can be opened."""
         module = model.module and str(self.path / model.module)
         return model.model_copy(update={"module": module})
@@ -173,7 +173,7 @@ class RunFolder:
         """Returns the folder of a trial, whether or not that has started."""
         return TrialFolder(self.path / "trials" / f"{trial_id:04}")
 
-    def trial_checkpoint(self, saved: Saved) -> Location:
+    def trial_checkpoint(self, saved: CheckpointRef) -> Location:
         """Returns the path of a trial's checkpoint after a given epoch."""
         return self.trial(saved.trial).path / f"epoch-{saved.epoch}.safetensors"
 
@@ -203,3 +203,40 @@ def _make_fresh_folder(name: str, parent: Location) -> Location:
             path.mkdir()
             break
     return path
+
+
+def copy_run(source: RunFolder, out: Location) -> RunFolder:
+    """Copies a run. An earlier copy at `out` is updated, unless it has since been resumed."""
+    if _is_same_folder(source.path, out):
+        return source
+    target = RunFolder(out)
+    if not target.manifest_file.exists():
+        target.require_empty()
+    else:
+        theirs, ours = ([a.started for a in each.manifest().attempts] for each in (source, target))
+        if ours != theirs[: len(ours)]:
+            raise InputError(f"{out} holds another run, or has been resumed; choose a new folder")
+    RunFolder.create(out, out.name)
+    with writer_lock(out):
+        target.result_file.unlink(missing_ok=True)
+        # In this order, a copy that is cut short can be finished, and has no result until then.
+        priority = {"run.json": -1, "result.json": 1}
+        for name in sorted(files_under(source.path), key=lambda name: priority.get(name, 0)):
+            if not any(map(PurePath(name).match, (*TRANSIENTS, LOCK_FILE))):
+                _copy_unless_gone(source.path / name, out / name)
+    return target
+
+
+def _is_same_folder(source: Location, out: Location) -> bool:
+    if isinstance(source, Path) and isinstance(out, Path):
+        return out.exists() and out.samefile(source)
+    return out == source
+
+
+def _copy_unless_gone(source: Location, target: Location) -> None:
+    """Copies a file, unless a search that is under way has just deleted it."""
+    try:
+        write_copy(source, target)
+    except WriteError:
+        if source.exists():
+            raise

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.run import Result, Span, Status
+from orchestrator.runs.records.run import Result, ScheduleSpan, Status
 from orchestrator.runs.records.search import Trial, TrialSummary
 from orchestrator.runs.records.training import History
-from orchestrator.spec.changes import spec_at
 from orchestrator.spec.root import Change, Spec
-from orchestrator.spec.space import distinct_trials, trial_spec
+from orchestrator.spec.space import distinct_trials, spec_at, trial_spec
 from orchestrator.spec.train import Constant, Metric
 from orchestrator.storage.locations import Location, read_chunks
-from orchestrator.storage.locks import is_claimed
+from orchestrator.storage.locks import has_writer
 
 _DERIVED_FILES = ("model.onnx", "model.pt2", "report.html")
 _MODEL_FIELDS = ("best_trial", "members", "best_epoch", "validation", "history", "parameters")
@@ -26,7 +25,7 @@ def read_result(folder: RunFolder) -> Result:
     """Returns the stored result or, if the run is under way or was killed, the result so far."""
     stored = folder.stored_result()
     if stored is None:
-        return gather_result(folder, "running" if is_claimed(folder.path) else "interrupted")
+        return gather_result(folder, "running" if has_writer(folder.path) else "interrupted")
     if stored.status == "finished":
         return stored
     # Earlier releases could name a model here whose weights are not the ones that were saved.
@@ -169,7 +168,7 @@ def _search_notes(folder: RunFolder, trials: list[Trial], winners: list[Trial]) 
 
 
 def _training_notes(
-    spec: Spec, schedules: list[Span], history: History, status: Status
+    spec: Spec, schedules: list[ScheduleSpan], history: History, status: Status
 ) -> list[str]:
     train = spec.train
     notes = [

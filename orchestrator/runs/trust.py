@@ -67,7 +67,7 @@ def models_of(folder: RunFolder) -> list[ModelSpec]:
     """
     card, trained = read_record(folder.card_file, ModelCard), folder.spec.model
     stored = [folder.relative(trained), *(each.model for each in (card.members if card else ()))]
-    return [trained, *map(folder.anchored, stored)]
+    return [trained, *map(folder.absolute, stored)]
 
 
 def comes_from_a_run(model: ModelSpec, origin: Origin) -> bool:
@@ -79,7 +79,7 @@ def comes_from_a_run(model: ModelSpec, origin: Origin) -> bool:
         return False
     if is_stored(model):
         return True
-    is_from_file = bool(origin.lines) and origin.place("model.module") != "--set"
+    is_from_file = bool(origin.lines) and origin.file_and_line("model.module") != "--set"
     return is_from_file and _is_run(locate(origin.source).parent)
 
 

@@ -6,7 +6,7 @@ from orchestrator.errors import InputError, RunError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.results import spec_of_trial
-from orchestrator.search.messages import RetryPolicy, SlotPool, TrialRequest, TrialResult
+from orchestrator.search.executor import RetryPolicy, SlotPool, TrialRequest, TrialResult
 from orchestrator.search.samplers import Sampler
 from orchestrator.search.schedulers import AshaScheduler, PbtScheduler, PrunerFactory, saved_epochs
 from orchestrator.search.store import Budget, TrialStore
@@ -84,13 +84,13 @@ class SearchController:
         if result.history:
             changes = {"history": result.history, "saved": result.saved or trial.saved}
             trial = trial.model_copy(update=changes)
-        if result.outcome in ("going", "paused", "finished"):
+        if result.outcome in ("running", "paused", "finished"):
             self.budget.observe(trial)
             trial = self._judged(trial, result, train)
         else:
             trial = self._after_failure(trial, result, request)
         self.store.record(trial)
-        if trial.status == "running" and result.outcome == "going":
+        if trial.status == "running" and result.outcome == "running":
             return True
         if trial.status == "running" and result.outcome == "paused":
             self.paused.add(trial_id)
@@ -156,7 +156,7 @@ class SearchController:
             pause_at=self.pbt.pause_at(trial) if self.pbt else None,
             rungs=list(self.asha.rungs(spec.train)) if self.asha else [],
             slots=slots,
-            device_share=self.pool.fraction(slots),
+            device_fraction=self.pool.fraction(slots),
             attempt=trial.retries,
         )
         self.paused.discard(trial.id)
@@ -168,8 +168,8 @@ class SearchController:
         saved = {"epochs_saved": train.epochs - epoch}
         if result.outcome == "finished":
             return trial.model_copy(update={"status": "finished", **saved})
-        if self.asha and result.outlook is not None:
-            standing = self.asha.rungs(train)[epoch], result.outlook
+        if self.asha and result.rung_objective is not None:
+            standing = self.asha.rungs(train)[epoch], result.rung_objective
             trial = trial.model_copy(update={"standings": [*trial.standings, standing]})
             if not self.asha.pruner.keeps(trial.id, *standing) and not trial.is_own:
                 reason = f"behind the others after epoch {epoch}"

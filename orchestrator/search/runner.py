@@ -10,8 +10,8 @@ from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import CannotLearnError
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.search import Saved
-from orchestrator.search.messages import TrialRequest, TrialResult
+from orchestrator.runs.records.search import CheckpointRef
+from orchestrator.search.executor import TrialRequest, TrialResult
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import trial_spec
 from orchestrator.training.averaged_score import AveragedWeightsScore
@@ -62,9 +62,9 @@ class TrialRunner:
             return TrialResult(outcome="failed", history=trainer.history, error=str(error))
         pauses = len(trainer.history.epochs) == request.pause_at
         return TrialResult(
-            outcome="finished" if trainer.is_done else "paused" if pauses else "going",
+            outcome="finished" if trainer.is_done else "paused" if pauses else "running",
             history=trainer.history,
-            outlook=averaged.objective() if averaged else None,
+            rung_objective=averaged.objective() if averaged else None,
             saved=self._save(request, pauses, is_first) if self.context.is_main_process else None,
         )
 
@@ -72,7 +72,7 @@ class TrialRunner:
         """Trials on a GPU divide its threads. On CPUs, the last trials take the idle cores too."""
         placement = self.manifest.placement
         if placement.device != "cpu":
-            return max(1, int(placement.threads * request.device_share))
+            return max(1, int(placement.threads * request.device_fraction))
         in_use = None if placement.is_cluster else self.folder.search_state().last_slots
         threads = placement.threads * request.slots * placement.workers
         return threads // (in_use or placement.workers)
@@ -82,20 +82,20 @@ class TrialRunner:
         for name in ("trainer", "factory"):
             vars(self).pop(name, None)  # Their memory is wanted for the next trial.
         # The limit makes a greedy trial fail itself, and not its neighbours.
-        get_device(self.context.device).limit_memory(request.device_share)
+        get_device(self.context.device).limit_memory(request.device_fraction)
         spec, data = Spec.from_document(request.spec), self.manifest.outline.data
         precision = self.manifest.placement.precision
         start = Checkpoint.load(folder.trial_checkpoint(request.start)) if request.start else None
         self.factory = TrainerFactory(spec, self.dataset, data, self.context, precision)
         self.trainer = self.factory.build(start)
         self.checkpointer = Checkpointer(
-            lambda epochs: folder.trial_checkpoint(Saved(trial=request.trial, epoch=epochs))
+            lambda epochs: folder.trial_checkpoint(CheckpointRef(trial=request.trial, epoch=epochs))
         )
         self.progress.close()
         self.progress = ProgressWriter(folder.trial(request.trial).progress_file)
         self.request = request
 
-    def _save(self, request: TrialRequest, pauses: bool, is_first: bool) -> Saved | None:
+    def _save(self, request: TrialRequest, pauses: bool, is_first: bool) -> CheckpointRef | None:
         trainer, trial_folder = self.trainer, self.folder.trial(request.trial)
         if trainer.improved or is_first:
             # The trial's record is written later by the driver, so a kill can come between them.
@@ -106,7 +106,7 @@ class TrialRunner:
             return None
         self.checkpointer.save(trainer)
         self.checkpointer.wait()  # The controller may hand the file to another worker at once.
-        return Saved(trial=request.trial, epoch=len(trainer.history.epochs))
+        return CheckpointRef(trial=request.trial, epoch=len(trainer.history.epochs))
 
 
 def measure_gpu(folder: RunFolder) -> tuple[float, int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from random import Random
 from typing import Any, Protocol
 
-from orchestrator.runs.records.search import Stage, Trial
+from orchestrator.runs.records.search import PbtStage, Trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import TrainSpec
 from orchestrator.spec.tune import Asha, Choice, Distribution, Integer, Pbt, TuneSpec
@@ -89,8 +89,8 @@ class PbtScheduler:
                 path: _varied(each, parent.params[path], random)
                 for path, each in self.space.items()
             }
-            ancestry = parent.lineage or [Stage(epoch=1, trial=parent.id, params=parent.params)]
-            lineage = [*ancestry, Stage(epoch=epoch + 1, trial=loser.id, params=params)]
+            ancestry = parent.lineage or [PbtStage(epoch=1, trial=parent.id, params=parent.params)]
+            lineage = [*ancestry, PbtStage(epoch=epoch + 1, trial=loser.id, params=params)]
             inherited = {"history": parent.history, "saved": parent.saved}
             yield loser.model_copy(update={**inherited, "params": params, "lineage": lineage})
 

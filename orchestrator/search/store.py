@@ -3,7 +3,7 @@
 import time
 from datetime import datetime
 
-from orchestrator.loggers.tensorboard import write_events
+from orchestrator.loggers import Loggers
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import as_objective
@@ -54,7 +54,7 @@ class TrialStore:
         write_record(self.folder.trial(trial.id).record_file, trial)
         self.trials[trial.id] = trial
         if trial.status != "running":
-            write_events(self.folder.events / f"trial-{trial.id:04}", trial.history.epochs)
+            Loggers(self.folder, trial.id).log(trial.history)
         for trial_id in outranked:
             self.folder.trial(trial_id).weights_file.unlink(missing_ok=True)
         self._drop_unused_checkpoints()

@@ -41,12 +41,12 @@ class Origin:
             yield
         except (SpecError, InvalidSpecError) as error:
             problems = [error] if isinstance(error, SpecError) else error.problems
-            messages = [f"{self.place(problem.path)}: {problem}" for problem in problems]
+            messages = [f"{self.file_and_line(problem.path)}: {problem}" for problem in problems]
             if (hidden := len(messages) - _MOST_PROBLEMS) > 0:
                 messages[_MOST_PROBLEMS:] = [f"and {hidden} more"]
             raise InputError("\n".join(messages)) from None
 
-    def place(self, path: str) -> str:
+    def file_and_line(self, path: str) -> str:
         """Returns the file and line of a value, or else of the section that should hold it."""
         for override in self.overridden:
             made_by_override = f"{override}.".startswith(f"{path}.") and path not in self.lines

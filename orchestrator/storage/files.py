@@ -17,7 +17,7 @@ RecordT = TypeVar("RecordT", bound=BaseModel)
 
 
 @contextmanager
-def replacing(path: Location, *, durable: bool = True) -> Iterator[Path]:
+def atomic_write(path: Location, *, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary file that replaces `path` after the block. `durable` syncs it first."""
     folder = path.parent if isinstance(path, Path) else Path(tempfile.gettempdir())
     # The name is unique, because a worker that is presumed dead may still be writing.
@@ -40,7 +40,7 @@ def replacing(path: Location, *, durable: bool = True) -> Iterator[Path]:
 
 def write_text(path: Location, text: str, *, durable: bool = True) -> None:
     """Replaces a file with this text, in UTF-8."""
-    with replacing(path, durable=durable) as draft:
+    with atomic_write(path, durable=durable) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
@@ -55,7 +55,7 @@ def write_copy(source: Location, target: Location, *, durable: bool = True) -> N
     if isinstance(source, Path) and not isinstance(target, Path):
         target.store.upload(source, str(target.key))
         return
-    with replacing(target, durable=durable) as draft:
+    with atomic_write(target, durable=durable) as draft:
         copy(source, draft)
 
 

@@ -39,7 +39,7 @@ def locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
         os.close(descriptor)
 
 
-def is_claimed(folder: Location) -> bool:
+def has_writer(folder: Location) -> bool:
     """Tells whether a live process is the folder's writer."""
     if isinstance(folder, Remote):
         return _live_lease(folder) is not None
@@ -52,7 +52,7 @@ def is_claimed(folder: Location) -> bool:
 
 
 @contextmanager
-def claimed(folder: Location) -> Iterator[None]:
+def writer_lock(folder: Location) -> Iterator[None]:
     """Makes this process the folder's only writer for the block, or raises an `InputError`."""
     refusal = InputError(f"{folder} is running in another process")
     with ExitStack() as held:
@@ -68,7 +68,7 @@ def claimed(folder: Location) -> Iterator[None]:
 
 
 def _wait_for_lock(held: ExitStack, folder: Path, refusal: InputError) -> None:
-    # `is_claimed` holds the lock for an instant, so one failure proves nothing.
+    # `has_writer` holds the lock for an instant, so one failure proves nothing.
     deadline = time.monotonic() + _CLAIM_SECONDS
     while True:
         with suppress(BlockingIOError):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.runs.records.data import DataSummary
-from orchestrator.runs.records.training import MOST_MATRIX_CLASSES, ClassCounts, Scores
+from orchestrator.runs.records.training import MAX_MATRIX_CLASSES, ClassCounts, Scores
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Baseline, Batch, Collective, Metrics, Task
 
@@ -92,7 +92,7 @@ class _ConfusionMetrics(Metrics):
         per_class = _count_per_class(cells, classes)
         recalls = torch.tensor(per_class.correct).double() / torch.tensor(per_class.images)
         matrix = None
-        if classes <= MOST_MATRIX_CLASSES:
+        if classes <= MAX_MATRIX_CLASSES:
             matrix = cells.bincount(minlength=classes**2).view(classes, classes).tolist()
         return Scores(
             accuracy=sum(per_class.correct) / len(cells),

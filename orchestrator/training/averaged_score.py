@@ -7,8 +7,8 @@ that it will overtake. The mean of those weights is near where a decaying lr wou
 import math
 
 from orchestrator.spec.train import Constant
-from orchestrator.training.averaging import WeightAverage
 from orchestrator.training.callbacks import Callback
+from orchestrator.training.optimizers import WeightAverage
 from orchestrator.training.trainer import Trainer
 
 _FRACTION_OF_EPOCH = 0.25
@@ -25,12 +25,8 @@ class AveragedWeightsScore(Callback):
         self.average = WeightAverage(trainer.model, decay=1, ramp_steps=1) if will_settle else None
 
     def on_step_end(self, trainer: Trainer) -> None:
-        self.observe(trainer.images_done)
-
-    def observe(self, images_done: int) -> None:
-        """Add the current weights to the average if a snapshot is due."""
         due = 1 - _FRACTION_OF_EPOCH * (1 - (self.snapshots + 1) / _SNAPSHOTS)
-        if self.average and images_done >= due * self.trainer.lr_schedule.images:
+        if self.average and trainer.images_done >= due * trainer.lr_schedule.images:
             self.average.update(self.snapshots)
             self.snapshots += 1
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from orchestrator.errors import InputError
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.training import History
-from orchestrator.storage.files import replacing
+from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import Location, on_disk
 from orchestrator.tasks.base import RunningMetrics
 
@@ -76,7 +76,7 @@ def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
 
 def write_tensors(path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     """Write a safetensors file atomically, and add a checksum to its metadata."""
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         try:
             save_file(dict(tensors), draft, {**metadata, _CHECKSUM: _checksum(tensors)})
         except SafetensorError as error:

@@ -23,7 +23,7 @@ class DistributedContext:
         """Whether this is the one worker that writes to the run folder."""
         return self.rank == 0
 
-    def sum(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """Return the sum of every worker's values."""
         if self.size > 1:
             dist.all_reduce(values := values.clone())
@@ -35,9 +35,9 @@ class DistributedContext:
             return values
         own_length = values.new_zeros(self.size)
         own_length[self.rank] = len(values)
-        lengths = self.sum(own_length).tolist()
+        lengths = self.all_reduce(own_length).tolist()
         margins = sum(lengths[: self.rank]), sum(lengths[self.rank + 1 :])
-        return self.sum(F.pad(values, margins))
+        return self.all_reduce(F.pad(values, margins))
 
     def parallelize(self, model: nn.Module, *, find_unused_parameters: bool) -> nn.Module:
         """Wrap the model in `DistributedDataParallel` if there are several workers."""
@@ -53,7 +53,7 @@ class DistributedContext:
             dist.broadcast(buffer, src=0)
 
 
-def with_shared_norms(model: nn.Module) -> nn.Module:
+def convert_sync_batchnorm(model: nn.Module) -> nn.Module:
     """Convert the model's batch norms to `SyncBatchNorm`."""
     # timm's batch norms hold their activations, which PyTorch's converter would drop.
     timm = sys.modules.get("timm")

@@ -24,4 +24,4 @@ def score(
     with get_device(context.device).exact_kernels(autotune=False):
         for images, labels in batches:
             metrics.update(model(images), labels)
-    return metrics.compute(context.sum, context.all_gather)
+    return metrics.compute(context.all_reduce, context.all_gather)

@@ -12,20 +12,19 @@ from orchestrator.models.build import Classifier, build_network, freeze_all_but_
 from orchestrator.models.plan import ModelPlan, plan_model
 from orchestrator.models.tracing import require_reliable_predictions
 from orchestrator.runs.records.data import DataSummary
-from orchestrator.runs.records.run import Span
+from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import spec_at
 from orchestrator.spec.train import Precision
 from orchestrator.tasks import task_for_training
-from orchestrator.training.averaging import WeightAverage
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.diagnosis.findings import Explainer
 from orchestrator.training.diagnosis.monitor import Monitor
 from orchestrator.training.diagnosis.probe import Probe
-from orchestrator.training.distributed import DistributedContext, with_shared_norms
+from orchestrator.training.distributed import DistributedContext, convert_sync_batchnorm
 from orchestrator.training.evaluation import score
-from orchestrator.training.optimizers import FusedOptimizer
+from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
 from orchestrator.training.schedules import LRSchedule
 from orchestrator.training.trainer import Trainer
 
@@ -43,11 +42,11 @@ class TrainerFactory:
         data: DataSummary,
         context: DistributedContext,
         precision: Precision,
-        span: Span | None = None,
+        span: ScheduleSpan | None = None,
     ) -> None:
         self.spec, self.data, self.context = spec, data, context
         self.device = get_device(context.device, precision)
-        self.span = span or Span(first_epoch=1, last_epoch=spec.train.epochs)
+        self.span = span or ScheduleSpan(first_epoch=1, last_epoch=spec.train.epochs)
         self.train_loader, self.validation_loader = (
             BatchLoader(split, context.device, context.rank, context.size)
             for split in (dataset.train, dataset.validation)
@@ -117,7 +116,7 @@ class TrainerFactory:
     def _model(self, plan: ModelPlan, *, is_new: bool, is_frozen: bool) -> nn.Module:
         model = build_network(plan, self.context.device)
         if self.context.size > 1 and self.device.can_sync_batch_norm:
-            model = with_shared_norms(model)
+            model = convert_sync_batchnorm(model)
         if is_new:
             require_reliable_predictions(plan)
             initialise(model, plan, self.spec.seed)

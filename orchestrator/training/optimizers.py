@@ -1,12 +1,15 @@
-"""Optimizers on PyTorch's fused kernels. A new one is a `_Rule` and a case in `FusedOptimizer`.
+"""Updates the weights with PyTorch's fused optimizer kernels, and keeps their moving average.
 
-They call the functions behind `torch.optim`'s classes. The classes import the compiler, which
+A new optimizer is a `_Rule` and a case in `FusedOptimizer`.
+
+The rules call the functions behind `torch.optim`'s classes. The classes import the compiler, which
 adds over a second to every start, and make their state lazily, which a CUDA graph and a skipped
 fp16 step both trip over.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from itertools import compress
 from typing import Any, Generic, TypeVar, assert_never
 
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from orchestrator.models.parameters import decayed_parameters, head_matrices
 from orchestrator.spec.train import Adam, AdamOptions, AdamW, Muon, Optimizer, Sgd
@@ -191,3 +195,22 @@ class FusedOptimizer:
         """Update with the gradients divided by `grad_scale`, unless `found_inf` is 1."""
         for rule in self.rules:
             rule.step(self.lr, grad_scale, found_inf)
+
+
+class WeightAverage:
+    """Keeps an exponential moving average of a model's weights in `model`, a copy of it."""
+
+    def __init__(self, model: nn.Module, decay: float, ramp_steps: int = 10) -> None:
+        self.model = deepcopy(model).requires_grad_(False)
+        self.decay, self.ramp_steps = decay, ramp_steps
+        # Batch norm's running statistics are averaged too, so that they suit these weights.
+        self.state, self.latest = _floats(self.model), list(_floats(model).values())
+
+    def update(self, step: int) -> None:
+        """Blend in the latest weights, more of them early on, so that the random start fades."""
+        decay = min(self.decay, step / (step + self.ramp_steps))
+        get_ema_multi_avg_fn(decay)(list(self.state.values()), self.latest, None)
+
+
+def _floats(model: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in model.state_dict().items() if each.is_floating_point()}

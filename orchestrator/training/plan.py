@@ -5,7 +5,7 @@ import math
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.dataset import Dataset, summarise
 from orchestrator.data.decoding import OnProgress, quietly
-from orchestrator.data.images import Decoded
+from orchestrator.data.images import DecodedData
 from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
 from orchestrator.models.plan import ModelPlan, plan_model
@@ -22,12 +22,12 @@ _BYTES_PER_PARAMETER = 20
 _BYTES_PER_VALUE = 1
 
 
-def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> Decoded:
+def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
     """Return the spec's images, decoded at a size that suits its model."""
     return load_decoded(spec.data, _largest_side(spec), on_progress)
 
 
-def outline(spec: Spec, dataset: Dataset) -> RunPlan:
+def plan_run(spec: Spec, dataset: Dataset) -> RunPlan:
     """Summarise the data and the layers of a run, without training it."""
     data = summarise(dataset, _largest_side(spec))
     model_plan = plan_trainable_model(spec, data)

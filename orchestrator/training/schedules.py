@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.sampling import batch_sizes
-from orchestrator.runs.records.run import Span
+from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.spec.train import Constant, Decay, OneCycle, Schedule, Steps, TrainSpec
 
 _ONE_CYCLE_START = 1 / 25
@@ -15,7 +15,7 @@ _ONE_CYCLE_START = 1 / 25
 class LRSchedule:
     """The learning rate of every step in a `span` of epochs over so many training `images`."""
 
-    def __init__(self, train: TrainSpec, span: Span, images: int) -> None:
+    def __init__(self, train: TrainSpec, span: ScheduleSpan, images: int) -> None:
         self.train, self.span, self.images = train, span, images
         self.steps_per_epoch = len(batch_sizes(images, train.batch_size))
         first_step = self.steps_per_epoch * (span.first_epoch - 1)

@@ -14,15 +14,14 @@ from orchestrator.data.sampling import random_bits
 from orchestrator.devices.base import Device, StepRunner
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.models.parameters import load_weights
-from orchestrator.runs.records.run import Span
+from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.runs.records.training import Epoch, History, Scores
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Batch, RunningMetrics, Task
-from orchestrator.training.averaging import WeightAverage
 from orchestrator.training.callbacks import Callback
 from orchestrator.training.checkpoints import Checkpoint, Position, Tensors, snapshot
 from orchestrator.training.distributed import DistributedContext
-from orchestrator.training.optimizers import FusedOptimizer
+from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
 from orchestrator.training.schedules import LRSchedule
 
 _STEPS_BETWEEN_METRICS = 100
@@ -191,7 +190,7 @@ class Trainer:
     def collect_metrics(self, images: int) -> RunningMetrics:
         """Return all workers' metrics since the last call, which waits for the device."""
         sums = torch.stack([self.loss_sum, self.correct])
-        loss_sum, correct = self.context.sum(sums).tolist()
+        loss_sum, correct = self.context.all_reduce(sums).tolist()
         self.loss_sum.zero_()
         self.correct.zero_()
         return RunningMetrics(images, loss_sum, round(correct))
@@ -224,7 +223,7 @@ class Trainer:
         return state | {f"{name}.average": each for name, each in averaged.items()}
 
 
-def is_done(history: History, span: Span, train: TrainSpec) -> bool:
+def is_done(history: History, span: ScheduleSpan, train: TrainSpec) -> bool:
     """Say whether a run has reached the end of its span, or has run out of patience."""
     if len(history.epochs) >= span.last_epoch:
         return True

@@ -21,7 +21,14 @@ from orchestrator.errors import InputError, OrchestratorError, RunError, WriteEr
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.run import Attempt, Manifest, Placement, Result, RunPlan, Span
+from orchestrator.runs.records.run import (
+    Attempt,
+    Manifest,
+    Placement,
+    Result,
+    RunPlan,
+    ScheduleSpan,
+)
 from orchestrator.runs.results import gather_result
 from orchestrator.runs.trust import models_of, trust
 from orchestrator.spec.data import DATA_PATHS
@@ -31,8 +38,8 @@ from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import Pbt
 from orchestrator.storage.files import write_record, write_text
 from orchestrator.storage.locations import Location
-from orchestrator.storage.locks import claimed
-from orchestrator.training.plan import outline
+from orchestrator.storage.locks import writer_lock
+from orchestrator.training.plan import plan_run
 
 _MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
@@ -46,9 +53,11 @@ class TrainWorkflow:
     decoding: Callable[[], AbstractContextManager[OnProgress]] = lambda: nullcontext(quietly)
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
 
-    def outline(self, spec: Spec, origin: Origin, earlier: RunFolder | None = None) -> RunPlan:
+    def plan(self, spec: Spec, origin: Origin, earlier: RunFolder | None = None) -> RunPlan:
         """Resolve the spec against its data or, with `earlier`, against that run's images."""
-        return self._resolve(spec, origin, earlier)[0]
+        dataset = self._load_dataset(spec, origin, earlier)
+        with origin.locating():
+            return plan_run(spec, dataset)
 
     def submit(
         self, spec: Spec, origin: Origin, out: Location | None, parent: Location
@@ -56,11 +65,14 @@ class TrainWorkflow:
         """Train a new run in `out`, or else in a new folder under `parent`."""
         if out:
             RunFolder(out).require_empty()
-        plan, dataset = self._resolve(spec, origin)
+        dataset = self._load_dataset(spec, origin)
+        # While this is held, planning and training share it instead of building their own.
+        _backbone = self.launcher.preload_backbone(spec, len(dataset.decoded.classes))
         with origin.locating():
+            plan = plan_run(spec, dataset)
             placement, published = self.launcher.prepare(spec, plan, out.parent if out else parent)
         folder = RunFolder.create(out, spec.name, parent)
-        with claimed(folder.path):
+        with writer_lock(folder.path):
             folder.require_empty()
             record_images(folder, dataset)
             start_run(folder, spec, plan, placement, published)
@@ -85,14 +97,14 @@ class TrainWorkflow:
             if overrides:
                 self._amend(folder, overrides)
             return stored
-        with claimed(folder.path):
+        with writer_lock(folder.path):
             if folder.spec.has_trials and epochs is not None:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
             budget = {} if trials is None else _more_trials(folder, trials)
             spec, origin = load_spec(folder.spec_file, {**overrides, **budget})
             if budget and planned_trials(spec) <= len(folder.trial_ids()):
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
-            plan = self.outline(spec, origin, folder)
+            plan = self.plan(spec, origin, folder)
             with origin.locating():
                 placement, published = self.launcher.prepare(spec, plan, folder.path.parent)
             reopen(folder, plan, placement, published, epochs)
@@ -103,22 +115,19 @@ class TrainWorkflow:
             with self.watching(folder):
                 return _execute(folder, origin, self.launcher)
 
-    def _resolve(
+    def _load_dataset(
         self, spec: Spec, origin: Origin, earlier: RunFolder | None = None
-    ) -> tuple[RunPlan, Dataset]:
-        with origin.locating():
-            with self.decoding() as on_progress:
-                if earlier:
-                    dataset = dataset_of(earlier, spec.data, on_progress)
-                else:
-                    dataset = split_up(self.launcher.load_data(spec, on_progress), spec.data)
-            return outline(spec, dataset), dataset
+    ) -> Dataset:
+        with origin.locating(), self.decoding() as on_progress:
+            if earlier:
+                return dataset_of(earlier, spec.data, on_progress)
+            return split_up(self.launcher.load_data(spec, on_progress), spec.data)
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         """Change the spec of a finished run, for instance because its data has moved."""
-        with claimed(folder.path):
+        with writer_lock(folder.path):
             spec, origin = load_spec(folder.spec_file, overrides)
-            _require_same_data_and_model(folder, self.outline(spec, origin, folder))
+            _require_same_data_and_model(folder, self.plan(spec, origin, folder))
             folder.write_spec(spec)
 
 
@@ -142,7 +151,7 @@ def start_run(
     folder.write_spec(spec)
     # The run's copy is what will be executed, and the user may have edited the original since.
     trust(models_of(folder))
-    schedules = [Span(first_epoch=1, last_epoch=spec.train.epochs)]
+    schedules = [ScheduleSpan(first_epoch=1, last_epoch=spec.train.epochs)]
     manifest = Manifest(
         outline=plan, attempts=[_attempt(placement)], schedules=schedules, published_data=published
     )
@@ -179,7 +188,7 @@ def reopen(
         raise InputError(f"--epochs is the total, and {folder.path} has trained {done} already")
     if epochs is not None and (has_finished or epochs != schedules[-1].last_epoch):
         begun = [span for span in schedules if span.first_epoch <= done]
-        schedules = [*begun, Span(first_epoch=done + 1, last_epoch=epochs)]
+        schedules = [*begun, ScheduleSpan(first_epoch=done + 1, last_epoch=epochs)]
     data = manifest.outline.data.model_copy(update={"cache_key": plan.data.cache_key})
     changes = {
         "attempts": [*manifest.attempts, _attempt(placement)],
@@ -204,7 +213,7 @@ def _execute(folder: RunFolder, origin: Origin, launcher: Launcher) -> Result:
         message = _log_failure(error, folder)
         result = gather_result(folder, "failed").model_copy(update={"error": message})
     findings = [
-        each.model_copy(update={"place": Path(origin.place(each.path)).name})
+        each.model_copy(update={"place": Path(origin.file_and_line(each.path)).name})
         for each in result.diagnosis
     ]
     seconds = time.monotonic() - started

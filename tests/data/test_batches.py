@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from orchestrator.data.augment import augment, draw, views_of
 from orchestrator.data.dataset import Split, load_dataset, summarise
-from orchestrator.data.images import Labelled
+from orchestrator.data.images import LabelledImages
 from orchestrator.data.loader import BatchLoader, Preparation
 from orchestrator.data.sampling import batch_sizes, shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
@@ -22,7 +22,7 @@ UNIT = PixelScaler("unit", [0], [1])
 def numbered(count, channels=1):
     """Random images, each with its own number as its label."""
     images = np.random.default_rng(0).integers(0, 200, (count, 6, 8, channels), np.uint8)
-    return Split(Labelled(images, np.arange(count)), np.arange(count))
+    return Split(LabelledImages(images, np.arange(count)), np.arange(count))
 
 
 def feed(split, rank=0, workers=1):
@@ -30,7 +30,7 @@ def feed(split, rank=0, workers=1):
 
 
 def preparation(batch_size, transforms=(), classes=80):
-    return Preparation(batch_size, transforms, UNIT, torch.float32, torch.eye(classes))
+    return Preparation(batch_size, transforms, UNIT, torch.float32, torch.eye(classes).__getitem__)
 
 
 def changed(image, transform, count=200):
@@ -154,7 +154,7 @@ def test_erase_blanks_one_rectangle_in_its_share_of_the_images():
 def test_a_mix_gives_each_label_the_share_that_its_pixels_have(kind):
     labels = np.arange(400) % 2
     black_or_white = np.ones((400, 12, 12, 1), np.uint8) * 255 * labels[:, None, None, None]
-    split = Split(Labelled(black_or_white.astype(np.uint8), labels), np.arange(400))
+    split = Split(LabelledImages(black_or_white.astype(np.uint8), labels), np.arange(400))
     how = preparation(400, [Mix(kind=kind, probability=0.6)], classes=2)
     (batch,) = feed(split).shuffled(how, (0, 1))
     torch.testing.assert_close(batch.images.mean((1, 2, 3)), batch.targets[:, 1])

@@ -14,7 +14,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from orchestrator.data.duplicates import connected, find_copies, identify
-from orchestrator.data.pictures import Header
+from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.sampling import stratified_split
 
 
@@ -55,7 +55,7 @@ def test_copies_of_digits_are_found_and_similar_digits_are_not():
     for image in images[:500]:
         Image.fromarray(image).resize((24, 24)).save(file := io.BytesIO(), "JPEG")
         copies.append(np.array(Image.open(file).resize((28, 28), Image.Resampling.BILINEAR)))
-    headers = [Header(28, 28, True)] * 8000 + [Header(24, 24, True, is_lossy=True)] * 500
+    headers = [ImageHeader(28, 28, True)] * 8000 + [ImageHeader(24, 24, True, is_lossy=True)] * 500
     groups = find_copies(identify(np.concatenate([images, copies])[..., None], headers))
     assert (groups[:500] == groups[8000:]).mean() > 0.99
     assert len(set(groups[:8000])) == 8000

@@ -19,7 +19,7 @@ from torchvision import datasets
 from orchestrator import InputError
 from orchestrator.data.cache import load_decoded
 from orchestrator.data.dataset import load_dataset, summarise
-from orchestrator.data.images import Labelled
+from orchestrator.data.images import LabelledImages
 from orchestrator.data.sources.built_in import SOURCES, IdxSource
 from orchestrator.spec.data import BuiltInName, DataSpec
 
@@ -30,7 +30,7 @@ def load(source, path=None):
     decoded = load_decoded(DataSpec(source=source, path=path and str(path)))
     images, labels = decoded.pool.images, decoded.pool.labels
     splits = {
-        name: Labelled(images[rows := decoded.rows(name)], labels[rows])
+        name: LabelledImages(images[rows := decoded.rows(name)], labels[rows])
         for name in ("train", "test")
     }
     return SimpleNamespace(classes=decoded.classes, **splits)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from orchestrator.devices.cpu_layers import AvgPool, BitDropout, LayoutKeepingFlatten, MaxPool
-from orchestrator.models.build import GlobalPool2d
+from orchestrator.models.layers import GlobalPool2d
 
 PAIRS = [
     (MaxPool(2, 2), nn.MaxPool2d(2)),

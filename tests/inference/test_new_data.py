@@ -239,3 +239,13 @@ def test_an_export_says_how_to_get_the_pixels_that_predict_uses(resize, channels
     exec(session.get_modelmeta().custom_metadata_map["preprocessing"], code := {})
     (answers,) = session.run(None, {"images": np.stack(list(map(code["preprocess"], files)))})
     assert answers.max(axis=1) == pytest.approx(confidences(run, files), abs=1e-5)
+
+
+def test_labels_that_contradict_the_training_labels_are_refused():
+    files = paint("data/{}", 20)
+    write_table("swapped.csv", "path,label", [(file, TWO[c == "red"]) for file, c in files.items()])
+    run = run_on()
+    with pytest.raises(InputError, match="gives 36 images other labels"):
+        run.evaluate("swapped.csv")
+    with pytest.raises(InputError, match="expected a path"):
+        run.predict([1, 2])

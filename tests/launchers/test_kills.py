@@ -10,6 +10,7 @@ import torch
 from helpers import (
     NOISY_LAYERS,
     checkpoint_tensors,
+    hooks,
     make_trainer,
     ray_processes,
     saved_epochs,
@@ -32,8 +33,13 @@ STEADY = {**WIDE, "data.limit": 150, "train.precision": "fp32", "train.optimizer
 def test_a_long_epoch_goes_on_from_its_middle_as_if_unbroken():
     changes = {"model.layers": NOISY_LAYERS, "train.batch_size": 4, "train.weight_averaging": 0.9}
     whole, saves = make_trainer({**changes, "data.augment": ["rotate"]}), []
+
+    def save_inside_epoch(trainer, _):
+        if trainer.position.steps < trainer.lr_schedule.steps_per_epoch:
+            saves.append(trainer.checkpoint())
+
     while not whole.is_done:
-        whole.run_epoch(on_tally=lambda: saves.append(whole.checkpoint()))
+        whole.run_epoch(hooks(on_metrics=save_inside_epoch))
     assert [each.position.steps for each in saves] == [100, 100]
     for save in saves:
         save.save(Path("checkpoint"))

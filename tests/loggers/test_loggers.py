@@ -35,4 +35,4 @@ def test_a_trials_epochs_leave_the_runs_own_history_alone(logged):
     loggers.Loggers(folder, trial=7).log(history.model_copy(update={"epochs": history.epochs[:1]}))
     assert logged == [(7, 1)]
     assert folder.history() == history
-    assert list((folder.events / "trial-0007").glob("events.*"))
+    assert list((folder.tensorboard_dir / "trial-0007").glob("events.*"))

@@ -28,7 +28,7 @@ from orchestrator.models.parameters import backbone_heads
 from orchestrator.models.plan import plan_model
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import ModelSpec
-from orchestrator.training.distributed import with_shared_norms
+from orchestrator.training.distributed import convert_sync_batchnorm
 
 FEW = {"data.limit": 60, "train.precision": "fp32", "train.optimizer.lr": 1e-3}
 TUTORIAL_NET = """
@@ -173,8 +173,7 @@ def test_commands_construct_a_backbone_sparingly_and_keep_none(constructions):
         return len(constructions) - before
 
     assert count(lambda: check(spec)) == 1
-    # One is planned, one proves that the weights can be had, and one gives the first weights.
-    assert count(lambda: submit(spec, out="run")) == 3
+    assert count(lambda: submit(spec, out="run")) == 1
     assert count(lambda: load_run("run").predict("photos")) == 1
     gc.collect()
     assert not any(each() for each in constructions)
@@ -224,7 +223,7 @@ def test_a_vits_weights_are_found_under_their_old_names():
 def test_sharing_batch_norm_between_gpus_keeps_timms_activations():
     network, images = timm.create_model("test_efficientnet").eval(), torch.randn(2, 3, 32, 32)
     before = network(images)
-    shared = with_shared_norms(network).eval()
+    shared = convert_sync_batchnorm(network).eval()
     assert any(isinstance(each, torch.nn.SyncBatchNorm) for each in shared.modules())
     torch.testing.assert_close(shared(images), before)
 
@@ -255,12 +254,10 @@ def test_torchvisions_weights_and_scaling_are_used_and_frozen_at_first(monkeypat
         "model": {"backbone": "shufflenet_v2_x0_5", "input_size": 32, "freeze_epochs": 1},
     }
     trainer = make_trainer(changes)
-    assert (trainer.preparation.scaler.offset.flatten() / 255).tolist() == pytest.approx(
-        [0.485, 0.456, 0.406]
-    )
+    assert (trainer.scaler.offset.flatten() / 255).tolist() == pytest.approx([0.485, 0.456, 0.406])
 
     def changed():
-        now = trainer.network.backbone.state_dict()
+        now = trainer.model.backbone.state_dict()
         return {
             key
             for key in stored

@@ -42,7 +42,7 @@ def test_a_pretrained_position_table_is_resampled():
     save_file(stored, "weights.safetensors")
     local = {"pretrained_cfg_overlay": {"file": "weights.safetensors"}}
     trainer = make_trainer(backbone("timm/deit_tiny_patch16_224", 48, True, **SMALL_VIT, **local))
-    loaded = trainer.network.backbone.state_dict()
+    loaded = trainer.model.backbone.state_dict()
     torch.testing.assert_close(loaded["pos_embed"][0, 1:], torch.arange(12.0).expand(9, 12))
     assert loaded["blocks.0.attn.qkv.weight"].equal(stored["blocks.0.attn.qkv.weight"])
 
@@ -50,7 +50,7 @@ def test_a_pretrained_position_table_is_resampled():
 def test_a_backbone_that_adapts_to_any_size_keeps_the_weights_that_stored_runs_have():
     args = {**SMALL_VIT, "dynamic_img_size": True}
     trainer = make_trainer(backbone("timm/deit_tiny_patch16_224", 48, **args))
-    assert trainer.network.backbone.pos_embed.shape == (1, 197, 12)
+    assert trainer.model.backbone.pos_embed.shape == (1, 197, 12)
 
 
 @pytest.mark.parametrize(

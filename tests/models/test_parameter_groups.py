@@ -56,12 +56,12 @@ def decayed(model, optimizer):
     trainer = make_trainer(
         {**FEW, "model": model, "train.optimizer": {"name": optimizer, "weight_decay": 0.1}}
     )
-    parameters = {name.partition(".")[2]: each for name, each in trainer.network.named_parameters()}
+    parameters = {name.partition(".")[2]: each for name, each in trainer.model.named_parameters()}
     for each in parameters.values():
         each.data.fill_(1)
         each.grad = torch.zeros_like(each)
-    trainer.step.optimizer.lr.fill_(0.1)
-    trainer.step.optimizer.step(None, None)
+    trainer.optimizer.lr.fill_(0.1)
+    trainer.optimizer.step(None, None)
     return {name for name, each in parameters.items() if each.max() < 1}
 
 
@@ -125,7 +125,7 @@ def test_muon_leaves_out_the_tokens_and_both_heads_of_a_distilled_transformer():
 def test_a_backbones_tables_and_scales_are_not_decayed(model, spared, matrix):
     names = decayed(model, "adamw")
     assert matrix in names
-    every = dict(make_trainer({**FEW, "model": model}).network.named_parameters())
+    every = dict(make_trainer({**FEW, "model": model}).model.named_parameters())
     for word in spared:
         assert any(word in name for name in every)
         assert not any(word in name for name in names)

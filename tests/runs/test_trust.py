@@ -18,7 +18,7 @@ from orchestrator import (
     submit,
 )
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.search import Stage, Trial
+from orchestrator.runs.records.search import PbtStage, Trial
 from orchestrator.runs.results import spec_of_trial
 
 # It leaves a file whenever it is imported or called. That path makes each test's code unique.
@@ -132,7 +132,7 @@ def test_a_checkpoint_needs_the_same_trust_as_a_final_model(untrusted_run):
 
 def test_a_trials_record_cannot_name_other_code(own_run):
     spec, values = RunFolder(own_run.path).spec, {"model.module": "elsewhere.py:net"}
-    lineage = [Stage(epoch=1, trial=1, params={}), Stage(epoch=2, trial=2, params=values)]
+    lineage = [PbtStage(epoch=1, trial=1, params={}), PbtStage(epoch=2, trial=2, params=values)]
     for record in ({"params": values}, {"params": {}, "lineage": lineage}):
         with pytest.raises(InputError, match=r"another model\.module"):
             spec_of_trial(spec, Trial(id=2, status="running", **record))

@@ -14,7 +14,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.results import spec_of_trial
 from orchestrator.search import runner
 from orchestrator.search.controller import SearchController
-from orchestrator.search.messages import RetryPolicy, SlotPool, TrialResult, trials_per_gpu
+from orchestrator.search.executor import RetryPolicy, SlotPool, TrialResult, trials_per_gpu
 from orchestrator.search.schedulers import AshaScheduler
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.tune import Asha
@@ -172,7 +172,7 @@ def test_a_trial_without_enough_memory_waits_for_more_slots_until_there_are_no_m
     assert controller.next_request() is None
     controller.receive(1, TrialResult(outcome="failed", error="x"))
     retry = controller.next_request()
-    assert (retry.trial, retry.slots, retry.device_share) == (2, 2, 0.5)
+    assert (retry.trial, retry.slots, retry.device_fraction) == (2, 2, 0.5)
     for trial, result in ((2, no_memory), *((n, TrialResult(outcome="failed")) for n in (3, 4))):
         assert controller.next_request() is None
         controller.receive(trial, result)
@@ -220,7 +220,7 @@ def test_a_high_lr_is_judged_by_where_it_would_settle_and_its_training_is_untouc
     changes |= {"data.limit": 1500, "data.validation": 0.3}
     watched, plain = make_trainer(changes), make_trainer(changes)
     averaged = AveragedWeightsScore(watched)
-    watched.run_epoch(lambda epoch, images: averaged.observe(images))
+    watched.run_epoch(averaged)
     assert averaged.objective() > watched.history.epochs[0].objective("loss")
     watched.run_epoch(), plain.run_epoch(), plain.run_epoch()
     assert untimed(watched.history.epochs) == untimed(plain.history.epochs)

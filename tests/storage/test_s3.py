@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 
 from orchestrator import InputError, check, compare, list_runs, load_run, resume, submit
 from orchestrator.storage import locks
-from orchestrator.storage.files import replacing, write_text
+from orchestrator.storage.files import atomic_write, write_text
 from orchestrator.storage.locations import files_under, locate, stamp
 
 
@@ -109,7 +109,7 @@ def test_a_stamp_tells_apart_two_quick_writes_of_one_size():
 
 def test_an_interrupted_write_leaves_the_old_content():
     def write_half(file):
-        with replacing(file) as draft:
+        with atomic_write(file) as draft:
             draft.write_text("ne")
             raise KeyboardInterrupt
 

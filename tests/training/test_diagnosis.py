@@ -10,7 +10,7 @@ from helpers import NOISY_LAYERS, ROOT, cli, make_trainer, tiny, trained, write_
 
 from orchestrator import RunError, load_run, resume, submit
 from orchestrator.data.cache import load_decoded
-from orchestrator.data.images import Labelled
+from orchestrator.data.images import LabelledImages
 from orchestrator.spec.data import DataSpec
 from orchestrator.training.diagnosis.probe import Probe
 
@@ -40,7 +40,7 @@ def verdict(changes):
 def imbalanced(tmp_path):
     """MNIST with 97% zeros."""
     pool = load_decoded(DataSpec(source="mnist")).pool
-    mnist = Labelled(pool.images[:60_000], pool.labels[:60_000])
+    mnist = LabelledImages(pool.images[:60_000], pool.labels[:60_000])
     rows = np.r_[np.flatnonzero(mnist.labels == 0)[:1940], np.flatnonzero(mnist.labels)[:60]]
     for stem in ("train", "t10k"):
         write_idx(tmp_path / f"{stem}-images-idx3-ubyte", mnist.images[rows, ..., 0])

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from orchestrator.devices.hardware import fastest_precision, get_device
-from orchestrator.runs.records.run import Span
+from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.runs.records.training import Epoch, History
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Batch
@@ -76,7 +76,7 @@ def hand_made_trainer(images=200):
         task,
         get_device(cpu),
         optimizer=FusedOptimizer(config.optimizer, model, [], torch.float32),
-        lr_schedule=LRSchedule(config, Span(first_epoch=1, last_epoch=3), images),
+        lr_schedule=LRSchedule(config, ScheduleSpan(first_epoch=1, last_epoch=3), images),
         evaluate=lambda net: score(nn.Sequential(net, nn.LogSoftmax(1)), batches, task, context),
         config=config,
         context=context,
@@ -194,5 +194,5 @@ def test_the_best_epoch_follows_the_metric(metric, best):
 )
 def test_early_stopping_waits_for_a_real_gain(accuracies, first_epoch, stops):
     train = TrainSpec.model_validate({"early_stopping": {"patience": 2, "min_delta": 0.01}})
-    span = Span(first_epoch=first_epoch, last_epoch=10)
+    span = ScheduleSpan(first_epoch=first_epoch, last_epoch=10)
     assert is_done(history_of(accuracies), span, train) == stops

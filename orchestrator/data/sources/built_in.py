@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.downloads import downloading
-from orchestrator.data.images import SPLITS, Contents, Labelled, Part, numbered
+from orchestrator.data.images import SPLITS, LabelledImages, SourceContents, SourcePart, numbered
 from orchestrator.data.sources.idx import read_labelled
 from orchestrator.data.values import as_labels
 from orchestrator.errors import InputError, SpecError
@@ -22,12 +22,12 @@ BUNDLED = {"mnist": Path(__file__).parents[1] / "mnist"}
 
 
 @dataclass(frozen=True)
-class Standard:
+class PublishedDataset:
     """Holds a published dataset in its published splits."""
 
     classes: list[str]
-    train: Labelled
-    test: Labelled
+    train: LabelledImages
+    test: LabelledImages
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Source(ABC):
         """Returns the source's files under `root`, or none unless all are there."""
 
     @abstractmethod
-    def decode(self, files: list[Path], scratch: Path) -> Standard:
+    def decode(self, files: list[Path], scratch: Path) -> PublishedDataset:
         """Reads what `find` found, writing only under `scratch`."""
 
     @abstractmethod
@@ -81,8 +81,8 @@ class IdxSource(Source):
                 return [file for file in files if file]
         return []
 
-    def decode(self, files: list[Path], scratch: Path) -> Standard:
-        return Standard(self.classes, read_labelled(*files[:2]), read_labelled(*files[2:]))
+    def decode(self, files: list[Path], scratch: Path) -> PublishedDataset:
+        return PublishedDataset(self.classes, read_labelled(*files[:2]), read_labelled(*files[2:]))
 
     def wanted(self) -> str:
         names = ", ".join(f"{name}.gz" for name in self.names)
@@ -101,15 +101,15 @@ class EmnistSource(IdxSource):
 
     part: str = field(kw_only=True)
 
-    def decode(self, files: list[Path], scratch: Path) -> Standard:
+    def decode(self, files: list[Path], scratch: Path) -> PublishedDataset:
         stored = super().decode(files, scratch)
         # The images are stored transposed, and the letters are numbered from 1.
         first_label = 1 if self.part == "letters" else 0
         train, test = (
-            Labelled(split.images.swapaxes(1, 2), split.labels - first_label)
+            LabelledImages(split.images.swapaxes(1, 2), split.labels - first_label)
             for split in (stored.train, stored.test)
         )
-        return Standard(self.classes, train, test)
+        return PublishedDataset(self.classes, train, test)
 
     def wanted(self) -> str:
         return f"emnist-{self.part}-*.gz out of {self.torchvision_class.url}"
@@ -131,7 +131,7 @@ class CifarSource(Source):
                 return sorted(folder.iterdir())
         return [root / self.archive] if (root / self.archive).is_file() else []
 
-    def decode(self, files: list[Path], scratch: Path) -> Standard:
+    def decode(self, files: list[Path], scratch: Path) -> PublishedDataset:
         from torchvision.datasets.utils import extract_archive
 
         root = files[0].parent.parent
@@ -139,8 +139,10 @@ class CifarSource(Source):
             root = Path(extract_archive(files[0], scratch))
         # These files are pickles; torchvision opens them only if their checksums are right.
         train, test = (self.torchvision_class(root, train=is_train) for is_train in (True, False))
-        splits = (Labelled(each.data, np.array(each.targets, np.int64)) for each in (train, test))
-        return Standard(train.classes, *splits)
+        splits = (
+            LabelledImages(each.data, np.array(each.targets, np.int64)) for each in (train, test)
+        )
+        return PublishedDataset(train.classes, *splits)
 
     def wanted(self) -> str:
         return f"{self.archive} from {self.torchvision_class.url}"
@@ -154,10 +156,10 @@ class SvhnSource(Source):
         files = [root / "train_32x32.mat", root / "test_32x32.mat"]
         return files if all(file.is_file() for file in files) else []
 
-    def decode(self, files: list[Path], scratch: Path) -> Standard:
+    def decode(self, files: list[Path], scratch: Path) -> PublishedDataset:
         read = (self.torchvision_class(files[0].parent, split) for split in ("train", "test"))
-        splits = (Labelled(each.data.transpose(0, 2, 3, 1), each.labels) for each in read)
-        return Standard(list(string.digits), *splits)
+        splits = (LabelledImages(each.data.transpose(0, 2, 3, 1), each.labels) for each in read)
+        return PublishedDataset(list(string.digits), *splits)
 
     def wanted(self) -> str:
         return " and ".join(self.torchvision_class.split_list[s][0] for s in ("train", "test"))
@@ -212,7 +214,7 @@ def built_in_files(data: DataSpec) -> list[Path]:
     raise SpecError("data.path", f"{root} lacks {data.source}. Put there: {source.wanted()}")
 
 
-def read_built_in(data: DataSpec, files: list[Path], scratch: Path) -> Contents:
+def read_built_in(data: DataSpec, files: list[Path], scratch: Path) -> SourceContents:
     """Reads a built-in dataset from `files`, or downloads it into `scratch` first."""
     files = files or _download(data, scratch)
     try:
@@ -224,7 +226,7 @@ def read_built_in(data: DataSpec, files: list[Path], scratch: Path) -> Contents:
         ) from None
     what, train, test = f"{data.source} in {files[0].parent}", decoded.train, decoded.test
     parts = [
-        Part(
+        SourcePart(
             split,
             each.images,
             as_labels(each.labels, decoded.classes, what),
@@ -232,7 +234,7 @@ def read_built_in(data: DataSpec, files: list[Path], scratch: Path) -> Contents:
         )
         for split, each in zip(SPLITS, (train, test), strict=False)
     ]
-    return Contents(parts, decoded.classes)
+    return SourceContents(parts, decoded.classes)
 
 
 def _download(data: DataSpec, root: Path) -> list[Path]:

@@ -13,9 +13,9 @@ from orchestrator.data.sources.names import (
     splits_among,
     words,
 )
-from orchestrator.data.sources.table import Table, plain
+from orchestrator.data.sources.table import CsvTable, plain
 from orchestrator.errors import AmbiguousError, InputError, some_of
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
 
 USUAL_LABELS = ("label", "labels", "class", "classname", "target")
@@ -43,14 +43,14 @@ Cells = Mapping[int, Sequence[str]]
 """The values of each column that holds no pixels, by its position."""
 
 
-class Columns:
+class CsvColumns:
     """Finds the columns of one CSV.
 
     A column that the spec names comes first, then the one that the training data had, and then
     one that has a usual name.
     """
 
-    def __init__(self, file: Path, data: DataSpec, trained: Reading, *, labelled: bool) -> None:
+    def __init__(self, file: Path, data: DataSpec, trained: ReadOptions, *, labelled: bool) -> None:
         self.data, self.trained = data, trained
         self.table = self._find_table(file, labelled)
         self.path = self._named("path_column", _PATHS)
@@ -149,7 +149,7 @@ class Columns:
             question, choices | ({none: [f"data.{key}=false"]} if none else {})
         )
 
-    def _find_table(self, file: Path, labelled: bool) -> Table:
+    def _find_table(self, file: Path, labelled: bool) -> CsvTable:
         def names(key: str, usual: Sequence[str]) -> set[str]:
             chosen = filter(None, (getattr(self.data, key), getattr(self.trained, key)))
             return {*map(plain, chosen), *usual}
@@ -168,7 +168,7 @@ class Columns:
         if labelled:
             tests = [lambda row: has_images(row) and has_labels(row), has_images, has_labels]
         for is_header in tests:
-            if table := Table.find(file, is_header):
+            if table := CsvTable.find(file, is_header):
                 return table
         raise InputError(
             f"{file} has no header that names {'a label column, and ' * labelled}a path column or "

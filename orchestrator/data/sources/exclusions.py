@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from orchestrator.data.labels import class_name
 from orchestrator.data.pictures import has_few_colours, is_picture, read_each
-from orchestrator.data.sources.layout import Folder
+from orchestrator.data.sources.layout import FolderTree
 from orchestrator.data.sources.names import may_hold_masks
 from orchestrator.errors import SpecError, some_of
 
@@ -44,7 +44,7 @@ def without_excluded(
         elif must_match:
             raise SpecError("data.exclude", f"'{pattern}' matches no file under {root}")
     pictures = list(filter(is_picture, files))
-    tree = Folder.tree(pictures)
+    tree = FolderTree.tree(pictures)
     found = {
         "a second copy": _nested_copies(root, tree, pictures),
         "masks": _mask_folders(root, tree, pictures),
@@ -58,7 +58,7 @@ def without_excluded(
     return files, notes
 
 
-def _mask_folders(root: Path, tree: Folder, pictures: list[str]) -> Iterator[Folder]:
+def _mask_folders(root: Path, tree: FolderTree, pictures: list[str]) -> Iterator[FolderTree]:
     """Finds folders that are named for masks, mirror the files around them, and look like masks."""
     for parent in tree.walk():
         for name, folder in parent.children.items():
@@ -92,7 +92,7 @@ def _mask_files(pictures: list[str]) -> set[str]:
     return {path for path, original in named.items() if original in known}
 
 
-def _nested_copies(root: Path, tree: Folder, pictures: list[str]) -> Iterator[Folder]:
+def _nested_copies(root: Path, tree: FolderTree, pictures: list[str]) -> Iterator[FolderTree]:
     """Finds a folder that repeats the files around it, as unpacking twice leaves it."""
     top = tree.unwrapped()
     for name, child in top.children.items():

@@ -8,22 +8,22 @@ from itertools import filterfalse
 from pathlib import Path
 from posixpath import basename
 
-from orchestrator.data.images import Contents, Earlier, Part, SplitName
+from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
 from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.columns import USUAL_LABELS
+from orchestrator.data.sources.csv_reader import read_csv
 from orchestrator.data.sources.exclusions import without_excluded
 from orchestrator.data.sources.label_files import LabelFiles, Place
 from orchestrator.data.sources.layout import (
     Assignment,
-    Folder,
+    FolderTree,
     apply_layout,
     infer_layout,
     splits_by_folder,
 )
-from orchestrator.data.sources.listing import read_csv
 from orchestrator.data.sources.table import plain
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DataSpec
 
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
@@ -56,7 +56,9 @@ def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
             yield entries[name].path
 
 
-def read_folder(root: Path, data: DataSpec, earlier: Earlier | None = None) -> Contents:
+def read_folder(
+    root: Path, data: DataSpec, earlier: TrainingReadOptions | None = None
+) -> SourceContents:
     """Lists a folder's pictures with their classes and splits, or refuses it as ambiguous."""
     start = os.path.join(root, "")  # noqa: PTH118
     files = [path[len(start) :] for path in walk(str(root))]
@@ -64,7 +66,7 @@ def read_folder(root: Path, data: DataSpec, earlier: Earlier | None = None) -> C
     pictures, others = list(filter(is_picture, kept)), list(filterfalse(is_picture, kept))
     if not pictures:
         raise InputError(f"{root} holds no pictures")
-    tree = Folder.tree(pictures)
+    tree = FolderTree.tree(pictures)
     classes = earlier.classes if earlier else []
     stated = data.layout or _fitting(earlier.stated_layout if earlier else None, tree, classes)
     try:
@@ -109,7 +111,7 @@ def read_folder(root: Path, data: DataSpec, earlier: Earlier | None = None) -> C
     return replace(contents, notes=contents.notes + notes)
 
 
-def _fitting(layout: str | None, tree: Folder, classes: list[str]) -> str | None:
+def _fitting(layout: str | None, tree: FolderTree, classes: list[str]) -> str | None:
     """Returns the training data's layout, or that without its splits, if it gives known classes."""
     for each in [layout, layout.rpartition("SPLIT/")[2].removesuffix("/SPLIT")] if layout else ():
         found = {label for _, label in apply_layout(each, tree, classes).values()}
@@ -120,7 +122,7 @@ def _fitting(layout: str | None, tree: Folder, classes: list[str]) -> str | None
 
 def _read_subfolders(
     root: Path, places: dict[str, Place], layout: str, label_files: LabelFiles, data: DataSpec
-) -> Contents:
+) -> SourceContents:
     if stated := next((key for key in COLUMNS if getattr(data, key)), None):
         raise SpecError(f"data.{stated}", f"is for a CSV, and {root} has no {_METADATA}")
     found: dict[SplitName, dict[str, str]] = defaultdict(dict)
@@ -133,12 +135,12 @@ def _read_subfolders(
         raise InputError(f"{root} has no class folders; put each class's pictures in a folder")
     start = os.path.join(root, "")  # noqa: PTH118
     parts = [
-        Part(split, [start + path for path in labels], list(labels.values()), list(labels))
+        SourcePart(split, [start + path for path in labels], list(labels.values()), list(labels))
         for split, labels in found.items()
     ]
     lists = label_files.split_lists
-    reading = Reading(layout=layout, label_file=some_of(lists) or None)
-    return Contents(parts, reading=reading, files=[start + file for file in lists])
+    reading = ReadOptions(layout=layout, label_file=some_of(lists) or None)
+    return SourceContents(parts, reading=reading, files=[start + file for file in lists])
 
 
 def _read_metadata(
@@ -147,8 +149,8 @@ def _read_metadata(
     excluded: set[str],
     places: dict[str, Place] | None,
     data: DataSpec,
-    earlier: Earlier | None,
-) -> Contents:
+    earlier: TrainingReadOptions | None,
+) -> SourceContents:
     """Reads the tables. The folders give the splits, and `places` the labels, that they lack."""
     try:
         read = [read_csv(root / t, data, earlier, needs_labels=places is None) for t in tables]
@@ -170,7 +172,7 @@ def _read_metadata(
         kept = [split if label and name not in excluded else None for split, label, name in rows]
         divided += replace(part, labels=labels).divided(kept)
     files = [str(root / table) for table in tables]
-    return Contents(divided, notes=read[0].notes, reading=reading, files=files)
+    return SourceContents(divided, notes=read[0].notes, reading=reading, files=files)
 
 
 def _ignored_file(
@@ -179,7 +181,7 @@ def _ignored_file(
     found: str,
     layout: str,
     assignment: Assignment,
-    earlier: Earlier | None,
+    earlier: TrainingReadOptions | None,
 ) -> InputError:
     choices = {}
     if len(classes := sorted({label for _, label in assignment.values()})) > 1:

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.images import Contents, Labelled, Part, Pixels, SplitName, numbered
+from orchestrator.data.images import (
+    LabelledImages,
+    Pixels,
+    SourceContents,
+    SourcePart,
+    SplitName,
+    numbered,
+)
 from orchestrator.data.sources.names import split_named
 from orchestrator.data.values import as_labels
 from orchestrator.errors import InputError
@@ -34,9 +41,9 @@ def find_pairs(path: Path) -> list[tuple[Path, Path]]:
     return pairs
 
 
-def read_pairs(path: Path) -> Contents:
+def read_pairs(path: Path) -> SourceContents:
     """Reads the user's IDX files, and takes each one's split from its name."""
-    parts: dict[SplitName, Part] = {}
+    parts: dict[SplitName, SourcePart] = {}
     for images_file, labels_file in find_pairs(path):
         prefix = images_file.name.partition("images")[0].strip("-_.").replace("t10k", "test")
         if (split := split_named(prefix) or "train") in parts:
@@ -45,18 +52,20 @@ def read_pairs(path: Path) -> Contents:
             )
         read = read_labelled(images_file, labels_file)
         labels = as_labels(read.labels, None, str(labels_file))
-        parts[split] = Part(split, read.images, labels, numbered(images_file.name, len(labels)))
-    return Contents(list(parts.values()))
+        parts[split] = SourcePart(
+            split, read.images, labels, numbered(images_file.name, len(labels))
+        )
+    return SourceContents(list(parts.values()))
 
 
-def read_labelled(images_file: Path, labels_file: Path) -> Labelled:
+def read_labelled(images_file: Path, labels_file: Path) -> LabelledImages:
     """Reads one file of images together with its file of labels."""
     images, labels = read_idx(images_file, 3), read_idx(labels_file, 1)
     if len(images) != len(labels):
         raise InputError(
             f"{images_file} has {len(images):,} images, but {labels_file} {len(labels):,} labels"
         )
-    return Labelled(images[..., np.newaxis], labels.astype(np.int64))
+    return LabelledImages(images[..., np.newaxis], labels.astype(np.int64))
 
 
 def read_idx(path: Path, dimensions: int) -> Pixels:

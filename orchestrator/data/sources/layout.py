@@ -29,17 +29,17 @@ _DOMINANT = 2 / 3
 
 
 @dataclass
-class Folder:
+class FolderTree:
     """Stands for a folder that has pictures in it, or somewhere under it."""
 
     path: str = ""
     """From the data's root, with slashes."""
     own: int = 0
     """The pictures that lie directly in it."""
-    children: dict[str, "Folder"] = field(default_factory=dict)
+    children: dict[str, "FolderTree"] = field(default_factory=dict)
 
     @classmethod
-    def tree(cls, pictures: Iterable[str]) -> "Folder":
+    def tree(cls, pictures: Iterable[str]) -> "FolderTree":
         """Builds the folders from the pictures' paths."""
         root = cls()
         for path, count in Counter(each.rpartition("/")[0] for each in pictures).items():
@@ -55,13 +55,13 @@ class Folder:
         """Counts the pictures at any depth."""
         return self.own + sum(child.total for child in self.children.values())
 
-    def walk(self) -> Iterator["Folder"]:
+    def walk(self) -> Iterator["FolderTree"]:
         """Yields this folder and all under it."""
         yield self
         for child in self.children.values():
             yield from child.walk()
 
-    def wrapped(self, classes: Collection[str] = ()) -> Iterator["Folder"]:
+    def wrapped(self, classes: Collection[str] = ()) -> Iterator["FolderTree"]:
         """Yields this folder, and then each that lies alone inside, as unpacking leaves them."""
         yield self
         if len(self.children) == 1:
@@ -69,7 +69,7 @@ class Folder:
             if child.children and name not in classes:
                 yield from child.wrapped(classes)
 
-    def unwrapped(self, classes: Collection[str] = ()) -> "Folder":
+    def unwrapped(self, classes: Collection[str] = ()) -> "FolderTree":
         """Returns the innermost folder that `wrapped` yields."""
         return list(self.wrapped(classes))[-1]
 
@@ -78,7 +78,7 @@ Assignment = dict[str, tuple[SplitName, str]]
 """The split and the class of the pictures in each folder, by its path."""
 
 
-def apply_layout(layout: str, root: Folder, classes: Collection[str] = ()) -> Assignment:
+def apply_layout(layout: str, root: FolderTree, classes: Collection[str] = ()) -> Assignment:
     """Gives each folder that fits the layout its split and class.
 
     The known `classes` tell a split's only class from a folder that merely wraps the classes.
@@ -86,7 +86,7 @@ def apply_layout(layout: str, root: Folder, classes: Collection[str] = ()) -> As
     found: Assignment = {}
     known = set(classes)
 
-    def descend(folder: Folder, levels: list[str], split: SplitName, label: str) -> None:
+    def descend(folder: FolderTree, levels: list[str], split: SplitName, label: str) -> None:
         if not levels:
             found.update({each.path: (split, label) for each in folder.walk() if each.own})
             return
@@ -117,7 +117,7 @@ def apply_layout(layout: str, root: Folder, classes: Collection[str] = ()) -> As
     return found
 
 
-def infer_layout(root: Folder, what: str, excluded: Collection[str] = ()) -> str:
+def infer_layout(root: FolderTree, what: str, excluded: Collection[str] = ()) -> str:
     """Returns the one layout that the folders' names and nesting support.
 
     `excluded` is what the spec leaves out already, which a suggested setting must keep.
@@ -143,7 +143,9 @@ def infer_layout(root: Folder, what: str, excluded: Collection[str] = ()) -> str
 def splits_by_folder(paths: Sequence[str], classes: Collection[str] = ()) -> list[SplitName]:
     """Gives each picture the split of the first folder on its path that is one of several."""
     paths = [path.replace("\\", "/") for path in paths]
-    siblings = (each.children for each in Folder.tree(paths).walk() if are_splits(each.children))
+    siblings = (
+        each.children for each in FolderTree.tree(paths).walk() if are_splits(each.children)
+    )
     named = {n: s for some in siblings for n, s in splits_among(some).items() if n not in classes}
     folders = [path.rpartition("/")[0] for path in paths]
     found = {
@@ -157,13 +159,17 @@ class _DoubtError(Exception):
     """Some evidence speaks against the plain reading, and these are the readings to choose from."""
 
     def __init__(
-        self, evidence: str, above: str, layouts: Iterable[str], excludable: Iterable[Folder] = ()
+        self,
+        evidence: str,
+        above: str,
+        layouts: Iterable[str],
+        excludable: Iterable[FolderTree] = (),
     ) -> None:
         self.evidence, self.excludable = evidence, list(excludable)
         self.layouts = [f"{above}{layout}" for layout in layouts]
 
 
-def _layout_under(folder: Folder, above: str) -> str:
+def _layout_under(folder: FolderTree, above: str) -> str:
     """`above` is the part of the layout that leads to this folder."""
     top = folder.unwrapped()
     if splits := _split_folders(top, above):
@@ -196,7 +202,7 @@ def _layout_under(folder: Folder, above: str) -> str:
     raise _DoubtError(f"there are splits inside {_listed(holders.values())}.", above, layouts)
 
 
-def _split_folders(top: Folder, above: str) -> dict[str, SplitName]:
+def _split_folders(top: FolderTree, above: str) -> dict[str, SplitName]:
     """Returns the children that are splits, or nothing if the children are classes."""
     splits = splits_among(top.children)
     nested = {name: split for name, split in splits.items() if top.children[name].children}
@@ -223,7 +229,7 @@ def _split_folders(top: Folder, above: str) -> dict[str, SplitName]:
     return splits
 
 
-def _class_layout(top: Folder, above: str) -> str:
+def _class_layout(top: FolderTree, above: str) -> str:
     """Takes the children as classes, unless what is inside them speaks against that."""
     classes = top.children
     inside = {name: each.unwrapped(classes).children for name, each in classes.items()}
@@ -258,7 +264,7 @@ def _class_layout(top: Folder, above: str) -> str:
     return f"{above}CLASS"
 
 
-def _doubt_class_names(top: Folder, above: str, layout: str) -> None:
+def _doubt_class_names(top: FolderTree, above: str, layout: str) -> None:
     classes = top.children
     if len(classes) > 1 and len(splits_among(classes)) == len(classes) and are_splits(classes):
         raise _DoubtError(
@@ -276,7 +282,7 @@ def _doubt_class_names(top: Folder, above: str, layout: str) -> None:
         )
 
 
-def _named_as_splits(top: Folder) -> dict[str, Folder]:
+def _named_as_splits(top: FolderTree) -> dict[str, FolderTree]:
     """A train is a vehicle, and `valid` is the opposite of `invalid`, so those may be classes."""
     classes = top.children
     mentions = {name: mention for name in classes if (mention := split_mention(name))}
@@ -294,22 +300,22 @@ def _named_as_splits(top: Folder) -> dict[str, Folder]:
     return {name: classes[name] for name in odd}
 
 
-def _above_splits(folder: Folder) -> Folder:
+def _above_splits(folder: FolderTree) -> FolderTree:
     chain = list(folder.wrapped())
     several = (each for each in chain if len(set(splits_among(each.children).values())) > 1)
     return next(several, None) or next((f for f in chain if splits_among(f.children)), folder)
 
 
-def _has_splits(folder: Folder) -> bool:
+def _has_splits(folder: FolderTree) -> bool:
     return any(are_splits(each.children) for each in folder.walk())
 
 
-def _is_split_only(folder: Folder) -> bool:
+def _is_split_only(folder: FolderTree) -> bool:
     children = _above_splits(folder).children
     return bool(children) and len(splits_among(children)) == len(children)
 
 
-def _is_unlabelled(named: tuple[str, Folder]) -> bool:
+def _is_unlabelled(named: tuple[str, FolderTree]) -> bool:
     name, folder = named
     return _holds_no_class(name) and len(folder.unwrapped().children) <= 1
 
@@ -318,7 +324,7 @@ def _holds_no_class(name: str) -> bool:
     return is_generic(name) or is_only_a_split(name) or name.lower() == "unknown"
 
 
-def _outcome(assignment: Assignment, root: Folder) -> str | None:
+def _outcome(assignment: Assignment, root: FolderTree) -> str | None:
     """Describes what a layout gives, or returns None if that is nothing to train on."""
     classes = sorted({label for _, label in assignment.values()}, key=naturally)
     if len(classes) < 2:
@@ -329,5 +335,5 @@ def _outcome(assignment: Assignment, root: Folder) -> str | None:
     return f"gives {count:,} pictures in the classes {some_of(classes)}{splits}, as in {first}/"
 
 
-def _listed(folders: Iterable[Folder]) -> str:
+def _listed(folders: Iterable[FolderTree]) -> str:
     return some_of([f"{each.path}/" for each in folders])

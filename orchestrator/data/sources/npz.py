@@ -7,11 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.images import Contents, Earlier, Part, SplitName, numbered
+from orchestrator.data.images import (
+    SourceContents,
+    SourcePart,
+    SplitName,
+    TrainingReadOptions,
+    numbered,
+)
 from orchestrator.data.sources.names import split_named
 from orchestrator.data.values import Values, as_images, as_labels, as_text
 from orchestrator.errors import InputError, some_of
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
 
 _ROLES = {
@@ -22,8 +28,8 @@ _CLASS_NAMES = ("classes", "class_names", "label_names")
 
 
 def read_npz(
-    file: Path, data: DataSpec, earlier: Earlier | None = None, *, labelled: bool = True
-) -> Contents:
+    file: Path, data: DataSpec, earlier: TrainingReadOptions | None = None, *, labelled: bool = True
+) -> SourceContents:
     """Reads each split's arrays. Without `labelled`, as for `predict`, it needs no labels."""
     keys: dict[SplitName, dict[str, str]] = {}
     arrays = _load(file)
@@ -56,14 +62,16 @@ def read_npz(
                 f"{file} has {len(images):,} {split} images, but {len(labels):,} labels"
             )
         parts.append(
-            Part(split, images, labels, numbered(f"{file.name}:{roles['images']}", len(images)))
+            SourcePart(
+                split, images, labels, numbered(f"{file.name}:{roles['images']}", len(images))
+            )
         )
     used = {key for roles in usable.values() for key in roles.values()}
     unused = [key for key in arrays if key not in (*used, *_CLASS_NAMES)]
     why = "they are not named as a split's images and labels, like x_test and y_test"
     notes = [f"Left out, as {why}: {some_of(unused)}."] if unused else []
     parts.sort(key=lambda part: list(usable).index(part.split))
-    return Contents(parts, classes, notes, Reading(pixel_order=order))
+    return SourceContents(parts, classes, notes, ReadOptions(pixel_order=order))
 
 
 def _load(file: Path) -> dict[str, Values]:

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.images import SPLITS, Contents, Earlier, Part
+from orchestrator.data.images import SPLITS, SourceContents, SourcePart, TrainingReadOptions
 from orchestrator.data.labels import find_classes, with_class_names
 from orchestrator.data.pictures import file_checksum, is_picture
 from orchestrator.data.sources.built_in import built_in_files, read_built_in
+from orchestrator.data.sources.csv_reader import names_pictures, read_csv
 from orchestrator.data.sources.folder import read_folder, walk
 from orchestrator.data.sources.idx import find_pairs, read_pairs
-from orchestrator.data.sources.listing import names_pictures, read_csv
 from orchestrator.data.sources.npz import read_npz
 from orchestrator.errors import InputError, SpecError
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DataSpec, OwnName
 
 # These describe `data.path` alone. Its `test_path` follows them only where they fit.
@@ -36,15 +36,15 @@ def source_files(data: DataSpec) -> list[str]:
     return [*contents.files, *_files(contents.parts)]
 
 
-def read_source(data: DataSpec, scratch: Path) -> Contents:
+def read_source(data: DataSpec, scratch: Path) -> SourceContents:
     """Reads a built-in dataset or the user's own data. Downloads go into `scratch`."""
     if not data.is_built_in:
         return read_own(data)
     contents = read_built_in(data, built_in_files(data), scratch)
-    return replace(contents, reading=Reading(class_names=contents.classes))
+    return replace(contents, reading=ReadOptions(class_names=contents.classes))
 
 
-def read_own(data: DataSpec, earlier: Earlier | None = None) -> Contents:
+def read_own(data: DataSpec, earlier: TrainingReadOptions | None = None) -> SourceContents:
     """Reads the user's own data. With `earlier`, it is new data for a model that is trained."""
     path, *others = _paths(data)
     main = with_class_names(_read(path, data, earlier), data, earlier)
@@ -53,7 +53,7 @@ def read_own(data: DataSpec, earlier: Earlier | None = None) -> Contents:
             raise SpecError("data.test_path", f"{data.path} has a test split already")
         folder = data.picture_folder or main.reading.picture_folder
         reading = main.reading.updated(picture_folder=folder)
-        trained = Earlier(reading, find_classes(main, str(path)), data.layout)
+        trained = TrainingReadOptions(reading, find_classes(main, str(path)), data.layout)
         unset = {key: None for key in _OF_THE_MAIN_PATH if getattr(data, key)}
         settings = data.model_copy(update=unset)
         test = with_class_names(_read(other, settings, trained), settings, trained)
@@ -70,9 +70,9 @@ def read_own(data: DataSpec, earlier: Earlier | None = None) -> Contents:
     return main
 
 
-def all_images(data: DataSpec, earlier: Earlier) -> Iterator[Part]:
+def all_images(data: DataSpec, earlier: TrainingReadOptions) -> Iterator[SourcePart]:
     """Yields every image that the source has now, whatever has become of its layout and labels."""
-    parts: list[Part] = []
+    parts: list[SourcePart] = []
     folders = _paths(data) if data.source == "folder" else []
     if not folders:
         try:
@@ -87,10 +87,10 @@ def all_images(data: DataSpec, earlier: Earlier) -> Iterator[Part]:
     yield from parts
     for folder in folders:
         files = list(filter(is_picture, walk(str(folder))))
-        yield Part("train", files, [], [file.removeprefix(f"{folder}/") for file in files])
+        yield SourcePart("train", files, [], [file.removeprefix(f"{folder}/") for file in files])
 
 
-def source_digest(contents: Contents) -> str:
+def source_digest(contents: SourceContents) -> str:
     """Identifies the images as they are stored, with their labels and splits."""
     digest = hashlib.sha256()
     for part in sorted(contents.parts, key=lambda part: SPLITS.index(part.split)):
@@ -120,7 +120,7 @@ def kind_of_file(path: Path) -> OwnName | None:
     return "idx" if "idx3-ubyte" in path.name else by_suffix.get(path.suffix.lower())
 
 
-def _files(parts: list[Part]) -> list[str]:
+def _files(parts: list[SourcePart]) -> list[str]:
     return [path for part in parts if isinstance(part.images, list) for path in part.images]
 
 
@@ -136,7 +136,7 @@ def _paths(data: DataSpec) -> list[Path]:
     return list(paths.values())
 
 
-def _read(path: Path, data: DataSpec, earlier: Earlier | None) -> Contents:
+def _read(path: Path, data: DataSpec, earlier: TrainingReadOptions | None) -> SourceContents:
     if data.source == "idx":
         return read_pairs(path)
     if data.source == "folder":

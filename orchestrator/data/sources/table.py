@@ -20,7 +20,7 @@ def plain(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class CsvTable:
     """Stands for a CSV whose separator and header have been found."""
 
     path: Path
@@ -29,9 +29,9 @@ class Table:
     header_line: int
 
     @classmethod
-    def find(cls, path: Path, is_header: Callable[[list[str]], bool]) -> "Table | None":
+    def find(cls, path: Path, is_header: Callable[[list[str]], bool]) -> "CsvTable | None":
         """Finds the first row that, under some separator, is a header."""
-        candidates: list[Table] = []
+        candidates: list[CsvTable] = []
         for separator in _SEPARATORS:
             with suppress(csv.Error):  # Under the wrong separator, a long row is one huge cell.
                 first = islice(_rows(path, separator, is_strict=False), _MOST_TITLE_ROWS)

@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 from orchestrator.background import repeating
 from orchestrator.data.cache import cache_root, load_entry, publish
 from orchestrator.data.decoding import OnProgress
-from orchestrator.data.images import Decoded
+from orchestrator.data.images import DecodedData
 from orchestrator.errors import InputError, OrchestratorError, SpecError, WriteError
 from orchestrator.launchers.base import Finalize, Launcher
 from orchestrator.launchers.jobs import DATA_ARCHIVE, STORAGE_VARIABLE, Submission
@@ -48,7 +48,7 @@ class RayClusterLauncher(Launcher):
     def __init__(self, submission: Submission | None, announce: Callable[[str], None]) -> None:
         self.submission, self.announce = submission, announce
 
-    def load_data(self, spec: Spec, on_progress: OnProgress) -> Decoded:
+    def load_data(self, spec: Spec, on_progress: OnProgress) -> DecodedData:
         if self.submission and (key := self.submission.carried_data):
             shutil.unpack_archive(DATA_ARCHIVE, source := scratch_folder())
             if decoded := load_entry(key, source):
@@ -184,7 +184,7 @@ def _reporting_waits(
 def _describe_wait(placement: Placement) -> str:
     kind, noun = ("GPU", "GPUs") if placement.device == "cuda" else ("CPU", "cores")
     per_worker = 1 if kind == "GPU" else placement.threads
-    needed = (placement.least_workers or placement.team) * per_worker
+    needed = (placement.least_workers or placement.world_size) * per_worker
     if (up := int(ray.cluster_resources().get(kind, 0))) < needed:
         return f"Waiting for the autoscaler: {up} of the {needed} {noun} that are needed are up"
     job = ray.get_runtime_context().get_job_id()

@@ -22,7 +22,7 @@ from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement
 from orchestrator.runs.records.training import Epoch
-from orchestrator.search.messages import RetryPolicy
+from orchestrator.search.executor import RetryPolicy
 from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import stamp
 
@@ -71,7 +71,7 @@ def run_workers(work: Work, placement: Placement) -> None:
         train_loop_config={"work": work, "placement": placement},
         backend_config=_NoProcessGroupConfig(),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=(least, placement.team) if least else placement.team,  # type: ignore[arg-type]
+            num_workers=(least, placement.world_size) if least else placement.world_size,  # type: ignore[arg-type]
             use_gpu=on_gpus,
             resources_per_worker={"GPU": 1} if on_gpus else {"CPU": placement.threads},
         ),
@@ -173,7 +173,7 @@ class _MetricsReporter:
         self.unreported = epoch
         is_due = time.monotonic() >= self.reported_at + _SECONDS_BETWEEN_REPORTS
         # Every worker must report the same epochs, so they all do if any finds that it is time.
-        if self.context.sum(torch.tensor([int(is_due)], device=self.context.device)).item():
+        if self.context.all_reduce(torch.tensor([int(is_due)], device=self.context.device)).item():
             self.flush()
 
     def flush(self) -> None:

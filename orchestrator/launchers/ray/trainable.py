@@ -19,7 +19,7 @@ from orchestrator.errors import WORKER_DIED, WorkerLostError, explain
 from orchestrator.launchers.ray.runtime import restore_user_home
 from orchestrator.launchers.ray.train import run_workers
 from orchestrator.runs.folder import RunFolder
-from orchestrator.search.messages import TrialExecutor, TrialRequest, TrialResult
+from orchestrator.search.executor import TrialExecutor, TrialRequest, TrialResult
 from orchestrator.storage.locations import locate
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from orchestrator.launchers.ray.trainable import TrialActor
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Placement
 from orchestrator.search.controller import SearchController
-from orchestrator.search.messages import SlotPool, TrialRequest, TrialResult, trials_per_gpu
+from orchestrator.search.executor import SlotPool, TrialRequest, TrialResult, trials_per_gpu
 from orchestrator.search.schedulers import Pruner
 from orchestrator.spec.space import planned_trials
 

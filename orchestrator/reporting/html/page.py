@@ -10,11 +10,11 @@ from orchestrator.reporting import console, plan, tables
 from orchestrator.reporting.html import charts
 from orchestrator.reporting.scores import describe_interval
 from orchestrator.runs import statistics
-from orchestrator.runs.answers import Gallery
 from orchestrator.runs.comparison import compare_runs, metric_name
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.predictions import Gallery
 from orchestrator.runs.records.base import format_shape
-from orchestrator.runs.records.training import MOST_MATRIX_CLASSES
+from orchestrator.runs.records.training import MAX_MATRIX_CLASSES
 from orchestrator.runs.results import rank_trials, read_result
 from orchestrator.storage.files import write_text
 from orchestrator.storage.locations import Location
@@ -30,7 +30,7 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
         lstrip_blocks=True,
     )
     environment.globals.update(charts=charts, plan=plan, statistics=statistics, tables=tables)
-    environment.globals["most_matrix_classes"] = MOST_MATRIX_CLASSES
+    environment.globals["most_matrix_classes"] = MAX_MATRIX_CLASSES
     environment.filters |= {
         "data_url": lambda content, kind: (
             f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

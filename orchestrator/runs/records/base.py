@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-Shape = tuple[int, ...]
+from orchestrator.spec.model import Shape
 
 
 def format_shape(shape: Shape) -> str:

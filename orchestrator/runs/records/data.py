@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from orchestrator.runs.records.base import Record, Shape
+from orchestrator.runs.records.base import Record
 from orchestrator.spec.data import FourthChannel, PixelOrder
+from orchestrator.spec.model import Shape
 
 # The commonest class has more than this many times the images of the rarest.
 _IMBALANCED = 5
@@ -16,7 +17,7 @@ def is_imbalanced(class_counts: Iterable[int]) -> bool:
     return max(counts) > _IMBALANCED * min(counts)
 
 
-class Listed(Record):
+class AuditFinding(Record):
     """How often the audit found one kind of problem, with the names in the first few cases."""
 
     count: int = 0
@@ -31,20 +32,20 @@ class Audit(Record):
     smallest: tuple[int, int]
     largest: tuple[int, int]
     copies: int
-    copied: Listed = Listed()
+    copied: AuditFinding = AuditFinding()
     """Pictures that one split and class have more than once, with up to three names each."""
-    leaks: Listed
+    leaks: AuditFinding
     """Pictures that are in several of the source's splits, with a name from each."""
-    conflicts: Listed
+    conflicts: AuditFinding
     """Pictures that have several labels."""
-    straddling: Listed
+    straddling: AuditFinding
     """Groups that are in several of the source's splits."""
-    skipped: Listed
+    skipped: AuditFinding
     """Unreadable pictures, each with the reason."""
     notes: list[str]
 
 
-class Reading(Record):
+class ReadOptions(Record):
     """What was decided about how to read the data, so that later data is read in the same way.
 
     A field means what the spec's key of the same name does. It is None where it did not apply.
@@ -68,7 +69,7 @@ class Reading(Record):
     bits: int | None = None
     fourth_channel: FourthChannel | None = None
 
-    def updated(self, **decisions: Any) -> "Reading":
+    def updated(self, **decisions: Any) -> "ReadOptions":
         """Returns a copy with these decisions added."""
         return self.model_copy(update=decisions)
 
@@ -95,7 +96,7 @@ class DataSummary(Record):
     split_digest: str | None = None
     """A hash of which images are in which split. Runs without it were split by an earlier rule."""
 
-    reading: Reading | None = None
+    reading: ReadOptions | None = None
     usual_brightness: list[tuple[float, float]] | None = None
     """The limits, from 0 to 255, of the mean of a familiar image and of the mean of its border."""
 

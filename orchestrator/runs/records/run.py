@@ -3,13 +3,12 @@
 from datetime import datetime
 from typing import Literal
 
-from orchestrator.runs.records.base import Record, Shape
+from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.data import DataSummary
-from orchestrator.runs.records.diagnosis import Finding
 from orchestrator.runs.records.search import TrialSummary
-from orchestrator.runs.records.training import Epoch, Scores
+from orchestrator.runs.records.training import Epoch, Finding, Scores
 from orchestrator.spec.data import Resize, Scaling, WrittenView
-from orchestrator.spec.model import ModelSpec
+from orchestrator.spec.model import ModelSpec, Shape
 from orchestrator.spec.train import Metric, Precision
 
 FORMAT = 1
@@ -56,7 +55,7 @@ class Placement(Record):
     """The memory of one machine or one GPU, in bytes."""
 
     @property
-    def team(self) -> int:
+    def world_size(self) -> int:
         """The number of workers that train one model together."""
         return self.trial_workers if self.runner == "ray_tune" else self.workers
 
@@ -71,7 +70,7 @@ class Attempt(Record):
     """How often a worker was lost, and training went on from the checkpoint."""
 
 
-class Span(Record):
+class ScheduleSpan(Record):
     """The epochs that one learning-rate schedule covers. An empty span ends a run where it is."""
 
     first_epoch: int
@@ -84,7 +83,7 @@ class Manifest(Record):
     format: int = FORMAT
     outline: RunPlan
     attempts: list[Attempt]
-    schedules: list[Span]
+    schedules: list[ScheduleSpan]
     published_data: str | None = None
     """Where a cluster's nodes find the decoded data."""
     earlier_test_scores: int = 0

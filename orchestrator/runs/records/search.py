@@ -18,14 +18,14 @@ class TrialSummary(Record):
     reason: str | None = None
 
 
-class Saved(Record):
+class CheckpointRef(Record):
     """Identifies a checkpoint by its trial and its epoch."""
 
     trial: int
     epoch: int
 
 
-class Stage(Record):
+class PbtStage(Record):
     """The hyperparameters that PBT gave a model from an epoch on, and the trial that had them."""
 
     epoch: int
@@ -50,9 +50,9 @@ class Trial(Record):
     epochs_saved: int = 0
     standings: list[tuple[float, float]] = []
     """What was reported to ASHA: the progress, in the spec's epochs, and the objective."""
-    saved: Saved | None = None
+    saved: CheckpointRef | None = None
     """The checkpoint that the trial would resume from."""
-    lineage: list[Stage] = []
+    lineage: list[PbtStage] = []
     retries: int = 0
     slots: int = 1
     """How many ordinary trials' memory this one needs."""

@@ -1,13 +1,43 @@
-"""The scores, epochs and progress of one model in training."""
+"""Records the scores, epochs, progress and diagnosis of one model in training."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from orchestrator.runs.records.base import Record
-from orchestrator.runs.records.diagnosis import Finding
 from orchestrator.spec.train import Metric
 
 # A confusion matrix grows with the square of the classes, so larger ones are not recorded.
-MOST_MATRIX_CLASSES = 500
+MAX_MATRIX_CLASSES = 500
+FindingKind = Literal["vanishing", "stuck", "diverged", "forgetting", "overfitting"]
+
+
+class Finding(Record):
+    """Something wrong with the training: what was `seen`, and `advice` on what to do."""
+
+    kind: FindingKind
+    is_fatal: bool
+    seen: str
+    epoch: int
+    step: int
+    """The number of optimizer steps since the run began."""
+    layer: str | None = None
+    path: str
+    """The dotted path of the spec's value to change."""
+    advice: str
+    place: str | None = None
+    """The file and line of that value, or of the section that should hold it."""
+
+    @property
+    def headline(self) -> str:
+        """The finding and its advice in one line, for an error message."""
+        what = {
+            "vanishing": "the signal vanished through the layers",
+            "stuck": "the network got stuck on one answer",
+            "diverged": "training diverged",
+            "forgetting": "unfreezing damaged the pretrained features",
+            "overfitting": "the network overfits",
+        }
+        return f"{what[self.kind]} by step {self.step:,}; change {self.path}: {self.advice}"
 
 
 def as_objective(value: float, metric: Metric) -> float:

@@ -7,8 +7,7 @@ import numpy as np
 
 from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.records.data import DataSummary, is_imbalanced
-from orchestrator.runs.records.diagnosis import Finding, FindingKind
-from orchestrator.runs.records.training import History, Scores
+from orchestrator.runs.records.training import Finding, FindingKind, History, Scores
 from orchestrator.spec.model import Activation, Weighted
 from orchestrator.spec.root import Spec
 from orchestrator.training.diagnosis.probe import FADED, Signal

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from orchestrator.errors import CannotLearnError
-from orchestrator.runs.records.diagnosis import Finding
-from orchestrator.runs.records.training import Epoch, History, Scores
+from orchestrator.runs.records.training import Epoch, Finding, History, Scores
 from orchestrator.tasks.base import Baseline, RunningMetrics
 from orchestrator.training.callbacks import Callback
 from orchestrator.training.diagnosis.findings import Explainer, overfitting

@@ -122,7 +122,7 @@ class Probe:
                 spreads[name] = _spread(values)
         # The values are averaged, so that all workers reach the same verdict.
         own = torch.stack([F.cross_entropy(values, self.labels), *spreads.values()])
-        loss, *shared = (self.context.sum(own) / self.context.size).tolist()
+        loss, *shared = (self.context.all_reduce(own) / self.context.size).tolist()
         answer = int(values.argmax(dim=1).mode().values)
         return Signal(dict(zip(spreads, shared, strict=True)), loss, answer)
 

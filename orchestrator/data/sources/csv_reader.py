@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.images import Contents, Earlier, Part, SplitName
-from orchestrator.data.sources.columns import Columns
+from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
+from orchestrator.data.sources.columns import CsvColumns
 from orchestrator.data.sources.layout import splits_by_folder
 from orchestrator.data.sources.names import split_named
 from orchestrator.data.sources.picture_folders import PictureFolders
-from orchestrator.data.sources.table import Table
+from orchestrator.data.sources.table import CsvTable
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
-from orchestrator.runs.records.data import Reading
+from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DataSpec
 
 _BLOCK_ROWS = 512
@@ -23,17 +23,19 @@ _BLOCK_ROWS = 512
 def read_csv(
     file: Path,
     data: DataSpec,
-    earlier: Earlier | None = None,
+    earlier: TrainingReadOptions | None = None,
     *,
     labelled: bool = True,
     needs_labels: bool = True,
-) -> Contents:
+) -> SourceContents:
     """Lists a CSV's images.
 
     Without `labelled`, as for `predict`, only the images are read. Without `needs_labels`, groups
     and splits are read too, and the labels stay empty if no column has them.
     """
-    columns = Columns(file, data, earlier.reading if earlier else Reading(), labelled=labelled)
+    columns = CsvColumns(
+        file, data, earlier.reading if earlier else ReadOptions(), labelled=labelled
+    )
     lines, cells, pixels = _read_rows(columns)
     label = group = split = None
     if labelled:
@@ -48,7 +50,7 @@ def read_csv(
         return [""] * len(lines) if index is None else cells[index]
 
     found = zip(COLUMNS, (label, columns.path, group, split), strict=True)
-    reading = Reading(label_file=file.name).updated(**{k: columns.name(i) for k, i in found})
+    reading = ReadOptions(label_file=file.name).updated(**{k: columns.name(i) for k, i in found})
     labels, names, notes = filled(label), filled(columns.path), []
     splits: Sequence[SplitName] = ["train"] * len(lines)
     if split is not None:
@@ -68,16 +70,16 @@ def read_csv(
             notes.append(f"The pictures of {file.name} are read from {where}.")
     if group is not None:
         notes.append(f"Rows with the same '{columns.name(group)}' share a split that is made here.")
-    whole = Part("train", images, labels, names, None if group is None else filled(group))
-    return Contents(whole.divided(splits), notes=notes, reading=reading, files=[str(file)])
+    whole = SourcePart("train", images, labels, names, None if group is None else filled(group))
+    return SourceContents(whole.divided(splits), notes=notes, reading=reading, files=[str(file)])
 
 
 def names_pictures(file: Path, data: DataSpec) -> bool:
     """Tells from its header whether the CSV has paths and not pixels."""
-    return Columns(file, data, Reading(), labelled=True).path is not None
+    return CsvColumns(file, data, ReadOptions(), labelled=True).path is not None
 
 
-def _read_rows(columns: Columns) -> tuple[list[int], dict[int, list[str]], Values]:
+def _read_rows(columns: CsvColumns) -> tuple[list[int], dict[int, list[str]], Values]:
     """Returns each row's line, the values of the columns that hold text, and the pixels."""
     table, lines, blocks, block = columns.table, [], [], []
     texts = sorted(set(range(len(table.header))).difference(columns.pixels))
@@ -102,7 +104,7 @@ def _find_pictures(
     splits: Sequence[SplitName],
     file: Path,
     data: DataSpec,
-    earlier: Earlier | None,
+    earlier: TrainingReadOptions | None,
     *,
     labelled: bool,
 ) -> tuple[list[str], list[Path]]:
@@ -141,7 +143,7 @@ def _find_pictures(
     return files, list(dict.fromkeys(folders.values()))
 
 
-def _numbers(rows: list[list[str]], lines: list[int], table: Table) -> Values:
+def _numbers(rows: list[list[str]], lines: list[int], table: CsvTable) -> Values:
     try:
         return np.array(rows, np.float32)
     except ValueError:

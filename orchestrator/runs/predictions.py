@@ -6,7 +6,7 @@ from typing import NamedTuple
 from orchestrator.runs.records.training import Scores
 
 
-class Answer(NamedTuple):
+class ClassProbability(NamedTuple):
     """A class, and the probability that the model gives it."""
 
     label: str
@@ -19,7 +19,7 @@ class Prediction(NamedTuple):
     path: str
     label: str
     confidence: float
-    top: list[Answer]
+    top: list[ClassProbability]
     """The likeliest classes in order, starting with `label`."""
     unfamiliar: bool = False
     """Whether the image is much brighter or darker than the training images, or its border is."""
@@ -35,7 +35,7 @@ class Evaluation(Scores):
     notes: list[str]
 
 
-class Shown(NamedTuple):
+class GalleryImage(NamedTuple):
     """A picture in a report, with its true `label` and the model's `answer`."""
 
     webp: bytes
@@ -48,9 +48,9 @@ class Shown(NamedTuple):
 class Gallery(NamedTuple):
     """The pictures in a run's report, by section."""
 
-    samples: Sequence[Shown] = ()
-    augmented: Sequence[Shown] = ()
-    answers: Sequence[Shown] = ()
-    mistakes: Sequence[Shown] = ()
+    samples: Sequence[GalleryImage] = ()
+    augmented: Sequence[GalleryImage] = ()
+    answers: Sequence[GalleryImage] = ()
+    mistakes: Sequence[GalleryImage] = ()
     absence: str | None = None
     """Why some or all of the pictures are left out."""

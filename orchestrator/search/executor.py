@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from orchestrator.errors import WorkerLostError, WriteError, explain, is_out_of_memory
 from orchestrator.runs.records.base import Record
-from orchestrator.runs.records.search import Saved
+from orchestrator.runs.records.search import CheckpointRef
 from orchestrator.runs.records.training import History
 
 _MOST_TRIALS_PER_GPU = 8
@@ -20,13 +20,13 @@ class TrialRequest(Record):
 
     trial: int
     spec: dict[str, Any]
-    start: Saved | None
+    start: CheckpointRef | None
     pause_at: int | None
     """The epoch after which it saves, and gives way to another trial."""
     rungs: list[int]
     """The epochs after which ASHA judges it."""
     slots: int
-    device_share: float
+    device_fraction: float
     attempt: int
     """It makes a retry differ from the request that failed, so the trial is set up anew."""
 
@@ -34,11 +34,11 @@ class TrialRequest(Record):
 class TrialResult(Record):
     """What came of a request. Only the outcome `aborted` ends the whole search."""
 
-    outcome: Literal["going", "paused", "finished", "failed", "no_memory", "lost", "aborted"]
+    outcome: Literal["running", "paused", "finished", "failed", "no_memory", "lost", "aborted"]
     history: History | None = None
-    outlook: float | None = None
+    rung_objective: float | None = None
     """At a rung, the objective that the trial could expect if its learning rate decayed now."""
-    saved: Saved | None = None
+    saved: CheckpointRef | None = None
     error: str | None = None
 
     @classmethod

@@ -1,3 +1,0 @@
-"""Keeps an earlier import path working."""
-
-from orchestrator.models.build import Classifier as Classifier

@@ -1,3 +1,0 @@
-"""Keeps an earlier import path working."""
-
-from orchestrator.models.plan import plan_model as plan_model
