@@ -110,6 +110,9 @@ class Keyed(Section):
     @model_serializer(mode="wrap")
     def _as_written(self, dump: SerializerFunctionWrapHandler) -> Any:
         options = dump(self)
+        # Pydantic calls this twice for a recursive model whose schema it happened to build first.
+        if list(options) == [self.kind]:
+            return options
         options.pop("kind", None)
         if list(options) == [self.shorthand]:
             return {self.kind: options[self.shorthand]}

@@ -1,5 +1,7 @@
 """Any spec means the same after it has been saved and loaded."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 from hypothesis import HealthCheck, given, settings
@@ -61,3 +63,14 @@ def test_any_spec_survives_saving_and_loading(document):
     spec, _ = load_spec(document)
     Path("saved.yaml").write_text(write_yaml(spec.to_document()), encoding="utf-8")
     assert load_spec("saved.yaml")[0] == spec
+
+
+def test_a_residual_block_is_stored_readably_whichever_schema_was_built_first():
+    code = """
+from orchestrator.spec.model import Residual
+Residual.model_rebuild(force=True)
+from orchestrator.runs.records.run import Member
+member = Member(model={"layers": [{"residual": ["relu"]}]}, scaling="auto")
+print(Member.model_validate_json(member.model_dump_json()) == member)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"

@@ -63,7 +63,8 @@ class PictureFolders:
         found = found or self.candidates
         named = [f for f in found if named_for[f] in wanted]
         # A folder that is named for these rows may be meant, even if their pictures are missing.
-        rivals = (f for f, count in self.others.items() if count or not is_training)
+        rivals = [f for f, count in self.others.items() if count or not is_training]
+        rivals = [f for f in rivals if f.name not in self.paths[0].split("/")]
         if found and not named and (lacking := [f for f in rivals if named_for[f] in wanted]):
             raise self.ambiguous("names pictures that its own folder lacks", found + lacking)
         if len(found) <= 1:
