@@ -75,19 +75,20 @@ def later_range(images: Values, trained: ReadOptions, what: str) -> Range:
     low, high, found = _extremes(images, what)
     usual, is_float = trained.pixel_range, images.dtype.kind == "f"
     is_alike = trained.dtype is not None and (np.dtype(trained.dtype).kind == "f") == is_float
+    is_within_unit = low >= -_SLACK and high <= 1 + _SLACK
+    # This is how an image that goes only up to 1 is read.
+    span = usual if usual and is_alike else UNIT if images.dtype.kind in "fb" else BYTES
     if usual and usual not in (UNIT, BYTES):
         is_picture = images.dtype == np.uint8 and trained.dtype != "uint8"
         span = _containing(BYTES if is_picture else usual, low, high, found)
-    elif (low >= -_SLACK and high <= 1 + _SLACK) or not is_alike or usual != BYTES:
-        span = usual if usual and is_alike else UNIT if images.dtype.kind in "fb" else BYTES
-        if low < -_SLACK or high > 1 + _SLACK:
-            _require_bytes(images, low, high, found)
-            if span == UNIT and _share_within_unit(images):
-                raise _mixed_ranges(found)
-            span = BYTES
-    else:
-        span = _containing(BYTES, low, high, found)
-    if span[1] > _SURELY_BYTES and low >= 0 and high <= 1 + _SLACK and not _is_whole(images):
+    elif is_alike and usual == BYTES:
+        _containing(BYTES, low, high, found)
+    elif not is_within_unit:
+        _require_bytes(images, low, high, found)
+        if span == UNIT and _share_within_unit(images):
+            raise _mixed_ranges(found)
+        span = BYTES
+    if span[1] > _SURELY_BYTES and is_within_unit and not _is_whole(images):
         raise InputError(
             f"{found}, but the training images go from {span[0]:g} to {span[1]:g}. Store both "
             f"alike or, for predict and evaluate, add --set 'data.pixel_range=[0, 1]'"

@@ -67,18 +67,11 @@ def read_folder(
     if not pictures:
         raise InputError(f"{root} holds no pictures")
     tree = FolderTree.tree(pictures)
-    classes = earlier.classes if earlier else []
-    stated = data.layout or _fitting(earlier.stated_layout if earlier else None, tree, classes)
-    try:
-        layout, doubt = stated or infer_layout(tree, str(root), data.exclude or ()), None
-    except InputError as error:
-        # The training data's layout, or a label file, may yet settle it.
-        earlier_layout = _fitting(earlier.reading.layout if earlier else None, tree, classes)
-        layout, doubt = earlier_layout or "CLASS", None if earlier_layout else error
-    assignment = apply_layout(layout, tree, classes)
+    layout, is_stated, doubt = _find_layout(root, tree, data, earlier)
+    assignment = apply_layout(layout, tree, earlier.classes if earlier else ())
     places = {path: assignment.get(path.rpartition("/")[0]) for path in pictures}
 
-    label_files = LabelFiles(root, [] if stated else others, places)
+    label_files = LabelFiles(root, [] if is_stated else others, places)
     tables = [file for file in others if basename(file) == _METADATA]
     names_columns = any(getattr(data, key) for key in COLUMNS)
     if label_files.findings.keys() & tables or (tables and names_columns):
@@ -109,6 +102,22 @@ def read_folder(
     unused["not named as pictures"] = [f for f in others if start + f not in contents.files]
     notes += [f"Left out, as {why}: {some_of(names)}." for why, names in unused.items() if names]
     return replace(contents, notes=contents.notes + notes)
+
+
+def _find_layout(
+    root: Path, tree: FolderTree, data: DataSpec, earlier: TrainingReadOptions | None
+) -> tuple[str, bool, InputError | None]:
+    """Returns the layout, whether the user chose it, and the doubt about it if there is one."""
+    if stated := data.layout or (
+        earlier and _fitting(earlier.stated_layout, tree, earlier.classes)
+    ):
+        return stated, True, None
+    try:
+        return infer_layout(tree, str(root), data.exclude or ()), False, None
+    except InputError as doubt:
+        if earlier and (layout := _fitting(earlier.reading.layout, tree, earlier.classes)):
+            return layout, False, None
+        return "CLASS", False, doubt  # A metadata file may yet settle it.
 
 
 def _fitting(layout: str | None, tree: FolderTree, classes: list[str]) -> str | None:
