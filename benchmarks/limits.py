@@ -12,7 +12,7 @@ from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import best_device, fastest_precision, get_device
 from orchestrator.models.plan import plan_model
 from orchestrator.spec.loading import load_spec
-from orchestrator.spec.model import Weighted
+from orchestrator.spec.model import MatrixLayer
 
 DEVICE = best_device()
 STARTS = {
@@ -39,10 +39,12 @@ def peak_flops():
 def training_flops(folder, images):
     """The backward pass has two products for each one forward, but one in the first layer."""
     model_plan = plan_model(load_spec(folder / "spec.json")[0].model, (1, 28, 28), 10)
-    first = next(node for node in model_plan.walk() if isinstance(node.layer, Weighted))
+    first = next(node for node in model_plan.walk() if isinstance(node.layer, MatrixLayer))
     result = ours(folder).output
     held_out, forward = result["validation"]["count"], model_plan.multiply_adds
-    products = (images - held_out) * (3 * forward - first.multiply_adds) + held_out * forward
+    products = (images - held_out) * (
+        3 * forward - first.layer.multiply_adds(first.input, first.output)
+    ) + held_out * forward
     return 2 * products / result["history"][-1]["seconds"]
 
 

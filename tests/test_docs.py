@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, tiny
 
 import orchestrator
-from orchestrator import check, example, list_examples, load_run
+from orchestrator import check, example, list_examples, load_run, loggers
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -64,3 +65,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles
             ]
+
+
+def test_the_example_logger_gets_every_epoch_also_after_a_resume(monkeypatch):
+    (code,) = blocks(ROOT / "docs" / "architecture.md", "python")
+    exec(code, names := {})
+    monkeypatch.setattr(loggers, "LOGGERS", [*loggers.LOGGERS, names["LossLogger"]])
+    run = orchestrator.resume(orchestrator.submit(tiny()), epochs=3)
+    assert np.loadtxt(run.path / "losses.txt").tolist() == [
+        [e.epoch, e.val_loss] for e in run.history
+    ]

@@ -17,13 +17,13 @@ from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import models_of, trust
-from orchestrator.storage.locations import Location, Remote, locate, on_disk
+from orchestrator.storage.locations import Location, RemotePath, locate, on_disk
 
 if TYPE_CHECKING:
     from orchestrator.inference.inputs import Input
     from orchestrator.inference.predictor import Predictor
 
-PathOrUrl = str | os.PathLike[str] | Remote
+PathOrUrl = str | os.PathLike[str] | RemotePath
 
 # Every release has written these bytes into its files, and neither export format compresses them.
 # Looking for them avoids loading the file, which for .pt2 could execute code.
@@ -222,7 +222,7 @@ def report(runs: Runs, out: PathOrUrl | None = None, *, trust_code: bool = False
 
 
 def _open_folders(runs: Runs, verb: str, trust_code: bool = False) -> list[RunFolder]:
-    several = [runs] if isinstance(runs, str | os.PathLike | Remote | Run) else list(runs)
+    several = [runs] if isinstance(runs, str | os.PathLike | RemotePath | Run) else list(runs)
     if not several:
         raise InputError(f"there are no runs to {verb}; name at least one")
     return [open_folder(run, trust_code) for run in several]

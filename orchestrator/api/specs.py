@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.api.runs import PathOrUrl
 from orchestrator.runs.trust import comes_from_a_run, require_trusted, trust
-from orchestrator.spec.loading import Origin, SpecSource, load_spec
+from orchestrator.spec.loading import SpecOrigin, SpecSource, load_spec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.schema import json_schema
 from orchestrator.storage.locations import locate
@@ -34,7 +34,7 @@ def schema() -> dict[str, Any]:
 
 def load_trusted_spec(
     source: SpecSource, overrides: Mapping[str, Any], trust_code: bool
-) -> tuple[Spec, Origin]:
+) -> tuple[Spec, SpecOrigin]:
     """Loads a spec, and refuses it if it would execute code from a run that is not trusted."""
     spec, origin = load_spec(source, overrides)
     if trust_code:

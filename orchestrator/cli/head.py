@@ -21,9 +21,9 @@ from orchestrator.reporting.summary import show_closing
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.trust import models_of, require_trusted
-from orchestrator.spec.loading import Origin, load_spec
+from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import Location, Remote, locate
+from orchestrator.storage.locations import Location, RemotePath, locate
 from orchestrator.workflows.train import TrainWorkflow
 
 
@@ -65,7 +65,9 @@ class HeadJob:
         workflow = TrainWorkflow(launcher, watching=self._watching)
         if isinstance(task, Submission):
             out = self._folder_for(task)
-            return workflow.submit(load_spec(task.spec)[0], Origin(**task.origin), out, out.parent)
+            return workflow.submit(
+                load_spec(task.spec)[0], SpecOrigin(**task.origin), out, out.parent
+            )
         earlier = read_record(self.jobs_folder / f"{Path(task.run).name}.json", JobStatus)
         path = earlier.run if earlier and earlier.run and "/" not in task.run else task.run
         folder = RunFolder.open(locate(path))
@@ -76,7 +78,7 @@ class HeadJob:
     def _folder_for(self, task: Submission) -> Location:
         out = task.out and locate(task.out)
         storage = task.storage or os.environ.get(jobs.STORAGE_VARIABLE)
-        if isinstance(out, Remote) or (out and not storage):
+        if isinstance(out, RemotePath) or (out and not storage):
             return out
         parent = locate(storage or "~/runs")
         return (Path.home() / parent if isinstance(parent, Path) else parent) / self.name

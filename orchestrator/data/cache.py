@@ -15,19 +15,19 @@ from pathlib import Path, PurePosixPath
 import platformdirs
 
 from orchestrator.data.decoding import OnProgress, quietly
-from orchestrator.data.entry import FILES, INDEX_FILE, EntryIndex, read_entry, write_entry
+from orchestrator.data.entry import FILES, INDEX_FILE, CacheEntryIndex, read_entry, write_entry
 from orchestrator.data.images import DecodedData
 from orchestrator.data.sources.folder import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
 from orchestrator.errors import InputError, SpecError, WriteError
 from orchestrator.spec.data import DATA_PATHS, DataSpec
 from orchestrator.storage.files import read_record, write_copy
-from orchestrator.storage.locations import Location, Remote, copy, locate, stamp
+from orchestrator.storage.locations import Location, RemotePath, copy, locate, stamp
 from orchestrator.storage.locks import LOCK_FILE, locked
 
 CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
 USUAL_SIDE = 224
-_LAYOUT = 3
+_LAYOUT = 4
 _ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
 # These are applied after decoding.
 _LATER = {
@@ -108,7 +108,7 @@ def list_cache() -> list[CacheEntryInfo]:
         size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
         index = None
         with suppress(InputError):
-            index = read_record(entry / INDEX_FILE, EntryIndex)
+            index = read_record(entry / INDEX_FILE, CacheEntryIndex)
         if size:
             found.append(
                 CacheEntryInfo(
@@ -200,7 +200,7 @@ def _stamps(data: DataSpec) -> object:
     return stamps
 
 
-def _stamps_outside_runs(folder: Remote) -> list[tuple[PurePosixPath, str]]:
+def _stamps_outside_runs(folder: RemotePath) -> list[tuple[PurePosixPath, str]]:
     """Runs may be stored beside the data, and are no part of it."""
     stamps = folder.stamps()
     listings = defaultdict(set)
@@ -210,10 +210,10 @@ def _stamps_outside_runs(folder: Remote) -> list[tuple[PurePosixPath, str]]:
     return sorted((name, stamp) for name, stamp in stamps.items() if ours.isdisjoint(name.parents))
 
 
-def _remote_folders(data: DataSpec) -> dict[str, Remote]:
+def _remote_folders(data: DataSpec) -> dict[str, RemotePath]:
     """A CSV's pictures lie beside it, so a file on S3 stands for its whole folder."""
     places = {key: locate(path) for key in DATA_PATHS if (path := getattr(data, key))}
-    remotes = {key: place for key, place in places.items() if isinstance(place, Remote)}
+    remotes = {key: place for key, place in places.items() if isinstance(place, RemotePath)}
     if remotes and len(remotes) < len(places):
         raise SpecError("data.path", "the data's paths must all be local, or all on S3")
     return {key: place if place.is_dir() else place.parent for key, place in remotes.items()}

@@ -34,7 +34,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Dataset:
+class DataSplits:
     """Holds the training, validation and test splits of one decoded source."""
 
     source: str
@@ -44,7 +44,7 @@ class Dataset:
     test: Split
 
     @classmethod
-    def of(cls, source: str, decoded: DecodedData, splits: Indices) -> "Dataset":
+    def of(cls, source: str, decoded: DecodedData, splits: Indices) -> "DataSplits":
         """Builds a dataset from each image's index in `SPLITS`."""
         rows = {name: np.flatnonzero(splits == index) for index, name in enumerate(SPLITS)}
         return cls(source, decoded, **{str(k): Split(decoded.pool, v) for k, v in rows.items()})
@@ -56,7 +56,7 @@ class Dataset:
             splits[getattr(self, name).rows] = index
         return splits
 
-    def shortened(self, images: int) -> "Dataset":
+    def shortened(self, images: int) -> "DataSplits":
         """Keeps this many training images, and validation images in proportion."""
         held_out = math.ceil(images * len(self.validation) / len(self.train))
         train = replace(self.train, rows=self.train.rows[:images])
@@ -64,12 +64,14 @@ class Dataset:
         return replace(self, train=train, validation=validation)
 
 
-def load_dataset(data: DataSpec) -> Dataset:
+def load_dataset(data: DataSpec) -> DataSplits:
     """Decodes and splits the spec's data."""
     return split_up(load_decoded(data), data)
 
 
-def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule = stratified_split) -> Dataset:
+def split_up(
+    decoded: DecodedData, data: DataSpec, rule: SplitRule = stratified_split
+) -> DataSplits:
     """Holds out of the training images whichever splits the source lacks."""
     train, test, validation = map(decoded.rows, SPLITS)
 
@@ -88,15 +90,15 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule = stratified_
     if not len(validation):
         train, validation = hold_out(train, data.validation, "data.validation")
     splits = (Split(decoded.pool, rows) for rows in (train, validation, test))
-    return Dataset(data.source, decoded, *splits)
+    return DataSplits(data.source, decoded, *splits)
 
 
-def split_digest(dataset: Dataset) -> str:
+def split_digest(dataset: DataSplits) -> str:
     """Returns a hash that two datasets of one source share only if they are split alike."""
     return hashlib.sha256(dataset.splits().astype(np.int8).data).hexdigest()
 
 
-def summarise(dataset: Dataset, largest_side: int = USUAL_SIDE) -> DataSummary:
+def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummary:
     """Gathers the facts about the data that a model is planned with, and a run records."""
     _, height, width, channels = dataset.train.pool.images.shape
     splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}

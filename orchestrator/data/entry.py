@@ -53,7 +53,7 @@ Only the user's own data has identities.
 _BLOCK_BYTES = 1 << 24
 
 
-class EntryIndex(Record):
+class CacheEntryIndex(Record):
     """Describes an entry. The fields that have a default are missing from earlier releases'."""
 
     source: str
@@ -70,7 +70,7 @@ class EntryIndex(Record):
 def read_entry(folder: Path) -> DecodedData | None:
     """Opens an entry, or returns None if it is missing or damaged."""
     try:
-        if (index := read_record(folder / INDEX_FILE, EntryIndex)) is None:
+        if (index := read_record(folder / INDEX_FILE, CacheEntryIndex)) is None:
             return None
         pixels = map_pixels(folder / PIXELS_FILE, index.count, index.shape)
         labels, splits, groups = np.load(folder / _COLUMNS_FILE)
@@ -117,7 +117,7 @@ def write_entry(
     names, labels = [names[row] for row in rows], label_numbers(contents.labels(), classes)[kept]
     splits = np.concatenate([np.full(len(p.labels), SPLITS.index(p.split)) for p in parts])[kept]
     groups = np.arange(len(kept))
-    index = EntryIndex(
+    index = CacheEntryIndex(
         source=what, classes=classes, shape=shape, count=len(kept), digest="", audit=None
     )
     facts: dict[str, Any] = {"reading": reading}
@@ -142,7 +142,9 @@ def write_entry(
     finish_entry(folder, index, np.stack([labels, splits, groups]), names)
 
 
-def finish_entry(folder: Path, index: EntryIndex, columns: Indices, names: Sequence[str]) -> None:
+def finish_entry(
+    folder: Path, index: CacheEntryIndex, columns: Indices, names: Sequence[str]
+) -> None:
     """Writes all that follows the pixels. `columns` are the labels, splits and groups."""
     _save(folder / _COLUMNS_FILE, columns)
     write_text(folder / _NAMES_FILE, "\0".join(names))
@@ -181,7 +183,7 @@ def _crc32(stamped_files: tuple[tuple[Path, int], ...]) -> int:
 
 
 def _digest(
-    pixels: Pixels, labels: Indices, splits: Indices, groups: Indices, index: EntryIndex
+    pixels: Pixels, labels: Indices, splits: Indices, groups: Indices, index: CacheEntryIndex
 ) -> str:
     """Hashes the decoded data. Runs record this, so its order is part of their format."""
     digest, step = hashlib.sha256(), max(1, _BLOCK_BYTES // pixels[0].size)

@@ -18,13 +18,14 @@ from orchestrator.devices.hardware import get_device
 from orchestrator.spec.data import Augmentation, Mix
 from orchestrator.tasks.base import Batch
 
+# Less than this stays in the system's page cache, and needs no prefetching.
 _SURELY_CACHED_BYTES = 1 << 28
 _BLOCKS_AHEAD = 2
 _ORDER, _AUGMENTATION = range(2)
 
 
 @dataclass(frozen=True)
-class Preparation:
+class BatchRecipe:
     """How images and labels become a training batch."""
 
     batch_size: int
@@ -65,7 +66,7 @@ class BatchLoader:
         yield from map(self.take, self._prefetching(blocks))
 
     def shuffled(
-        self, preparation: Preparation, key: tuple[int, ...], skip: int = 0
+        self, preparation: BatchRecipe, key: tuple[int, ...], skip: int = 0
     ) -> Iterator[Batch]:
         """Yield an epoch, less its first `skip` batches. `key` seeds order and augmentation."""
         count = len(self.split)
@@ -101,7 +102,8 @@ class BatchLoader:
             return
         images.base.madvise(mmap.MADV_RANDOM)
         for index, block in enumerate(blocks):
-            for ahead in blocks[index + _BLOCKS_AHEAD * bool(index) : index + _BLOCKS_AHEAD + 1]:
+            last = index + _BLOCKS_AHEAD
+            for ahead in blocks[last if index else 0 : last + 1]:
                 for start in (self.split.rows[ahead] * self.image_values).tolist():
                     margin = start % mmap.PAGESIZE
                     images.base.madvise(
@@ -110,7 +112,7 @@ class BatchLoader:
             yield block
 
     def _prepare(
-        self, positions: Indices, preparation: Preparation, draws: NDArray[np.float32]
+        self, positions: Indices, preparation: BatchRecipe, draws: NDArray[np.float32]
     ) -> tuple[Tensor, Tensor, Tensor]:
         def augmented(positions: Indices) -> tuple[Tensor, Tensor, Tensor]:
             images, labels = self.take(positions)

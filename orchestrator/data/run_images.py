@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.data.cache import cached, load_decoded, load_entry, local_copy
-from orchestrator.data.dataset import Dataset, split_digest, split_up
+from orchestrator.data.dataset import DataSplits, split_digest, split_up
 from orchestrator.data.decoding import OnProgress, decode, quietly
 from orchestrator.data.duplicates import Identities, fingerprints
 from orchestrator.data.entry import (
     PIXELS_FILE,
-    EntryIndex,
+    CacheEntryIndex,
     finish_entry,
     read_identities,
     require_room,
@@ -49,7 +49,7 @@ _FIRST_SPLIT_NAMES = re.compile(
 )
 
 
-class RunImages(NamedTuple):
+class RunImageTable(NamedTuple):
     """Has a row for each image of the source, as it was when the run began."""
 
     identities: Identities
@@ -57,14 +57,14 @@ class RunImages(NamedTuple):
     splits: Indices
 
 
-def record_images(folder: RunFolder, dataset: Dataset) -> None:
+def record_images(folder: RunFolder, dataset: DataSplits) -> None:
     """Writes `images.npz` into a new run. Built-in data needs none, as it never changes."""
     if dataset.decoded.audit:
         with atomic_write(folder.path / _IMAGES_FILE) as draft, draft.open("wb") as file:
             np.savez(file, **_images_in(dataset)._asdict())
 
 
-def images_of(folder: RunFolder, elsewhere: DataSpec) -> RunImages:
+def images_of(folder: RunFolder, elsewhere: DataSpec) -> RunImageTable:
     """Returns the run's images. Without a record it needs the data, also tried `elsewhere`."""
     if recorded := _recorded(folder):
         return recorded
@@ -78,7 +78,7 @@ def images_of(folder: RunFolder, elsewhere: DataSpec) -> RunImages:
 
 def dataset_of(
     folder: RunFolder, data: DataSpec | None = None, on_progress: OnProgress = quietly
-) -> Dataset:
+) -> DataSplits:
     """Returns the data that a run began with, even if its source has changed or gone since.
 
     `data` says where the source is now, if it has moved.
@@ -93,7 +93,7 @@ def dataset_of(
         decoded = None
     if recorded:
         decoded = decoded or _found_again(folder, data, recorded, on_progress)
-        return Dataset.of(data.source, decoded, recorded.splits)
+        return DataSplits.of(data.source, decoded, recorded.splits)
     decoded = decoded or _decoded_again(folder, data, on_progress)
     if summary.split_digest is None:
         return split_up(decoded, data, _first_stratified_split)
@@ -121,18 +121,20 @@ def read_options_of(folder: RunFolder) -> TrainingReadOptions:
     return TrainingReadOptions(ReadOptions.model_validate(known), summary.classes)
 
 
-def _images_in(dataset: Dataset) -> RunImages:
+def _images_in(dataset: DataSplits) -> RunImageTable:
     labels, splits = dataset.decoded.pool.labels, dataset.splits()
-    return RunImages(read_identities(dataset.decoded), labels.astype("<i4"), splits.astype("i1"))
+    return RunImageTable(
+        read_identities(dataset.decoded), labels.astype("<i4"), splits.astype("i1")
+    )
 
 
-def _recorded(folder: RunFolder) -> RunImages | None:
+def _recorded(folder: RunFolder) -> RunImageTable | None:
     if folder.spec.data.is_built_in or not folder.manifest().outline.data.split_digest:
         return None
     file = folder.path / _IMAGES_FILE
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(file.read_bytes())) as arrays:
-            return RunImages(*(arrays[name] for name in RunImages._fields))
+            return RunImageTable(*(arrays[name] for name in RunImageTable._fields))
     except (OSError, ValueError, KeyError, zipfile.BadZipFile):
         raise InputError(f"{file} is damaged or missing") from None
 
@@ -142,7 +144,7 @@ def _places(data: DataSpec) -> list[str | None]:
 
 
 def _found_again(
-    folder: RunFolder, data: DataSpec, recorded: RunImages, on_progress: OnProgress
+    folder: RunFolder, data: DataSpec, recorded: RunImageTable, on_progress: OnProgress
 ) -> DecodedData:
     """Makes a cache entry of the run's images, picked out of the source by their content."""
     summary = folder.manifest().outline.data
@@ -152,7 +154,7 @@ def _found_again(
 
 
 def _collect(
-    folder: RunFolder, data: DataSpec, recorded: RunImages, on_progress: OnProgress, entry: Path
+    folder: RunFolder, data: DataSpec, recorded: RunImageTable, on_progress: OnProgress, entry: Path
 ) -> None:
     summary, earlier = folder.manifest().outline.data, read_options_of(folder)
     count, shape, wanted = len(recorded.labels), summary.shape, defaultdict(list)
@@ -179,8 +181,8 @@ def _collect(
             f"{data.path} is not what {folder.path} was trained on: it lacks {missing:,} of the "
             f"run's {used.sum():,} images, and the cache does not have them"
         )
-    facts = summary.model_dump(include=set(EntryIndex.model_fields))
-    index = EntryIndex.model_validate(facts | {"source": data.path, "count": count})
+    facts = summary.model_dump(include=set(CacheEntryIndex.model_fields))
+    index = CacheEntryIndex.model_validate(facts | {"source": data.path, "count": count})
     finish_entry(
         entry, index, np.stack([recorded.labels, recorded.splits, np.arange(count)]), names
     )

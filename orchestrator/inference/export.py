@@ -16,7 +16,7 @@ from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
 from orchestrator.inference.predictor import Predictor
-from orchestrator.models.build import Adapter
+from orchestrator.models.build import InputAdapter
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import ModelCard
 from orchestrator.storage.files import atomic_write
@@ -49,7 +49,7 @@ class _Exported(nn.Module):
         super().__init__()
         self.classifier, self.activation = model.classifier, model.task.activation
         for module in self.modules():
-            if isinstance(module, PixelScaler | Adapter):
+            if isinstance(module, PixelScaler | InputAdapter):
                 module.layout = torch.contiguous_format
         for weight in self.parameters():
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)

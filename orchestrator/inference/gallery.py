@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from orchestrator.data.dataset import Dataset, Split
+from orchestrator.data.dataset import DataSplits, Split
 from orchestrator.data.images import Indices
-from orchestrator.data.loader import BatchLoader, Preparation
+from orchestrator.data.loader import BatchLoader, BatchRecipe
 from orchestrator.data.run_images import dataset_of
 from orchestrator.data.sampling import shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
@@ -78,7 +78,7 @@ def _predict(model: Predictor, split: Split) -> tuple[NDArray[np.float64], Indic
     return confidences, answers
 
 
-def _shown(dataset: Dataset, rows: Indices) -> list[GalleryImage]:
+def _shown(dataset: DataSplits, rows: Indices) -> list[GalleryImage]:
     pool, classes, names = dataset.decoded.pool, dataset.decoded.classes, dataset.decoded.names()
     images = torch.from_numpy(np.array(pool.images[rows])).permute(0, 3, 1, 2)
     return [
@@ -87,12 +87,12 @@ def _shown(dataset: Dataset, rows: Indices) -> list[GalleryImage]:
     ]
 
 
-def _augmented(folder: RunFolder, dataset: Dataset, sample: Split) -> list[GalleryImage]:
+def _augmented(folder: RunFolder, dataset: DataSplits, sample: Split) -> list[GalleryImage]:
     spec = folder.trained_spec()
     if not spec.data.augment:
         return []
     classes, unit = dataset.decoded.classes, PixelScaler("unit", [0], [1])
-    preparation = Preparation(len(sample), spec.data.augment, unit, torch.float32, _no_targets)
+    preparation = BatchRecipe(len(sample), spec.data.augment, unit, torch.float32, _no_targets)
     (batch,) = BatchLoader(sample, _CPU).shuffled(preparation, (spec.seed,))
     order = batch.labels.argsort(stable=True)
     return [

@@ -17,12 +17,12 @@ from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.inference.inputs import Input, InputReader
-from orchestrator.models.build import Classifier, build_network
+from orchestrator.models.build import AveragingClassifier, build_network
 from orchestrator.models.parameters import load_weights
 from orchestrator.models.plan import plan_model
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.predictions import ClassProbability, Prediction
-from orchestrator.runs.records.run import Member, ModelCard
+from orchestrator.runs.records.run import EnsembleMember, ModelCard
 from orchestrator.runs.records.training import Scores
 from orchestrator.runs.results import best_saved_trial, spec_of_trial
 from orchestrator.runs.trust import require_trusted
@@ -93,7 +93,7 @@ def _combine(
         resize=folder.spec.data.resize,
         test_augment=folder.spec.data.test_augment,
         members=[
-            Member(model=folder.relative(spec.model), scaling=spec.data.scaling)
+            EnsembleMember(model=folder.relative(spec.model), scaling=spec.data.scaling)
             for spec, _ in members
         ],
     )
@@ -126,7 +126,7 @@ class Predictor:
             self.members.append((scaler, build_network(plan, device)))
             widest = max(widest, plan.widest)
         self.batch_size = get_device(device).evaluation_batch_size(widest)
-        self.classifier = Classifier(self.members, card.test_augment).to(device).eval()
+        self.classifier = AveragingClassifier(self.members, card.test_augment).to(device).eval()
         try:
             load_weights(self.classifier.networks, weights)
         except RuntimeError:
@@ -168,7 +168,7 @@ class Predictor:
     @keep_freed_memory()
     def evaluate(self, split: Split, members: int | None = None) -> Scores:
         """Score the model on a split, or score only the first so many `members` of an ensemble."""
-        classifier = Classifier(self.members[:members], self.card.test_augment)
+        classifier = AveragingClassifier(self.members[:members], self.card.test_augment)
         batches = BatchLoader(split, self.device).in_order(self.batch_size)
         return score(classifier, batches, self.task, DistributedContext(self.device))
 

@@ -10,7 +10,7 @@ from orchestrator.data.decoding import OnProgress
 from orchestrator.data.entry import FILES
 from orchestrator.data.sources.reading import source_files
 from orchestrator.launchers.jobs import DATA_ARCHIVE, REQUEST_FILE, JobRequest, Submission
-from orchestrator.spec.loading import Origin
+from orchestrator.spec.loading import SpecOrigin
 from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import locate
 from orchestrator.training.plan import decode_data, plan_run
@@ -22,7 +22,7 @@ _MOST_DECODED_HERE_BYTES = 4 * 10**9
 def pack_submission(
     job: str,
     spec: Spec,
-    origin: Origin,
+    origin: SpecOrigin,
     out: str | None,
     storage: str | None,
     on_progress: OnProgress,

@@ -18,10 +18,12 @@ class LocalLauncher(Launcher):
 
     def preload_backbone(self, spec: Spec, classes: int) -> object:
         if spec.model.backbone:
-            from orchestrator.models.backbones import make_backbone
+            from orchestrator.models.backbones import make_backbone, needs_download
 
-            with suppress(SpecError):  # Planning goes on to give the better message.
-                return make_backbone(spec.model, classes, spec.seed, with_weights=True)
+            # A download waits until the spec has been checked, and planning explains any failure.
+            with suppress(SpecError, ValueError):
+                if not needs_download(spec.model):
+                    return make_backbone(spec.model, classes, spec.seed, with_weights=True)
         return None
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:

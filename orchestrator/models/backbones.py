@@ -12,6 +12,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -113,6 +114,21 @@ def backbone_side(model: ModelSpec) -> int:
         if not config or "pretrained_cfg" in model.args or "input_size" in overlay:
             return _template(model.model_dump_json(), 2).side
     return config.input_size[-1]
+
+
+def needs_download(model: ModelSpec) -> bool:
+    """Tells whether the backbone's pretrained weights are yet to be fetched to this machine."""
+    if not model.pretrained or "pretrained_cfg_overlay" in model.args:
+        return False
+    library, name = _find(model)
+    if library == "torchvision":
+        file = _torchvision_weights(name).url.rpartition("/")[2]
+        return not Path(torch.hub.get_dir(), "checkpoints", file).exists()
+    import timm
+    from huggingface_hub import try_to_load_from_cache
+
+    repository = getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", None)
+    return not (repository and try_to_load_from_cache(repository, "model.safetensors"))
 
 
 def _construct(model: ModelSpec, classes: int, with_weights: bool) -> Backbone:

@@ -36,7 +36,7 @@ def build_network(model_plan: ModelPlan, device: torch.device) -> nn.Module:
     layout = torch.channels_last if model_plan.is_channels_last else torch.contiguous_format
     for weight in (each for each in inner.parameters() if each.ndim == 4):
         weight.data = weight.data.clone(memory_format=layout)
-    parts = OrderedDict([("adapter", Adapter(shape, layout)), (model.kind, inner)])
+    parts = OrderedDict([("adapter", InputAdapter(shape, layout)), (model.kind, inner)])
     return nn.Sequential(parts).train().to(device)
 
 
@@ -60,7 +60,7 @@ def freeze_all_but_head(network: nn.Module, model_plan: ModelPlan) -> None:
         network.get_submodule(name).requires_grad_(True)
 
 
-class Adapter(nn.Module):
+class InputAdapter(nn.Module):
     """Gives a backbone or a custom module the size, channels and memory layout that it takes."""
 
     def __init__(self, shape: Shape, layout: torch.memory_format) -> None:
@@ -74,7 +74,7 @@ class Adapter(nn.Module):
         return images.clone(memory_format=self.layout)
 
 
-class Classifier(nn.Module):
+class AveragingClassifier(nn.Module):
     """Averages the probabilities that each network gives to each view of an image."""
 
     def __init__(

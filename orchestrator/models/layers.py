@@ -74,7 +74,7 @@ def make_sequential(nodes: list[Node]) -> nn.Sequential:
         module, at = make_module(node), len(modules)
         count = sum(each.numel() for each in module.parameters())
         if count != node.parameters and not node.branch:
-            raise TypeError(f"{node.name} has {count} parameters, unlike its parameter_count()")
+            raise TypeError(f"{node.name} has {count} parameters, but declares {node.parameters}")
         # A monotonic function keeps the maximum, so it can run after the pool, on fewer values.
         while isinstance(module, MaxPool) and at and isinstance(modules[at - 1][1], _MONOTONIC):
             at -= 1
@@ -134,7 +134,7 @@ def initialise_layers(network: nn.Module, model_plan: ModelPlan, seed: int) -> N
     modules = {name.rpartition(".")[2]: module for name, module in network.named_modules()}
     with seeded(seed):
         for node in model_plan.walk():
-            if node.parameters and not isinstance(node.layer, spec.Weighted):
+            if node.parameters and not isinstance(node.layer, spec.MatrixLayer):
                 modules[node.name].load_state_dict(make_module(node).state_dict())
     generator = torch.Generator().manual_seed(seed)
     for node, init in choose_inits(model_plan.nodes, model_plan.model.init):
@@ -150,7 +150,7 @@ def initialise_layers(network: nn.Module, model_plan: ModelPlan, seed: int) -> N
 
 def _silence(last: Node, module: nn.Module) -> None:
     """Starts a residual branch at zero, so that depth does not swell the signal."""
-    if isinstance(last.layer, spec.Weighted):
+    if isinstance(last.layer, spec.MatrixLayer):
         if last.layer.init is None:
             module.get_parameter("weight").zero_()
     elif last.parameters:
@@ -164,7 +164,7 @@ def choose_inits(nodes: list[Node], default: spec.Init) -> Iterator[tuple[Node, 
     for index, node in enumerate(nodes):
         yield from choose_inits(node.branch, default)
         yield from choose_inits(node.shortcut, default)
-        if isinstance(node.layer, spec.Weighted):
+        if isinstance(node.layer, spec.MatrixLayer):
             init = node.layer.init or default
             yield node, _suited_to(nodes[index + 1 :]) if init == "auto" else init
 
@@ -173,6 +173,6 @@ def _suited_to(following: list[Node]) -> spec.Init:
     for node in following:
         if isinstance(node.layer, spec.Activation):
             return "glorot" if node.layer.name in _SATURATING else "he"
-        if isinstance(node.layer, spec.Weighted) or node.branch:
+        if isinstance(node.layer, spec.MatrixLayer) or node.branch:
             break
     return "lecun"

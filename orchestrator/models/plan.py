@@ -138,11 +138,11 @@ class _Resolver:
     def _expand(self, layer: spec.Layer, path: str, shape: Shape) -> list[Node]:
         """Spells out the flatten, batch norm and activation that a layer's options imply."""
         steps: list[spec.Layer] = [layer]
-        if isinstance(layer, spec.Weighted) and layer.batch_norm:
+        if isinstance(layer, spec.MatrixLayer) and layer.batch_norm:
             steps = [layer.model_copy(update={"bias": False}), spec.BatchNorm()]
         if isinstance(layer, spec.Dense) and len(shape) > 1:
             steps.insert(0, spec.Flatten())
-        if isinstance(layer, spec.Weighted | spec.Residual) and layer.activation != "none":
+        if isinstance(layer, spec.MatrixLayer | spec.Residual) and layer.activation != "none":
             steps.append(spec.Activation(name=layer.activation))
         nodes = []
         for step in steps:
@@ -224,7 +224,7 @@ def _check_output(model_plan: ModelPlan) -> None:
     ]
     if acting and (name := _activation(acting[-1])):
         raise SpecError(acting[-1].path, f"{name} would distort the class scores; leave it out")
-    if not any(isinstance(node.layer, spec.Weighted) for node in model_plan.walk()):
+    if not any(isinstance(node.layer, spec.MatrixLayer) for node in model_plan.walk()):
         raise SpecError("model.layers", "the network has no conv or dense layer to train")
 
 

@@ -23,7 +23,7 @@ from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import MAX_TRIALS
 from orchestrator.storage.files import WatchedRecord
-from orchestrator.storage.locations import Remote
+from orchestrator.storage.locations import RemotePath
 
 _REFRESH_SECONDS = 0.25
 _QUIET_SECONDS = 30
@@ -90,7 +90,9 @@ def watching(folder: RunFolder, stream: TextIO | None) -> Iterator[None]:
         with suppress(OSError):  # A folder on another machine may be out of reach for a while.
             refresh()
 
-    is_slow = isinstance(folder.path, Remote) and len(manifest.outline.data.classes) > _MANY_CLASSES
+    is_slow = (
+        isinstance(folder.path, RemotePath) and len(manifest.outline.data.classes) > _MANY_CLASSES
+    )
     with _live(console) as live:
         try:
             with repeating(try_refresh, _SLOW_REFRESH_SECONDS if is_slow else _REFRESH_SECONDS):

@@ -17,7 +17,7 @@ from orchestrator.reporting.console import (
     status,
 )
 from orchestrator.reporting.scores import describe_interval
-from orchestrator.runs.comparison import Comparison, Entry, metric_name
+from orchestrator.runs.comparison import Comparison, ComparisonRow, metric_name
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch
@@ -197,7 +197,7 @@ def show_comparison(console: TextConsole, comparison: Comparison) -> None:
         console.note(note)
 
 
-def _entry_note(entry: Entry) -> str:
+def _entry_note(entry: ComparisonRow) -> str:
     unfinished = entry.status if entry.status != "finished" else None
     other_data = None if entry.is_comparable else "not comparable"
     close = "within noise of #1" if entry.is_within_noise else None

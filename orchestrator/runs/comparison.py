@@ -37,7 +37,7 @@ _UNKNOWN_NOISE = (
 )
 
 
-class Entry(Record):
+class ComparisonRow(Record):
     """One run's row in a `Comparison`."""
 
     path: str
@@ -62,7 +62,7 @@ class Comparison(Record):
 
     metric: Metric
     """What the runs are ranked by: their `train.metric`, or accuracy if they differ in that."""
-    entries: list[Entry]
+    entries: list[ComparisonRow]
     """The best on validation data comes first."""
     notes: list[str]
 
@@ -79,7 +79,7 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
     metric: Metric = metrics[0] if len(metrics) == 1 else "accuracy"
     runs.sort(key=lambda run: -v.objective(metric) if (v := run[1].validation) else math.inf)
     (first_folder, first), differences = runs[0], _differences([folder for folder, _ in runs])
-    entries: list[Entry] = []
+    entries: list[ComparisonRow] = []
     remarks: dict[str, list[RunFolder]] = defaultdict(list)
     for (folder, result), values in zip(runs, differences, strict=True):
         is_comparable, is_close = _has_same_validation_images(first_folder, folder), None
@@ -92,7 +92,7 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
         validation, test = result.validation, result.test
         # A result has the time of its last attempt only.
         spent = folder.search_state().seconds or sum(epoch.seconds for epoch in result.history)
-        entry = Entry(
+        entry = ComparisonRow(
             path=str(folder.path),
             status=result.status,
             validation_score=getattr(validation, metric) if validation else None,

@@ -19,7 +19,7 @@ from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.yaml_text import write_yaml
 from orchestrator.storage.files import read_record, write_copy, write_record, write_text
-from orchestrator.storage.locations import Location, Remote, files_under, locate
+from orchestrator.storage.locations import Location, RemotePath, files_under, locate
 from orchestrator.storage.locks import LOCK_FILE, writer_lock
 
 DEFAULT_PARENT = Path("runs")
@@ -91,7 +91,7 @@ class RunFolder:
 
     def require_empty(self) -> None:
         """Raises an `InputError` unless a new run could be written here."""
-        if isinstance(self.path, Remote):
+        if isinstance(self.path, RemotePath):
             names = files_under(self.path)
         elif self.path.is_dir():
             names = [each.name for each in self.path.iterdir()]
@@ -195,7 +195,7 @@ def fresh_name(name: str, *, salted: bool = False) -> str:
 
 
 def _make_fresh_folder(name: str, parent: Location) -> Location:
-    stem = fresh_name(name, salted=isinstance(parent, Remote))
+    stem = fresh_name(name, salted=isinstance(parent, RemotePath))
     parent.mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
         path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")

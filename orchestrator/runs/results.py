@@ -9,7 +9,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result, ScheduleSpan, Status
 from orchestrator.runs.records.search import Trial, TrialSummary
 from orchestrator.runs.records.training import History
-from orchestrator.spec.root import Change, Spec
+from orchestrator.spec.root import EpochOverride, Spec
 from orchestrator.spec.space import distinct_trials, spec_at, trial_spec
 from orchestrator.spec.train import Constant, Metric
 from orchestrator.storage.locations import Location, read_chunks
@@ -147,7 +147,7 @@ def _with_values_of(spec: Spec, trial: Trial) -> Spec:
     if trial.is_own or not trial.lineage:
         return trial_spec(spec, {} if trial.is_own else trial.params)
     first, *later = trial.lineage
-    changes = [Change(epoch=stage.epoch, set=stage.params) for stage in later]
+    changes = [EpochOverride(epoch=stage.epoch, set=stage.params) for stage in later]
     return trial_spec(spec, first.params).model_copy(update={"changes": changes})
 
 

@@ -15,7 +15,7 @@ import platformdirs
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import CODE_FOLDER, RunFolder
 from orchestrator.runs.records.run import ModelCard
-from orchestrator.spec.loading import Origin
+from orchestrator.spec.loading import SpecOrigin
 from orchestrator.spec.model import ModelSpec
 from orchestrator.storage.files import read_record
 from orchestrator.storage.locations import Location, locate
@@ -70,7 +70,7 @@ def models_of(folder: RunFolder) -> list[ModelSpec]:
     return [trained, *map(folder.absolute, stored)]
 
 
-def comes_from_a_run(model: ModelSpec, origin: Origin) -> bool:
+def comes_from_a_run(model: ModelSpec, origin: SpecOrigin) -> bool:
     """Tells whether a spec's model file is in a run, or was named by a spec that is in a run.
 
     Submitting such a spec is a way to use that run, and says nothing of who wrote the code.

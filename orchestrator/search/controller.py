@@ -1,4 +1,4 @@
-"""Decides which trial trains next, and what follows from each epoch. It waits for nothing."""
+"""Decides which trial trains next, and what follows from each epoch. It never blocks."""
 
 from itertools import count
 
@@ -20,7 +20,7 @@ from orchestrator.training.plan import (
     require_fit,
 )
 
-_MOST_LOSSES = 3
+_MOST_LOST_WORKERS = 3
 # The estimate of a trial's memory is a lower bound.
 _MEMORY_MARGIN = 2
 
@@ -46,10 +46,10 @@ class SearchController:
         elif tune and isinstance(tune.scheduler, Pbt):
             self.pbt = PbtScheduler(self.spec, tune, tune.scheduler)
         self.active: dict[int, tuple[TrialRequest, TrainSpec]] = {}
-        self.retries = RetryPolicy(_MOST_LOSSES)
+        self.retries = RetryPolicy(_MOST_LOST_WORKERS)
         self.last_slots: int | None = None
         self.paused: set[int] = set()
-        """Trials whose weights on disk are known to be those of their record."""
+        """The trials that saved their weights and gave up their worker in this attempt."""
 
     @property
     def is_over(self) -> bool:

@@ -98,7 +98,7 @@ class Section(BaseModel):
         return f"unknown key; {suggest(key, (k for k in cls.model_fields if k != 'kind'))}"
 
 
-class Keyed(Section):
+class KeyedVariant(Section):
     """A variant written under its kind: `flatten`, `dropout: 0.2` or `conv: {filters: 8}`."""
 
     kind: str
@@ -119,7 +119,7 @@ class Keyed(Section):
         return {self.kind: options} if options else self.kind
 
 
-class Named(Section):
+class NamedVariant(Section):
     """A variant written with its name: `adam` or `{name: adam, lr: 1e-3}`."""
 
     name: str
@@ -141,7 +141,7 @@ def by_tag(union: Any, tag: str) -> dict[str, Any]:
 def one_of(union: Any, noun: str, default: str | None = None) -> tuple[Any, ...]:
     """Returns the `Annotated` metadata that reads every spelling of a union's members.
 
-    `Named` members need the `default` name, and `Keyed` ones have none.
+    `NamedVariant` members need the `default` name, and `KeyedVariant` ones have none.
     """
     if default is None:
         return Field(discriminator="kind"), BeforeValidator(lambda x: _read_keyed(x, union, noun))
@@ -150,8 +150,8 @@ def one_of(union: Any, noun: str, default: str | None = None) -> tuple[Any, ...]
 
 
 def _read_keyed(value: Any, union: Any, noun: str) -> Any:
-    """Rewrites any spelling of a `Keyed` variant as one mapping, tagged with its kind."""
-    if isinstance(value, Keyed):
+    """Rewrites any spelling of a `KeyedVariant` variant as one mapping, tagged with its kind."""
+    if isinstance(value, KeyedVariant):
         return value
     members = by_tag(union, "kind")
     aliases = {alias: kind for kind, member in members.items() for alias in member.aliases}
@@ -178,8 +178,8 @@ def _read_keyed(value: Any, union: Any, noun: str) -> Any:
 
 
 def _read_named(value: Any, union: Any, noun: str, default: str) -> Any:
-    """Rewrites any spelling of a `Named` variant as one mapping that holds its name."""
-    if isinstance(value, Named):
+    """Rewrites any spelling of a `NamedVariant` variant as one mapping that holds its name."""
+    if isinstance(value, NamedVariant):
         return value
     options = {"name": default, **value} if isinstance(value, dict) else {"name": value}
     name, names = options["name"], list(by_tag(union, "name"))
@@ -188,7 +188,7 @@ def _read_named(value: Any, union: Any, noun: str, default: str) -> Any:
     return options
 
 
-class InvalidSpecError(InputError):
+class SpecProblemsError(InputError):
     """Holds every problem that was found in one document."""
 
     def __init__(self, problems: list[SpecError]) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from orchestrator.spec.base import (
     Count,
     Fraction,
-    Keyed,
+    KeyedVariant,
     Positive,
     Section,
     Text,
@@ -43,7 +43,7 @@ MAX_SIDE = 4096
 Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
-class Translate(Keyed):
+class Translate(KeyedVariant):
     """Shifts each training image by a random amount."""
 
     kind: Literal["translate"] = "translate"
@@ -51,7 +51,7 @@ class Translate(Keyed):
     share: Fraction = option(0.1, "The largest shift, as a fraction of the side.")
 
 
-class Rotate(Keyed):
+class Rotate(KeyedVariant):
     """Rotates each training image by a random angle."""
 
     kind: Literal["rotate"] = "rotate"
@@ -59,7 +59,7 @@ class Rotate(Keyed):
     degrees: float = option(10, "The largest angle, either way.", ge=0, le=180)
 
 
-class Scale(Keyed):
+class Scale(KeyedVariant):
     """Zooms each training image in or out by a random amount."""
 
     kind: Literal["scale"] = "scale"
@@ -67,7 +67,7 @@ class Scale(Keyed):
     share: Fraction = option(0.1, "The largest change of size, either way.")
 
 
-class Flip(Keyed):
+class Flip(KeyedVariant):
     """Mirrors half of the training images or, under `test_augment`, adds a mirrored view."""
 
     kind: Literal["flip"] = "flip"
@@ -75,7 +75,7 @@ class Flip(Keyed):
     direction: Literal["horizontal", "vertical"] = "horizontal"
 
 
-class Crop(Keyed):
+class Crop(KeyedVariant):
     """Enlarges a random part of each training image to the whole."""
 
     kind: Literal["crop"] = "crop"
@@ -84,7 +84,7 @@ class Crop(Keyed):
     aspect: float = option(4 / 3, "The most that it is stretched.", ge=1, le=4)
 
 
-class Jitter(Keyed):
+class Jitter(KeyedVariant):
     """Changes the colours of each training image at random."""
 
     kind: Literal["jitter"] = "jitter"
@@ -93,7 +93,7 @@ class Jitter(Keyed):
     hue: float = option(0.0, "The largest shift of hue; 0.5 is half the circle.", ge=0, le=0.5)
 
 
-class Elastic(Keyed):
+class Elastic(KeyedVariant):
     """Bends the image smoothly, as handwriting and tissue vary."""
 
     kind: Literal["elastic"] = "elastic"
@@ -101,7 +101,7 @@ class Elastic(Keyed):
     share: Fraction = option(0.06, "The largest move, as a fraction of the side.")
 
 
-class Erase(Keyed):
+class Erase(KeyedVariant):
     """Blanks a random rectangle in some of the training images."""
 
     kind: Literal["erase"] = "erase"
@@ -110,7 +110,7 @@ class Erase(Keyed):
     area: Fraction = option(0.25, "The largest fraction that is blanked.")
 
 
-class Mix(Keyed):
+class Mix(KeyedVariant):
     """Blends in another image (mixup) or pastes in a patch of it (cutmix), and its label too."""
 
     kind: Literal["mixup", "cutmix"]
@@ -119,7 +119,7 @@ class Mix(Keyed):
     alpha: Positive = option(1.0, "The mixing ratio is drawn from Beta(alpha, alpha).")
 
 
-class Shift(Keyed):
+class ShiftedViews(KeyedVariant):
     """Adds views that are shifted by whole pixels, under `test_augment`."""
 
     kind: Literal["shift"] = "shift"
@@ -130,7 +130,7 @@ class Shift(Keyed):
 Warp = Translate | Rotate | Scale | Flip | Crop
 Augmentation = Warp | Elastic | Jitter | Erase | Mix
 WrittenAugmentation = Annotated[Augmentation, *one_of(Augmentation, "transform")]
-View = Flip | Shift
+View = Flip | ShiftedViews
 WrittenView = Annotated[View, *one_of(View, "view")]
 
 ONLY_FOR = {

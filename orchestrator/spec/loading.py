@@ -9,15 +9,15 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.base import InvalidSpecError, suggest
+from orchestrator.spec.base import SpecProblemsError, suggest
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.paths import assign
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import check_variations
 from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
-from orchestrator.storage.locations import Location, Remote, is_url, locate, on_disk
+from orchestrator.storage.locations import Location, RemotePath, is_url, locate, on_disk
 
-SpecSource = str | os.PathLike[str] | Remote | Mapping[str, Any]
+SpecSource = str | os.PathLike[str] | RemotePath | Mapping[str, Any]
 
 _MOST_PROBLEMS = 4
 _PATHS = (*(f"data.{key}" for key in DATA_PATHS), "model.module")
@@ -27,7 +27,7 @@ _EXAMPLES = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.pa
 
 
 @dataclass(frozen=True)
-class Origin:
+class SpecOrigin:
     """Records where each value of a spec was written, so that an error can name the line."""
 
     source: str
@@ -39,7 +39,7 @@ class Origin:
         """Gives every spec error from the block its file and line."""
         try:
             yield
-        except (SpecError, InvalidSpecError) as error:
+        except (SpecError, SpecProblemsError) as error:
             problems = [error] if isinstance(error, SpecError) else error.problems
             messages = [f"{self.file_and_line(problem.path)}: {problem}" for problem in problems]
             if (hidden := len(messages) - _MOST_PROBLEMS) > 0:
@@ -57,13 +57,13 @@ class Origin:
         return f"{self.source}:{self.lines[path]}" if path else self.source
 
 
-def load_spec(source: SpecSource, overrides: Mapping[str, Any] = {}) -> tuple[Spec, Origin]:
+def load_spec(source: SpecSource, overrides: Mapping[str, Any] = {}) -> tuple[Spec, SpecOrigin]:
     """Reads a spec, sets the overrides by their dotted paths, and checks the result."""
     if isinstance(source, Mapping):
-        document, origin = _plain(dict(source)), Origin("spec", overridden=tuple(overrides))
+        document, origin = _plain(dict(source)), SpecOrigin("spec", overridden=tuple(overrides))
     else:
         document, lines = _read_file(file := locate(source))
-        origin = Origin(str(file), lines, tuple(overrides))
+        origin = SpecOrigin(str(file), lines, tuple(overrides))
     with origin.locating():
         for path, value in overrides.items():
             assign(document, path, _plain(value))

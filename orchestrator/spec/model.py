@@ -14,7 +14,7 @@ from orchestrator.errors import InputError
 from orchestrator.spec.base import (
     Count,
     Fraction,
-    Keyed,
+    KeyedVariant,
     Section,
     Text,
     Whole,
@@ -29,7 +29,7 @@ ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "s
 Init = Literal["auto", "he", "he_uniform", "glorot", "glorot_normal", "lecun", "pytorch"]
 
 
-class BaseLayer(Keyed):
+class BaseLayer(KeyedVariant):
     """A layer's options and arithmetic. By default it keeps the shape and has no parameters.
 
     A shape is that of one image: (channels, height, width), or (features,) once it is flat.
@@ -52,7 +52,7 @@ class BaseLayer(Keyed):
         return []
 
 
-class Weighted(BaseLayer):
+class MatrixLayer(BaseLayer):
     """A layer that multiplies its input by a weight matrix, which `init` draws."""
 
     batch_norm: bool = option(False, "Normalise before the activation; drops the bias.")
@@ -71,7 +71,7 @@ class Weighted(BaseLayer):
         return self.fan_in(input) * math.prod(output)
 
 
-class Conv(Weighted):
+class Conv(MatrixLayer):
     """Applies a 2-D convolution with a square kernel."""
 
     kind: Literal["conv"] = "conv"
@@ -93,7 +93,7 @@ class Conv(Weighted):
         return _window_details(self.kernel, self.stride if self.stride > 1 else None, self.padding)
 
 
-class Dense(Weighted):
+class Dense(MatrixLayer):
     """Connects every input to every unit. An image is flattened first."""
 
     kind: Literal["dense"] = "dense"
@@ -187,7 +187,7 @@ class Activation(BaseLayer):
     name: ActivationName
 
 
-class Repeat(Keyed):
+class Repeat(KeyedVariant):
     """Repeats its layers. Each copy has its own weights."""
 
     kind: Literal["repeat"] = "repeat"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
-from orchestrator.spec.base import Count, InvalidSpecError, Section, Text, Whole, option, problem
+from orchestrator.spec.base import Count, Section, SpecProblemsError, Text, Whole, option, problem
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, evaluate_variable, find_variables, variable_name
@@ -18,7 +18,7 @@ VARIABLE_PARTS = ("model", "train", "data.augment", "data.scaling")
 VARIANTS = ("train.optimizer", "train.optimizer.name", "train.schedule", "train.schedule.name")
 
 
-class Change(Section):
+class EpochOverride(Section):
     """Sets new values from one epoch on."""
 
     epoch: Count = Field(description="The first epoch that trains with these values.")
@@ -34,7 +34,7 @@ class Spec(Section):
     data: DataSpec
     model: ModelSpec
     train: TrainSpec = TrainSpec()
-    changes: list[Change] = option([], "Values that change during training.")
+    changes: list[EpochOverride] = option([], "Values that change during training.")
     resources: ResourcesSpec = ResourcesSpec()
     tune: TuneSpec | None = option(None, "With this section, the spec is a search.")
     ensemble: Annotated[Count, Field(le=100)] = option(
@@ -75,7 +75,7 @@ class Spec(Section):
         try:
             spec = cls.model_validate(resolved)
         except ValidationError as error:
-            raise InvalidSpecError.from_pydantic(error, resolved) from None
+            raise SpecProblemsError.from_pydantic(error, resolved) from None
         spec._uses = uses
         return spec
 

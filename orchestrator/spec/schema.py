@@ -3,7 +3,7 @@
 import re
 from typing import Any, get_args
 
-from orchestrator.spec.base import Keyed, by_tag
+from orchestrator.spec.base import KeyedVariant, by_tag
 from orchestrator.spec.data import Augmentation, View
 from orchestrator.spec.model import Layer, Repeat
 from orchestrator.spec.paths import VARIABLE_USE
@@ -58,7 +58,7 @@ def _allowing_variables(node: Any) -> Any:
     return node
 
 
-def _keyed(options: dict[str, Any], member: type[Keyed]) -> dict[str, Any]:
+def _keyed(options: dict[str, Any], member: type[KeyedVariant]) -> dict[str, Any]:
     tag = options["properties"].pop("kind")
     kinds = tag.get("enum") or [tag["const"]]
     options["required"] = [key for key in options.get("required", []) if key != "kind"]

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.base import InvalidSpecError
+from orchestrator.spec.base import SpecProblemsError
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, look_up
 from orchestrator.spec.root import VARIABLE_PARTS, VARIANTS, Spec, is_within
@@ -175,7 +175,7 @@ def _reported_at(path: str, obvious_path: str = "") -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        first = error.problems[0] if isinstance(error, InvalidSpecError) else error
+        first = error.problems[0] if isinstance(error, SpecProblemsError) else error
         if isinstance(first, SpecError) and first.path == obvious_path:
             raise SpecError(path, first.problem) from None
         raise SpecError(path, str(first)) from None

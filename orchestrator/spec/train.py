@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from orchestrator.spec.base import (
     Count,
     Fraction,
-    Named,
+    NamedVariant,
     Positive,
     Section,
     one_of,
@@ -19,7 +19,7 @@ Metric = Literal["accuracy", "balanced_accuracy", "loss"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
-class Sgd(Named):
+class Sgd(NamedVariant):
     """Trains by stochastic gradient descent with momentum."""
 
     name: Literal["sgd"] = "sgd"
@@ -35,7 +35,7 @@ class Sgd(Named):
         return self
 
 
-class AdamOptions(Named):
+class AdamOptions(NamedVariant):
     """Holds the options that Adam and its relatives have in common."""
 
     lr: Positive = 1e-3
@@ -69,14 +69,14 @@ class Muon(AdamOptions):
 Warmup = Annotated[Fraction, Field(description="The fraction of all steps over which lr rises.")]
 
 
-class Constant(Named):
+class Constant(NamedVariant):
     """Keeps the learning rate constant after the warm-up."""
 
     name: Literal["constant"] = "constant"
     warmup: Warmup = 0.0
 
 
-class Decay(Named):
+class DecaySchedule(NamedVariant):
     """Lowers the learning rate along a cosine or a straight line, after the warm-up."""
 
     name: Literal["cosine", "linear"]
@@ -84,14 +84,14 @@ class Decay(Named):
     final: Fraction = option(0.0, "The last learning rate, as a fraction of lr.")
 
 
-class OneCycle(Named):
+class OneCycle(NamedVariant):
     """Raises the learning rate from lr / 25 along a cosine, and lowers it along another."""
 
     name: Literal["one_cycle"] = "one_cycle"
     warmup: Warmup = 0.3
 
 
-class Steps(Named):
+class Steps(NamedVariant):
     """Multiplies the learning rate by `factor` at set points of the run."""
 
     name: Literal["step"] = "step"
@@ -101,7 +101,7 @@ class Steps(Named):
 
 
 Optimizer = Sgd | Adam | AdamW | Muon
-Schedule = Constant | Decay | OneCycle | Steps
+Schedule = Constant | DecaySchedule | OneCycle | Steps
 
 
 class EarlyStopping(Section):
@@ -118,7 +118,9 @@ class TrainSpec(Section):
     batch_size: Count = option(128, "Images for each update, over all workers.")
     accumulate: Count = option(1, "Split each batch into this many passes.")
     optimizer: Annotated[Optimizer, *one_of(Optimizer, "optimizer", "adamw")] = AdamW()
-    schedule: Annotated[Schedule, *one_of(Schedule, "schedule", "cosine")] = Decay(name="cosine")
+    schedule: Annotated[Schedule, *one_of(Schedule, "schedule", "cosine")] = DecaySchedule(
+        name="cosine"
+    )
     label_smoothing: Fraction = 0.0
     clip_norm: Positive | None = option(None, "The largest norm of the gradient.")
     class_weights: Literal["balanced"] | dict[str, Positive] | None = option(

@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from orchestrator.spec.base import (
     Count,
-    Keyed,
-    Named,
+    KeyedVariant,
+    NamedVariant,
     Positive,
     Section,
     Whole,
@@ -24,7 +24,7 @@ MAX_TRIALS = 100_000
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
-class Range(Keyed):
+class Range(KeyedVariant):
     """A distribution over the numbers from [low, high]."""
 
     shorthand = "values"
@@ -83,7 +83,7 @@ class Integer(Range):
         return random.randint(*self.values)
 
 
-class Choice(Keyed):
+class Choice(KeyedVariant):
     """A choice is left to the searcher; a grid's values are all tried, in every combination."""
 
     kind: Literal["choice", "grid"]
@@ -105,7 +105,7 @@ Distribution = Uniform | LogUniform | Integer | Choice
 WrittenDistribution = Annotated[Distribution, *one_of(Distribution, "distribution")]
 
 
-class Asha(Named):
+class Asha(NamedVariant):
     """Stops the weaker trials early, by asynchronous successive halving."""
 
     name: Literal["asha"] = "asha"
@@ -115,7 +115,7 @@ class Asha(Named):
     reduction: float = option(2, "One trial in this many passes each rung.", ge=1.1)
 
 
-class Pbt(Named):
+class Pbt(NamedVariant):
     """Replaces weak trials by varied copies of strong ones (population-based training)."""
 
     name: Literal["pbt"] = "pbt"
@@ -125,7 +125,7 @@ class Pbt(Named):
     quantile: float = option(0.25, "The fraction of the trials that is replaced.", gt=0, le=0.5)
 
 
-class NoScheduler(Named):
+class NoScheduler(NamedVariant):
     """Trains every trial to its end."""
 
     name: Literal["none"] = "none"

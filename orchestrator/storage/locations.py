@@ -18,7 +18,7 @@ lost_leases: set[PurePosixPath] = set()
 """These folders on S3 were taken over by another process, so this one may not write to them."""
 
 
-class Store(ABC):
+class RemoteFileSystem(ABC):
     """A remote file system, whose files are named by keys. A failure raises an `OSError`."""
 
     @abstractmethod
@@ -44,17 +44,17 @@ class Store(ABC):
 
 
 @dataclass(frozen=True)
-class Remote:
-    """A path in a `Store`. Its methods do what those of `pathlib.Path` do, except as noted."""
+class RemotePath:
+    """A path in a `RemoteFileSystem`, with the methods of `pathlib.Path` that we need."""
 
-    store: Store
+    store: RemoteFileSystem
     key: PurePosixPath
     scheme: str = _S3
 
     def __str__(self) -> str:
         return f"{self.scheme}{self.key}"
 
-    def __truediv__(self, name: str) -> "Remote":
+    def __truediv__(self, name: str) -> "RemotePath":
         return replace(self, key=self.key / name)
 
     @property
@@ -62,7 +62,7 @@ class Remote:
         return self.key.name
 
     @property
-    def parent(self) -> "Remote":
+    def parent(self) -> "RemotePath":
         return replace(self, key=self.key.parent)
 
     def read_bytes(self) -> bytes:
@@ -80,7 +80,7 @@ class Remote:
         files = self.store.files(str(self.key))
         return {PurePosixPath(key).relative_to(self.key): stamp for key, stamp in files.items()}
 
-    def glob(self, pattern: str) -> list["Remote"]:
+    def glob(self, pattern: str) -> list["RemotePath"]:
         depth = len(PurePosixPath(pattern).parts)
         names = (name for name in self.stamps() if len(name.parts) == depth)
         return [self / str(name) for name in names if name.match(pattern)]
@@ -92,16 +92,16 @@ class Remote:
         self.store.delete(str(self.key))
 
 
-Location = Path | Remote
+Location = Path | RemotePath
 
 
-def locate(path: str | os.PathLike[str] | Remote) -> Location:
+def locate(path: str | os.PathLike[str] | RemotePath) -> Location:
     """Turns a path or an s3:// URL, as the user wrote it, into a `Location`."""
-    if isinstance(path, Remote):
+    if isinstance(path, RemotePath):
         return path
     text = os.fspath(path)
     if text.startswith(_S3):
-        return Remote(_S3Store(), PurePosixPath(text.removeprefix(_S3)))
+        return RemotePath(_S3FileSystem(), PurePosixPath(text.removeprefix(_S3)))
     if is_url(text):
         raise InputError(f"{text}: only local paths and s3:// can be used")
     return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
@@ -114,7 +114,7 @@ def is_url(text: str) -> bool:
 
 def files_under(folder: Location) -> list[str]:
     """Lists the relative path of every file under a folder, at any depth."""
-    if isinstance(folder, Remote):
+    if isinstance(folder, RemotePath):
         # A store's keys may be any text, and these become local paths.
         return [str(name) for name in folder.stamps() if ".." not in name.parts]
     return [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
@@ -123,7 +123,7 @@ def files_under(folder: Location) -> list[str]:
 def stamp(file: Location) -> str | None:
     """Returns a text that changes when the file is replaced, or None if there is no file."""
     try:
-        if isinstance(file, Remote):
+        if isinstance(file, RemotePath):
             return file.store.stamp(str(file.key))
         status = file.stat()
     except FileNotFoundError:
@@ -134,7 +134,7 @@ def stamp(file: Location) -> str | None:
 
 def read_chunks(file: Location) -> Iterator[bytes]:
     """Yields a file's content bit by bit, so that a reader can stop early."""
-    if isinstance(file, Remote):
+    if isinstance(file, RemotePath):
         yield from file.store.read(str(file.key))
         return
     with file.open("rb") as opened:
@@ -163,7 +163,7 @@ def on_disk(file: Location) -> Iterator[Path]:
 
 
 @dataclass(frozen=True)
-class _S3Store(Store):
+class _S3FileSystem(RemoteFileSystem):
     """Amazon S3, or a service like it, through boto3.
 
     The generic file systems do not fit. pyarrow's has no ETags, so it misses a change of equal

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from orchestrator.background import repeating
 from orchestrator.errors import InputError, WriteError
 from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import Location, Remote, lost_leases
+from orchestrator.storage.locations import Location, RemotePath, lost_leases
 
 LOCK_FILE = ".lock"
 _CLAIM_SECONDS = 1.0
@@ -41,7 +41,7 @@ def locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 def has_writer(folder: Location) -> bool:
     """Tells whether a live process is the folder's writer."""
-    if isinstance(folder, Remote):
+    if isinstance(folder, RemotePath):
         return _live_lease(folder) is not None
     try:
         with suppress(FileNotFoundError), locked(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
@@ -57,7 +57,7 @@ def writer_lock(folder: Location) -> Iterator[None]:
     refusal = InputError(f"{folder} is running in another process")
     with ExitStack() as held:
         try:
-            if isinstance(folder, Remote):
+            if isinstance(folder, RemotePath):
                 held.enter_context(_leased(folder, refusal))
             else:
                 _wait_for_lock(held, folder, refusal)
@@ -79,7 +79,7 @@ def _wait_for_lock(held: ExitStack, folder: Path, refusal: InputError) -> None:
 
 
 @contextmanager
-def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
+def _leased(folder: RemotePath, refusal: InputError) -> Iterator[None]:
     """Holds a lease, since S3 has no locks. It is renewed all along, and expires after a kill."""
     first = _live_lease(folder)
     while lease := _live_lease(folder):
@@ -120,6 +120,6 @@ def _leased(folder: Remote, refusal: InputError) -> Iterator[None]:
                 file.unlink()
 
 
-def _live_lease(folder: Remote) -> _Lease | None:
+def _live_lease(folder: RemotePath) -> _Lease | None:
     lease = read_record(folder / LOCK_FILE, _Lease)
     return lease if lease and time.time() - lease.renewed < _LEASE_SECONDS else None

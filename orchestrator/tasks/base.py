@@ -66,7 +66,7 @@ class Metrics(ABC):
 
     @abstractmethod
     def update(self, outputs: Tensor, labels: Tensor) -> None:
-        """Add one batch of the outputs of a `Classifier`."""
+        """Add one batch of the outputs of a `AveragingClassifier`."""
 
     @abstractmethod
     def compute(self, all_reduce: Collective, all_gather: Collective) -> Scores:
@@ -98,4 +98,4 @@ class Task(ABC):
 
     @abstractmethod
     def activation(self, outputs: Tensor) -> Tensor:
-        """Turn the outputs of a `Classifier` into the values that a user is given."""
+        """Turn the outputs of a `AveragingClassifier` into the values that a user is given."""

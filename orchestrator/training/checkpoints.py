@@ -20,7 +20,7 @@ Tensors = dict[str, Tensor]
 _CHECKSUM = "crc32"
 
 
-class Position(Record):
+class EpochPosition(Record):
     """How far a run is into the epoch that follows its history."""
 
     steps: int = 0
@@ -37,7 +37,7 @@ class Checkpoint:
     weights: Tensors
     best_weights: Tensors
     optimizer: Tensors
-    position: Position
+    position: EpochPosition
 
     def save(self, path: Location) -> None:
         """Write the checkpoint, with the best weights only if they are not the latest."""
@@ -61,7 +61,7 @@ class Checkpoint:
             part, _, name = key.partition("/")
             parts[part][name] = tensor
         history = History.model_validate_json(metadata["history"])
-        position = Position.model_validate_json(metadata.get("position", "{}"))
+        position = EpochPosition.model_validate_json(metadata.get("position", "{}"))
         best = parts["best"] or parts["weights"]
         return cls(history, parts["weights"], best, parts["optimizer"], position)
 

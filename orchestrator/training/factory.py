@@ -2,13 +2,18 @@
 
 from torch import nn
 
-from orchestrator.data.dataset import Dataset
-from orchestrator.data.loader import BatchLoader, Preparation
+from orchestrator.data.dataset import DataSplits
+from orchestrator.data.loader import BatchLoader, BatchRecipe
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.base import StepRunner
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError
-from orchestrator.models.build import Classifier, build_network, freeze_all_but_head, initialise
+from orchestrator.models.build import (
+    AveragingClassifier,
+    build_network,
+    freeze_all_but_head,
+    initialise,
+)
 from orchestrator.models.plan import ModelPlan, plan_model
 from orchestrator.models.tracing import require_reliable_predictions
 from orchestrator.runs.records.data import DataSummary
@@ -19,9 +24,9 @@ from orchestrator.spec.space import spec_at
 from orchestrator.spec.train import Precision
 from orchestrator.tasks import task_for_training
 from orchestrator.training.checkpoints import Checkpoint
-from orchestrator.training.diagnosis.findings import Explainer
+from orchestrator.training.diagnosis.findings import FindingFactory
 from orchestrator.training.diagnosis.monitor import Monitor
-from orchestrator.training.diagnosis.probe import Probe
+from orchestrator.training.diagnosis.probe import ActivationProbe
 from orchestrator.training.distributed import DistributedContext, convert_sync_batchnorm
 from orchestrator.training.evaluation import score
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
@@ -38,7 +43,7 @@ class TrainerFactory:
     def __init__(
         self,
         spec: Spec,
-        dataset: Dataset,
+        dataset: DataSplits,
         data: DataSummary,
         context: DistributedContext,
         precision: Precision,
@@ -61,7 +66,7 @@ class TrainerFactory:
         plan = plan_model(spec.model, data.shape, task.output_size)
         model = self._model(plan, is_new=start is None, is_frozen=is_frozen)
         scaler = PixelScaler(spec.data.scaling, data.mean, data.std, plan.pretraining)
-        preparation = Preparation(
+        preparation = BatchRecipe(
             train.batch_size,
             spec.data.augment,
             scaler.to(context.device),
@@ -71,13 +76,13 @@ class TrainerFactory:
 
         def evaluate(network: nn.Module) -> Scores:
             batches = self.validation_loader.in_order(device.evaluation_batch_size(plan.widest))
-            classifier = Classifier([(scaler, network)], spec.data.test_augment)
+            classifier = AveragingClassifier([(scaler, network)], spec.data.test_augment)
             return score(classifier, batches, task, context)
 
         lr_schedule = LRSchedule(train, self.span, len(self.train_loader.split))
-        probe = Probe(model, plan, spec.seed, self.train_loader, scaler, context)
-        explainer, epochs = Explainer(spec, plan, data), start.history.epochs if start else []
-        # A graph would freeze whatever the user's own Python decides at each step.
+        probe = ActivationProbe(model, plan, spec.seed, self.train_loader, scaler, context)
+        explainer, epochs = FindingFactory(spec, plan, data), start.history.epochs if start else []
+        # A CUDA graph would replay one step's choices of the user's own Python for ever.
         can_capture = context.size == 1 and not spec.model.module
         trainer = Trainer(
             context.parallelize(model, find_unused_parameters=not spec.model.layers),

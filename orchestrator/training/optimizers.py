@@ -75,7 +75,7 @@ class _SgdRule(_Rule[Sgd]):
             momentum=self.spec.momentum,
             nesterov=self.spec.nesterov,
             dampening=0,
-        )  # fmt: found_inf
+        )
 
 
 class _AdamRule(_Rule[AdamOptions]):
@@ -104,7 +104,7 @@ class _AdamRule(_Rule[AdamOptions]):
             beta2=self.spec.betas[1],
             eps=self.spec.eps,
             amsgrad=False,
-        )  # fmt: found_inf
+        )
 
 
 class _MuonRule(_Rule[Muon]):

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
-from orchestrator.data.dataset import Dataset, summarise
+from orchestrator.data.dataset import DataSplits, summarise
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import DecodedData
 from orchestrator.data.sampling import batch_sizes
@@ -27,7 +27,7 @@ def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
     return load_decoded(spec.data, _largest_side(spec), on_progress)
 
 
-def plan_run(spec: Spec, dataset: Dataset) -> RunPlan:
+def plan_run(spec: Spec, dataset: DataSplits) -> RunPlan:
     """Summarise the data and the layers of a run, without training it."""
     data = summarise(dataset, _largest_side(spec))
     model_plan = plan_trainable_model(spec, data)

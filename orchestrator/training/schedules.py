@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data.sampling import batch_sizes
 from orchestrator.runs.records.run import ScheduleSpan
-from orchestrator.spec.train import Constant, Decay, OneCycle, Schedule, Steps, TrainSpec
+from orchestrator.spec.train import Constant, DecaySchedule, OneCycle, Schedule, Steps, TrainSpec
 
 _ONE_CYCLE_START = 1 / 25
 
@@ -39,7 +39,7 @@ def lr_factors(schedule: Schedule, steps: NDArray[np.int64], total: int) -> NDAr
     match schedule:
         case Constant():
             return risen
-        case Decay():
+        case DecaySchedule():
             left = _half_cosine(spent) if schedule.name == "cosine" else 1 - spent
             return risen * (schedule.final + (1 - schedule.final) * left)
         case OneCycle():

@@ -19,12 +19,13 @@ from orchestrator.runs.records.training import Epoch, History, Scores
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Batch, RunningMetrics, Task
 from orchestrator.training.callbacks import Callback
-from orchestrator.training.checkpoints import Checkpoint, Position, Tensors, snapshot
+from orchestrator.training.checkpoints import Checkpoint, EpochPosition, Tensors, snapshot
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
 from orchestrator.training.schedules import LRSchedule
 
 _STEPS_BETWEEN_METRICS = 100
+# The loader draws the order and the augmentation from the random streams 0 and 1.
 _DROPOUT_STREAM = 2
 _FIRST_LOSS_SCALE = 2.0**12
 _LOSS_SCALE_GROWTH = 2 ** (1 / 1000)
@@ -60,7 +61,7 @@ class Trainer:
         if isinstance(self.model, nn.parallel.DistributedDataParallel):
             self.model = self.model.module
         self.parameters = list(self.model.parameters())
-        self.history, self.position = History(), Position()
+        self.history, self.position = History(), EpochPosition()
         self.best_weights: Tensors = {}
         self.global_step = self.images_done = 0
         # The sums stay on the device, as reading them after each step would wait for it.
@@ -111,7 +112,7 @@ class Trainer:
         )
         history = self.history.extended(epoch, validation, self.config.metric)
         self.history = history.model_copy(update={"uncaptured": self.step_runner.fallback_reason})
-        self.position = Position()
+        self.position = EpochPosition()
         if self.improved:
             self.best_weights = snapshot(kept_model.state_dict())
         for callback in callbacks:
@@ -123,7 +124,8 @@ class Trainer:
         batches = iter(self.loader(self.epoch, step))
         self.model.train(not self.is_frozen)
         while step < len(lrs):
-            # Dropout is seeded by the step's number, so a checkpoint needs no generator's state.
+            # A checkpoint can come only between these blocks of steps. Each block is seeded by its
+            # first step's number, so that a checkpoint needs no generator's state.
             seeds = random_bits(step + 1, self.seed, self.epoch, _DROPOUT_STREAM, self.context.rank)
             with self.device.seeded(int(seeds[step])), self.device.exact_kernels(autotune=True):
                 for batch in islice(batches, _STEPS_BETWEEN_METRICS):
@@ -136,11 +138,11 @@ class Trainer:
                         self.average.update(self.global_step)
                     for callback in callbacks:
                         callback.on_step_end(self)
-            if step == self.position.steps:
+            if step == self.position.steps:  # The loader has run out of batches.
                 raise ValueError(f"the loader gave {step} batches, and the schedule has {len(lrs)}")
             recent = self.collect_metrics(self.images_done - metrics.images)
             metrics += recent
-            self.position = Position(
+            self.position = EpochPosition(
                 steps=step, tally=metrics, seconds=time.perf_counter() - started
             )
             for callback in callbacks:
@@ -164,9 +166,9 @@ class Trainer:
         # unevenly the batch was divided.
         weight = self.context.size / batch.total
         scale = self.loss_scale * weight if self.scales_loss else weight
-        loss, plain_loss, correct = self.task.loss(logits, batch, scale)
+        loss, recorded_loss, correct = self.task.loss(logits, batch, scale)
         loss.backward()
-        self.loss_sum += plain_loss
+        self.loss_sum += recorded_loss
         self.correct += correct
 
     def _optimizer_step(self) -> None:
@@ -202,8 +204,8 @@ class Trainer:
 
     def checkpoint(self) -> Checkpoint:
         """Copy the state of training. Inside an epoch, only `Callback.on_metrics` may call this."""
-        is_best = self.improved and not self.average and not self.position.steps
-        weights = self.best_weights if is_best else snapshot(self.model.state_dict())
+        is_saved_as_best = self.improved and not self.average and not self.position.steps
+        weights = self.best_weights if is_saved_as_best else snapshot(self.model.state_dict())
         state = snapshot(self._state())
         return Checkpoint(self.history, weights, self.best_weights, state, self.position)
 
@@ -229,7 +231,7 @@ def is_done(history: History, span: ScheduleSpan, train: TrainSpec) -> bool:
         return True
     if train.early_stopping is None:
         return False
-    # Each schedule gets its own patience, since an lr that rises again sets the score back.
+    # An extended run has a new schedule, whose rising lr sets the score back, so patience restarts.
     to_beat, waited = -math.inf, 0
     for epoch in history.epochs[span.first_epoch - 1 :]:
         waited += 1

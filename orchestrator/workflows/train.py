@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.dataset import Dataset, split_up
+from orchestrator.data.dataset import DataSplits, split_up
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.run_images import dataset_of, record_images
 from orchestrator.errors import InputError, OrchestratorError, RunError, WriteError, explain
@@ -32,7 +32,7 @@ from orchestrator.runs.records.run import (
 from orchestrator.runs.results import gather_result
 from orchestrator.runs.trust import models_of, trust
 from orchestrator.spec.data import DATA_PATHS
-from orchestrator.spec.loading import Origin, load_spec
+from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.spec.root import Spec, is_within
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.tune import Pbt
@@ -53,14 +53,14 @@ class TrainWorkflow:
     decoding: Callable[[], AbstractContextManager[OnProgress]] = lambda: nullcontext(quietly)
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
 
-    def plan(self, spec: Spec, origin: Origin, earlier: RunFolder | None = None) -> RunPlan:
+    def plan(self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None) -> RunPlan:
         """Resolve the spec against its data or, with `earlier`, against that run's images."""
         dataset = self._load_dataset(spec, origin, earlier)
         with origin.locating():
             return plan_run(spec, dataset)
 
     def submit(
-        self, spec: Spec, origin: Origin, out: Location | None, parent: Location
+        self, spec: Spec, origin: SpecOrigin, out: Location | None, parent: Location
     ) -> tuple[RunFolder, Result]:
         """Train a new run in `out`, or else in a new folder under `parent`."""
         if out:
@@ -116,8 +116,8 @@ class TrainWorkflow:
                 return _execute(folder, origin, self.launcher)
 
     def _load_dataset(
-        self, spec: Spec, origin: Origin, earlier: RunFolder | None = None
-    ) -> Dataset:
+        self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None
+    ) -> DataSplits:
         with origin.locating(), self.decoding() as on_progress:
             if earlier:
                 return dataset_of(earlier, spec.data, on_progress)
@@ -202,7 +202,7 @@ def reopen(
     folder.clear_transients()
 
 
-def _execute(folder: RunFolder, origin: Origin, launcher: Launcher) -> Result:
+def _execute(folder: RunFolder, origin: SpecOrigin, launcher: Launcher) -> Result:
     """Train, keep the best model, score it once, and record how that ended."""
     started = time.monotonic()
     try:

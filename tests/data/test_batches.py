@@ -11,10 +11,19 @@ from hypothesis import strategies as st
 from orchestrator.data.augment import augment, draw, views_of
 from orchestrator.data.dataset import Split, load_dataset, summarise
 from orchestrator.data.images import LabelledImages
-from orchestrator.data.loader import BatchLoader, Preparation
+from orchestrator.data.loader import BatchLoader, BatchRecipe
 from orchestrator.data.sampling import batch_sizes, shuffled, stratified_split
 from orchestrator.data.scaling import PixelScaler
-from orchestrator.spec.data import DataSpec, Erase, Flip, Mix, Rotate, Scale, Shift, Translate
+from orchestrator.spec.data import (
+    DataSpec,
+    Erase,
+    Flip,
+    Mix,
+    Rotate,
+    Scale,
+    ShiftedViews,
+    Translate,
+)
 
 UNIT = PixelScaler("unit", [0], [1])
 
@@ -30,7 +39,7 @@ def feed(split, rank=0, workers=1):
 
 
 def preparation(batch_size, transforms=(), classes=80):
-    return Preparation(batch_size, transforms, UNIT, torch.float32, torch.eye(classes).__getitem__)
+    return BatchRecipe(batch_size, transforms, UNIT, torch.float32, torch.eye(classes).__getitem__)
 
 
 def changed(image, transform, count=200):
@@ -165,7 +174,7 @@ def test_a_mix_gives_each_label_the_share_that_its_pixels_have(kind):
 
 
 def test_views_are_every_combination_of_flips_and_shifts(dot):
-    views = torch.cat(list(views_of(dot[None, None], [Flip(), Shift(pixels=2)])))[:, 0]
+    views = torch.cat(list(views_of(dot[None, None], [Flip(), ShiftedViews(pixels=2)])))[:, 0]
     found = set(zip(*(each.tolist() for each in centres(views)), strict=True))
     steps = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2)]
     assert found == {(down, side + right) for side in (6, -6) for down, right in steps}

@@ -31,7 +31,7 @@ def test_the_daemons_that_we_leave_out_have_these_names():
 
 
 def test_our_trainers_override_what_exists():
-    for ours in (train.ClusterTrainer, train.PrivateTrainer, train._WithoutAutoscaler):
+    for ours in (train.ClusterRayTrainer, train.LocalRayTrainer, train._WithoutAutoscaler):
         methods = (name for name, each in vars(ours).items() if callable(each))
         assert all(hasattr(ours.__base__, name) for name in methods)
     assert train.is_dead_worker(WorkerHealthCheckFailedError("gone", RuntimeError()))

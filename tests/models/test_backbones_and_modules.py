@@ -304,3 +304,13 @@ def test_init_suits_the_recipe_to_the_data_and_overwrites_nothing():
     spec, _ = load_spec(init("photos"))
     assert [each.kind for each in spec.data.augment] == ["crop", "flip", "jitter"]
     assert (spec.model.freeze_epochs, spec.train.class_weights) == (1, "balanced")
+
+
+def test_a_spec_is_checked_before_its_weights_are_downloaded(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    downloads = []
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *a, **_: downloads.append(a))
+    changes = {"model": {"backbone": "resnet18", "input_size": 32}, "train.class_weights": {"x": 2}}
+    with pytest.raises(InputError, match="no such class"):
+        submit(tiny(changes))
+    assert downloads == []

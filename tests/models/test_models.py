@@ -18,7 +18,7 @@ from orchestrator.models.parameters import decayed_parameters
 from orchestrator.models.plan import ModelPlan, Node, plan_model
 from orchestrator.spec.base import by_tag
 from orchestrator.spec.loading import load_spec
-from orchestrator.spec.model import BaseLayer, BatchNorm, Layer, ModelSpec, Weighted
+from orchestrator.spec.model import BaseLayer, BatchNorm, Layer, MatrixLayer, ModelSpec
 
 HEAD = {"dense": "classes"}
 LAYERS = by_tag(Layer, "kind")
@@ -65,7 +65,7 @@ def assert_built_as_planned(model_plan):
         assert node.layer.kind == "activation" or seen[node.name] == node.output
     assert sum(each.numel() for each in network.parameters()) == model_plan.parameters
     assert sum(row.parameters for row in model_plan.rows) == model_plan.parameters
-    matrices = [node for node in model_plan.walk() if isinstance(node.layer, Weighted)]
+    matrices = [node for node in model_plan.walk() if isinstance(node.layer, MatrixLayer)]
     assert len(decayed_parameters(network)) == len(matrices)
 
 

@@ -69,8 +69,8 @@ def test_a_residual_block_is_stored_readably_whichever_schema_was_built_first():
     code = """
 from orchestrator.spec.model import Residual
 Residual.model_rebuild(force=True)
-from orchestrator.runs.records.run import Member
-member = Member(model={"layers": [{"residual": ["relu"]}]}, scaling="auto")
-print(Member.model_validate_json(member.model_dump_json()) == member)
+from orchestrator.runs.records.run import EnsembleMember
+member = EnsembleMember(model={"layers": [{"residual": ["relu"]}]}, scaling="auto")
+print(EnsembleMember.model_validate_json(member.model_dump_json()) == member)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"

@@ -12,7 +12,7 @@ from orchestrator import RunError, load_run, resume, submit
 from orchestrator.data.cache import load_decoded
 from orchestrator.data.images import LabelledImages
 from orchestrator.spec.data import DataSpec
-from orchestrator.training.diagnosis.probe import Probe
+from orchestrator.training.diagnosis.probe import ActivationProbe
 
 LONG_WARMUP = {"name": "linear", "warmup": 0.8}
 
@@ -156,7 +156,7 @@ def test_overfitting_is_named_with_its_epoch_and_stops_nothing():
 
 
 def test_a_healthy_run_is_never_probed(monkeypatch):
-    monkeypatch.delattr(Probe, "_measure")
+    monkeypatch.delattr(ActivationProbe, "_measure")
     assert trained({"data.limit": 6000}).history.findings == []
 
 

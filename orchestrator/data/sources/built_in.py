@@ -31,7 +31,7 @@ class PublishedDataset:
 
 
 @dataclass(frozen=True)
-class Source(ABC):
+class BuiltInSource(ABC):
     """Knows the files of one built-in dataset. A subclass reads one file format."""
 
     torchvision_name: str
@@ -61,7 +61,7 @@ class Source(ABC):
 
 
 @dataclass(frozen=True)
-class IdxSource(Source):
+class IdxSource(BuiltInSource):
     """Reads MNIST, or a relative in the same IDX files."""
 
     classes: list[str]
@@ -119,7 +119,7 @@ class EmnistSource(IdxSource):
 
 
 @dataclass(frozen=True)
-class CifarSource(Source):
+class CifarSource(BuiltInSource):
     """Reads the Python version of CIFAR-10 or CIFAR-100."""
 
     archive: str
@@ -149,7 +149,7 @@ class CifarSource(Source):
 
 
 @dataclass(frozen=True)
-class SvhnSource(Source):
+class SvhnSource(BuiltInSource):
     """Reads the two MATLAB files of SVHN."""
 
     def find(self, root: Path) -> list[Path]:
@@ -185,7 +185,7 @@ _HIRAGANA = "o,ki,su,tsu,na,ha,ma,ya,re,wo"
 _DIGITS_AND_CAPITALS = string.digits + string.ascii_uppercase
 _MERGED_CASES = _DIGITS_AND_CAPITALS + "abdefghnqrt"
 
-SOURCES: dict[str, Source] = {
+SOURCES: dict[str, BuiltInSource] = {
     "mnist": IdxSource("MNIST", list(string.digits)),
     "fashion_mnist": IdxSource("FashionMNIST", _CLOTHES.split(",")),
     "kmnist": IdxSource("KMNIST", _HIRAGANA.split(",")),

@@ -10,7 +10,7 @@ from orchestrator.data.images import SourceContents, SourcePart, SplitName, Trai
 from orchestrator.data.sources.columns import CsvColumns
 from orchestrator.data.sources.layout import splits_by_folder
 from orchestrator.data.sources.names import split_named
-from orchestrator.data.sources.picture_folders import PictureFolders
+from orchestrator.data.sources.picture_folders import CsvPictureFinder
 from orchestrator.data.sources.table import CsvTable
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
@@ -114,9 +114,9 @@ def _find_pictures(
     is_training = not earlier or file.name == earlier.reading.label_file
     own_split = split_named(file.stem) or ("test" if str(file) == data.test_path else None)
     rows = {s: [row for row, each in enumerate(splits) if each == s] for s in dict.fromkeys(splits)}
-    whole = PictureFolders(paths, file, stated, usual)
+    whole = CsvPictureFinder(paths, file, stated, usual)
     several = rows if len(rows) > 1 else {}
-    parts = {s: PictureFolders([paths[r] for r in rows[s]], file, stated, usual) for s in several}
+    parts = {s: CsvPictureFinder([paths[r] for r in rows[s]], file, stated, usual) for s in several}
     whole.candidates = [
         f for f in whole.candidates if all(f in p.candidates for p in parts.values())
     ]

@@ -32,7 +32,7 @@ _GENERIC_WORDS = {
 _NUMBERED_WORDS = {"batch", "part", "fold", "shard", "chunk", "set", "split"}
 
 
-class SplitMention(NamedTuple):
+class SplitNameMatch(NamedTuple):
     """Describes a split's word inside a name, such as `seg_test`."""
 
     split: SplitName
@@ -47,12 +47,12 @@ def words(name: str) -> list[str]:
 
 
 @lru_cache(maxsize=1024)
-def split_mention(name: str) -> SplitMention | None:
+def split_mention(name: str) -> SplitNameMatch | None:
     """Finds the split that a name mentions, or returns None if it has none or several."""
     found = words(name)
     splits = {_SPLIT_WORDS[word] for word in found if word in _SPLIT_WORDS}
     rest = (w for w in found if w not in _SPLIT_WORDS and w not in _FILLERS and not w.isdecimal())
-    return SplitMention(splits.pop(), tuple(rest)) if len(splits) == 1 else None
+    return SplitNameMatch(splits.pop(), tuple(rest)) if len(splits) == 1 else None
 
 
 def split_named(name: str) -> SplitName | None:

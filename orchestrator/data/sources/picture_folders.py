@@ -20,7 +20,7 @@ _MOST_SEARCHED = 200
 _MOST = 0.6
 
 
-class PictureFolders:
+class CsvPictureFinder:
     """Looks for some of a CSV's pictures in the folders near it, or in the one that is stated."""
 
     def __init__(

@@ -9,7 +9,7 @@ from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 
-class ClusterTrainer(DataParallelTrainer):
+class ClusterRayTrainer(DataParallelTrainer):
     """Works like `TorchTrainer`, without a process group, Ray Data, or PyTorch in the driver."""
 
     unused: tuple[type, ...] = (DatasetsCallback,)
@@ -19,7 +19,7 @@ class ClusterTrainer(DataParallelTrainer):
         return [each for each in callbacks if not isinstance(each, self.unused)]
 
 
-class PrivateTrainer(ClusterTrainer):
+class LocalRayTrainer(ClusterRayTrainer):
     """The trainer for a private Ray, which has no autoscaler and ends with the run."""
 
     # The cleaner would also wait 12 s for a dashboard.

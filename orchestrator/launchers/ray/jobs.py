@@ -25,7 +25,7 @@ from orchestrator.launchers.jobs import ACTIVE_STATES, JobClient, JobStatus, Job
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, RAY_SETTINGS
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.files import read_record
-from orchestrator.storage.locations import Remote, Store, is_url, locate
+from orchestrator.storage.locations import RemoteFileSystem, RemotePath, is_url, locate
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 _TIMEOUTS = 5, 120
@@ -112,9 +112,9 @@ class RayJobClient(JobClient):
             return self.client.get_job_info(quote(name, safe=""))
         raise InputError(f"{self.address} has no job '{name}'; `list --address` shows its jobs")
 
-    def _jobs_folder(self, job: Any) -> Remote:
+    def _jobs_folder(self, job: Any) -> RemotePath:
         store = _LogStore(self.client, job.driver_node_id)
-        return Remote(store, PurePosixPath(JOBS_FOLDER), f"{self.address}/")
+        return RemotePath(store, PurePosixPath(JOBS_FOLDER), f"{self.address}/")
 
     def _written_status(self, name: str, job: Any) -> JobStatus:
         if not job.driver_node_id:
@@ -173,7 +173,7 @@ def _token() -> str | None:
 
 
 @dataclass(frozen=True)
-class _LogStore(Store):
+class _LogStore(RemoteFileSystem):
     """A node's log folder, as a read-only store."""
 
     client: _SubmissionClient

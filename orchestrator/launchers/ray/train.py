@@ -17,7 +17,11 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 
 from orchestrator.errors import WORKER_DIED, OrchestratorError, RunError, WorkerLostError, explain
-from orchestrator.launchers.ray.compat_train import ClusterTrainer, PrivateTrainer, is_dead_worker
+from orchestrator.launchers.ray.compat_train import (
+    ClusterRayTrainer,
+    LocalRayTrainer,
+    is_dead_worker,
+)
 from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement
@@ -30,7 +34,7 @@ if TYPE_CHECKING:
     from orchestrator.training.distributed import DistributedContext
 
 Work = Callable[["DistributedContext"], None]
-_MOST_LOSSES = 6
+_MOST_LOST_WORKERS = 6
 # `ray.train.report` is a barrier, and Train's controller takes only one report each time it polls.
 # A report takes about 5 ms, and agreeing to skip one about 1.4 ms.
 _SECONDS_BETWEEN_REPORTS = 1
@@ -53,20 +57,20 @@ class _NoProcessGroupConfig(BackendConfig):
 
 def run_data_parallel(folder: RunFolder) -> None:
     """Train a run to its end, and restart it from its checkpoint when a worker is lost."""
-    placement, retries = folder.manifest().placement, RetryPolicy(_MOST_LOSSES)
+    placement, retries = folder.manifest().placement, RetryPolicy(_MOST_LOST_WORKERS)
     while True:
         try:
             return run_workers(partial(_fit, folder), placement)
         except WorkerLostError as error:
             if not retries.allows_retry(stamp(folder.checkpoint_file)):
-                raise RunError(f"{_MOST_LOSSES} times in a row, {error}") from error
+                raise RunError(f"{_MOST_LOST_WORKERS} times in a row, {error}") from error
             _record_restart(folder, len(folder.history().epochs) + 1)
 
 
 def run_workers(work: Work, placement: Placement) -> None:
     """Call `work` in every worker of a new Ray Train run."""
     on_gpus, least = placement.device == "cuda", placement.least_workers
-    trainer = (ClusterTrainer if placement.is_cluster else PrivateTrainer)(
+    trainer = (ClusterRayTrainer if placement.is_cluster else LocalRayTrainer)(
         _worker_main,
         train_loop_config={"work": work, "placement": placement},
         backend_config=_NoProcessGroupConfig(),

@@ -101,7 +101,7 @@ class Notice(Record):
     text: str = ""
 
 
-class Member(Record):
+class EnsembleMember(Record):
     """One network of a stored model, which has several if it is an ensemble."""
 
     model: ModelSpec
@@ -118,7 +118,7 @@ class ModelCard(Record):
     std: list[float]
     test_augment: list[WrittenView]
     resize: Resize = "stretch"
-    members: list[Member]
+    members: list[EnsembleMember]
     """The networks whose outputs are averaged. Their weights are named after their index here."""
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.records.data import DataSummary, is_imbalanced
 from orchestrator.runs.records.training import Finding, FindingKind, History, Scores
-from orchestrator.spec.model import Activation, Weighted
+from orchestrator.spec.model import Activation, MatrixLayer
 from orchestrator.spec.root import Spec
-from orchestrator.training.diagnosis.probe import FADED, Signal
+from orchestrator.training.diagnosis.probe import FADED, ActivationStats
 
 _LR = "train.optimizer.lr"
 _HEAVY_DECAY = 0.01
@@ -23,14 +23,14 @@ _FINE_TUNING_LR = 3e-5
 
 
 @dataclass(frozen=True)
-class Explainer:
+class FindingFactory:
     """Makes each kind of `Finding` for one run, with the advice that suits its spec."""
 
     spec: Spec
     model_plan: ModelPlan
     data: DataSummary
 
-    def not_finite(self, loss: float, now: Signal, epoch: int, step: int) -> Finding:
+    def not_finite(self, loss: float, now: ActivationStats, epoch: int, step: int) -> Finding:
         """Explain a loss that is infinite or NaN."""
         layer = next((name for name, each in now.spreads.items() if not math.isfinite(each)), None)
         where = f", and values overflow from {layer} on" if layer else ""
@@ -38,7 +38,7 @@ class Explainer:
         return _finding("diverged", True, seen, epoch, step, self._lower_lr(), layer)
 
     def blown_up(
-        self, loss: float, start: Signal, epoch: int, step: int, *, is_fatal: bool
+        self, loss: float, start: ActivationStats, epoch: int, step: int, *, is_fatal: bool
     ) -> Finding:
         """Explain a loss that stays far above where it began."""
         seen = (
@@ -48,7 +48,7 @@ class Explainer:
         return _finding("diverged", is_fatal, seen, epoch, step, self._lower_lr())
 
     def vanishing(
-        self, start: Signal, now: Signal, epoch: int, step: int, *, is_fatal: bool
+        self, start: ActivationStats, now: ActivationStats, epoch: int, step: int, *, is_fatal: bool
     ) -> Finding:
         """Explain a signal that has faded through the layers since the first weights."""
         layer = self._layer_before(start.faded_at)
@@ -60,7 +60,7 @@ class Explainer:
         )
         return _finding("vanishing", is_fatal, seen, epoch, step, self._restore_signal(), layer)
 
-    def collapsed(self, now: Signal, has_spiked: bool, epoch: int, step: int) -> Finding:
+    def collapsed(self, now: ActivationStats, has_spiked: bool, epoch: int, step: int) -> Finding:
         """Explain a network that training has made give one answer to every image."""
         layer, optimizer = self._layer_before(now.cut_at or now.faded_at), self.spec.train.optimizer
         cause, change = "updates that were too large have", self._lower_lr()
@@ -118,7 +118,7 @@ class Explainer:
                 return _finding("forgetting", False, seen, len(history.epochs), step, change)
         return None
 
-    def _state(self, now: Signal, epoch: int, step: int) -> str:
+    def _state(self, now: ActivationStats, epoch: int, step: int) -> str:
         cause = f"the class scores differ between images by only {now.at_output:.0e}"
         if now.cut_at:
             cause = f"no unit after {self._layer_before(now.cut_at)} responds to any image"
@@ -133,7 +133,9 @@ class Explainer:
         if not nodes:
             return f"the {self.spec.model.kind}"
         index = [node.name for node in nodes].index(name)
-        weighted = (n.name for n in nodes[index::-1] if isinstance(n.layer, Weighted) or n.branch)
+        weighted = (
+            n.name for n in nodes[index::-1] if isinstance(n.layer, MatrixLayer) or n.branch
+        )
         return next(weighted, name)
 
     def _lower_lr(self) -> tuple[str, str]:
@@ -163,7 +165,9 @@ class Explainer:
             if isinstance(node.layer, Activation) and node.layer.name == "sigmoid":
                 return node.path, "each sigmoid shrinks the signal; use relu, or add batch norm."
         chosen: list[tuple[str, str | None]] = [("model.init", self.spec.model.init)]
-        chosen += [(f"{n.path}.init", n.layer.init) for n in nodes if isinstance(n.layer, Weighted)]
+        chosen += [
+            (f"{n.path}.init", n.layer.init) for n in nodes if isinstance(n.layer, MatrixLayer)
+        ]
         for path, init in chosen:
             if init not in (None, "auto", "he", "he_uniform"):
                 return path, f"{init} starts the weights too small for this depth; use auto."

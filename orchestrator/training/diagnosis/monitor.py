@@ -14,8 +14,8 @@ from orchestrator.errors import CannotLearnError
 from orchestrator.runs.records.training import Epoch, Finding, History, Scores
 from orchestrator.tasks.base import Baseline, RunningMetrics
 from orchestrator.training.callbacks import Callback
-from orchestrator.training.diagnosis.findings import Explainer, overfitting
-from orchestrator.training.diagnosis.probe import Probe, Signal
+from orchestrator.training.diagnosis.findings import FindingFactory, overfitting
+from orchestrator.training.diagnosis.probe import ActivationProbe, ActivationStats
 from orchestrator.training.schedules import LRSchedule
 from orchestrator.training.trainer import Trainer
 
@@ -33,8 +33,8 @@ class Monitor(Callback):
 
     def __init__(
         self,
-        probe: Probe,
-        explain: Explainer,
+        probe: ActivationProbe,
+        explain: FindingFactory,
         baseline: Baseline,
         lr_schedule: LRSchedule,
         earlier_epochs: Sequence[Epoch],
@@ -44,7 +44,7 @@ class Monitor(Callback):
         self.window = RunningMetrics()
         self.window_start = len(earlier_epochs) * lr_schedule.steps_per_epoch
         self.blown_up: list[float] = []
-        self.signals: list[Signal] = []
+        self.signals: list[ActivationStats] = []
         self.pause, self.paused_until = _WINDOW_STEPS, 0
         self.has_spiked = self.has_fallen = False
         for epoch in earlier_epochs:
@@ -133,7 +133,7 @@ class Monitor(Callback):
         is_cut = all(each.cut_at for each in self.signals)
         return is_cut or not signal.has_grown_since(self.signals[0])
 
-    def _dead(self, signal: Signal, epoch: int, step: int) -> Finding:
+    def _dead(self, signal: ActivationStats, epoch: int, step: int) -> Finding:
         if self.probe.at_start.is_weak and not (self.has_spiked or self.has_fallen):
             return self.explain.vanishing(self.probe.at_start, signal, epoch, step, is_fatal=True)
         return self.explain.collapsed(signal, self.has_spiked, epoch, step)

@@ -30,7 +30,7 @@ _GROWTH = 1.02
 
 
 @dataclass(frozen=True)
-class Signal:
+class ActivationStats:
     """What the probe saw of one network. A spread is how far values vary from image to image."""
 
     spreads: dict[str, float]
@@ -73,17 +73,17 @@ class Signal:
                 return name
         return None
 
-    def has_doubled_since(self, earlier: "Signal") -> bool:
+    def has_doubled_since(self, earlier: "ActivationStats") -> bool:
         """Say whether the spread of the logits has doubled, beyond rounding."""
         return self.at_output > max(2 * earlier.at_output, _ROUNDING)
 
-    def has_grown_since(self, earlier: "Signal") -> bool:
+    def has_grown_since(self, earlier: "ActivationStats") -> bool:
         """Say whether it has grown, at the deepest layer where it stands clear of rounding."""
         name = [name for name, each in self.spreads.items() if each > _ROUNDING][-1]
         return self.spreads[name] > _GROWTH * earlier.spreads[name]
 
 
-class Probe:
+class ActivationProbe:
     """Sends the same few training images through a network, without changing it."""
 
     def __init__(
@@ -100,19 +100,19 @@ class Probe:
         count = min(len(loader.split), _IMAGES, max(_MOST_VALUES // model_plan.widest, 2))
         self.pixels, self.labels = loader.take(shuffled(len(loader.split), seed)[:count])
 
-    def now(self) -> Signal:
+    def now(self) -> ActivationStats:
         """Measure the network as it is."""
         return self._measure(self.network)
 
     @cached_property
-    def at_start(self) -> Signal:
+    def at_start(self) -> ActivationStats:
         """The signal of the first weights, drawn again so that a healthy run never pays for it."""
         network = build_network(self.model_plan, self.context.device)
         initialise(network, self.model_plan, self.seed)
         return self._measure(network)
 
     @torch.no_grad()
-    def _measure(self, network: nn.Module) -> Signal:
+    def _measure(self, network: nn.Module) -> ActivationStats:
         values = self.scaler(self.pixels)
         spreads = {"input": _spread(values)}
         # A residual block is measured whole, as its shortcut carries the signal past its layers.
@@ -124,7 +124,7 @@ class Probe:
         own = torch.stack([F.cross_entropy(values, self.labels), *spreads.values()])
         loss, *shared = (self.context.all_reduce(own) / self.context.size).tolist()
         answer = int(values.argmax(dim=1).mode().values)
-        return Signal(dict(zip(spreads, shared, strict=True)), loss, answer)
+        return ActivationStats(dict(zip(spreads, shared, strict=True)), loss, answer)
 
 
 def _spread(values: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def _spread(values: Tensor) -> Tensor:
 
 @contextmanager
 def _steady(network: nn.Module) -> Iterator[None]:
-    """As in training, but with no dropout, and at_output batch norm's statistics as they are."""
+    """As in training, but with no dropout, and leaving batch norm's statistics as they are."""
     modes = {module: module.training for module in network.modules()}
     norms = [
         module
