@@ -186,6 +186,12 @@ def test_twelve_bits_are_never_read_as_black():
     assert run_on("deep", bits=12).predict("new")[0].label == "bright"
 
 
+def test_twelve_bits_are_unfamiliar_to_a_model_of_sixteen():
+    write_greys("data", 12, scale=257), write_greys("new", 1, 16), write_greys("full", 2, 257)
+    marks = [each.unfamiliar for each in run_on().predict(["new", "full"])]
+    assert marks == [True] * 2 + [False] * 4
+
+
 def test_twelve_bits_of_colour_are_refused():
     def chunk(kind, content):
         checksum = struct.pack(">I", zlib.crc32(kind + content))
