@@ -15,7 +15,13 @@ from pathlib import Path, PurePosixPath
 import platformdirs
 
 from orchestrator.data.decoding import OnProgress, quietly
-from orchestrator.data.entry import FILES, INDEX_FILE, CacheEntryIndex, read_entry, write_entry
+from orchestrator.data.entry import (
+    INDEX_FILE,
+    CacheEntryIndex,
+    entry_files,
+    read_entry,
+    write_entry,
+)
 from orchestrator.data.images import DecodedData
 from orchestrator.data.sources.folder import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
@@ -133,9 +139,8 @@ def _entries() -> list[Path]:
 
 
 def _copy_entry(source: Location, target: Location) -> None:
-    for name in FILES:
-        if (source / name).exists():
-            write_copy(source / name, target / name)
+    for name in entry_files(source):
+        write_copy(source / name, target / name)
 
 
 def cached(key: str, fill: Callable[[Path], None]) -> DecodedData:

@@ -42,14 +42,10 @@ from orchestrator.runs.records.data import Audit, ReadOptions
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.model import Shape
 from orchestrator.storage.files import atomic_write, read_record, write_record, write_text
+from orchestrator.storage.locations import Location
 
 PIXELS_FILE, INDEX_FILE = "pixels", "index.json"
 _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE = "columns.npy", "names", "identities.npy"
-FILES = (PIXELS_FILE, _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE, INDEX_FILE)
-"""In the order that they are written, so an entry that has its index is whole.
-
-Only the user's own data has identities.
-"""
 _BLOCK_BYTES = 1 << 24
 
 
@@ -65,6 +61,15 @@ class CacheEntryIndex(Record):
     reading: ReadOptions | None = None
     source_digest: str | None = None
     checksum: int | None = None
+
+
+def entry_files(folder: Location) -> list[str]:
+    """Names the files that an entry has. Only the user's own data has identities.
+
+    The index comes last, so a copy that is made in this order is whole once it has its index.
+    """
+    names = PIXELS_FILE, _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE, INDEX_FILE
+    return [name for name in names if (folder / name).exists()]
 
 
 def read_entry(folder: Path) -> DecodedData | None:
@@ -167,8 +172,8 @@ def _save(file: Path, array: NDArray[Any]) -> None:
 
 
 def _checksum(folder: Path) -> int:
-    files = (folder / name for name in FILES if name != INDEX_FILE)
-    return _crc32(tuple((file, file.stat().st_ctime_ns) for file in files if file.exists()))
+    files = (folder / name for name in entry_files(folder) if name != INDEX_FILE)
+    return _crc32(tuple((file, file.stat().st_ctime_ns) for file in files))
 
 
 @lru_cache(maxsize=64)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from orchestrator.data.dataset import split_up
 from orchestrator.data.decoding import OnProgress
-from orchestrator.data.entry import FILES
+from orchestrator.data.entry import entry_files
 from orchestrator.data.sources.reading import source_files
 from orchestrator.launchers.jobs import DATA_ARCHIVE, REQUEST_FILE, JobRequest, Submission
 from orchestrator.spec.loading import SpecOrigin
@@ -66,7 +66,7 @@ def _compressed(entry: Path) -> bytes | None:
     with zipfile.ZipFile(
         content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1
     ) as archive:
-        for name in FILES:
+        for name in entry_files(entry):
             with (
                 (entry / name).open("rb") as file,
                 archive.open(f"{entry.name}/{name}", "w", force_zip64=True) as member,

@@ -1,18 +1,27 @@
 """Packing, following and trusting jobs, with a scripted client and no Ray running."""
 
 import io
+import shutil
 import zipfile
 from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import tiny, tiny_file, write_pictures
+from helpers import tiny, tiny_file, write_idx_set, write_pictures
 
 from orchestrator import InputError, Job, RunError, load_run, resume_job, submit, submit_job
 from orchestrator.cli.head import HeadJob
+from orchestrator.data.cache import load_entry
 from orchestrator.launchers import job_package, jobs
-from orchestrator.launchers.jobs import REQUEST_FILE, JobClient, JobRequest, JobStatus, Resumption
+from orchestrator.launchers.jobs import (
+    DATA_ARCHIVE,
+    REQUEST_FILE,
+    JobClient,
+    JobRequest,
+    JobStatus,
+    Resumption,
+)
 from orchestrator.runs.trust import trusted_digests
 from orchestrator.workflows.train import TrainWorkflow
 
@@ -105,6 +114,15 @@ def test_data_that_is_too_big_to_send_must_be_on_the_head(client, monkeypatch):
     Path("pictures").rename("only on the laptop")
     with pytest.raises(InputError, match=r"head has no .*pictures, and it is too big to send"):
         HeadJob("job", Path("logs")).run(client.last_request())
+
+
+def test_a_built_in_dataset_in_a_local_folder_goes_with_the_job(client, empty_cache):
+    images, _ = write_idx_set(Path("digits"))
+    submit_job(tiny({"data.path": "digits"}), "a mock")
+    shutil.rmtree(empty_cache)
+    zipfile.ZipFile(io.BytesIO(client.packages[0].read(DATA_ARCHIVE))).extractall("on the head")
+    (entry,) = Path("on the head").iterdir()
+    assert np.array_equal(load_entry(entry.name, entry.parent).pool.images[:40, ..., 0], images)
 
 
 def test_code_that_is_sent_to_a_cluster_is_trusted_here_and_for_a_later_job(
