@@ -75,14 +75,18 @@ def load_decoded(
     """
     largest_side = USUAL_SIDE if data.size or data.is_built_in else largest_side
     identity = _LAYOUT, largest_side, data.model_dump(exclude=_LATER), _stamps(data)
-    key = f"{data.source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
 
     def fill(entry: Path) -> None:
         with local_copy(data, entry) as local:
             contents = read_source(local, entry / _SCRATCH)
             write_entry(entry, contents, data, largest_side, on_progress)
 
-    return cached(key, fill)
+    return cached(entry_key(data.source, identity), fill)
+
+
+def entry_key(source: str, identity: object) -> str:
+    """Names the entry whose content follows from `identity`."""
+    return f"{source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
 
 
 def load_entry(key: str, published: Location | None = None) -> DecodedData | None:

@@ -78,9 +78,12 @@ def read_entry(folder: Path) -> DecodedData | None:
         if (index := read_record(folder / INDEX_FILE, CacheEntryIndex)) is None:
             return None
         pixels = map_pixels(folder / PIXELS_FILE, index.count, index.shape)
-        labels, splits, groups = np.load(folder / _COLUMNS_FILE)
+        labels, splits, groups = columns = np.load(folder / _COLUMNS_FILE)
         if index.checksum is None:
-            is_intact = index.digest == _digest(pixels, labels, splits, groups, index)
+            digest = _digest(
+                pixels, columns, index.classes, index.shape, is_own_data=bool(index.audit)
+            )
+            is_intact = index.digest == digest
         else:
             is_intact = index.checksum == _checksum(folder)
     except (InputError, FileNotFoundError, ValueError, EOFError):
@@ -121,11 +124,7 @@ def write_entry(
     pixels, rows = map_pixels(folder / PIXELS_FILE, len(kept), shape), kept.tolist()
     names, labels = [names[row] for row in rows], label_numbers(contents.labels(), classes)[kept]
     splits = np.concatenate([np.full(len(p.labels), SPLITS.index(p.split)) for p in parts])[kept]
-    groups = np.arange(len(kept))
-    index = CacheEntryIndex(
-        source=what, classes=classes, shape=shape, count=len(kept), digest="", audit=None
-    )
-    facts: dict[str, Any] = {"reading": reading}
+    groups, audit, files_digest = np.arange(len(kept)), None, None
     # A published dataset keeps its published splits, so that scores compare with others'.
     if not data.is_built_in:
         headers = [header for row in rows if isinstance(header := surveyed[row], ImageHeader)]
@@ -139,12 +138,21 @@ def write_entry(
             find_copies(identities, near=data.near_copies), [named[row] or None for row in rows]
         )
         copies.refuse_copied_class(names, labels, classes, data, reading)
-        facts["audit"] = copies.audit(names, labels, splits, headers, skipped, contents.notes)
-        facts["source_digest"] = source_digest(contents)
+        audit = copies.audit(names, labels, splits, headers, skipped, contents.notes)
+        files_digest = source_digest(contents)
         splits, groups = copies.without_leaks(splits), copies.groups
-    index = index.model_copy(update=facts)
-    index = index.model_copy(update={"digest": _digest(pixels, labels, splits, groups, index)})
-    finish_entry(folder, index, np.stack([labels, splits, groups]), names)
+    columns = np.stack([labels, splits, groups])
+    index = CacheEntryIndex(
+        source=what,
+        classes=classes,
+        shape=shape,
+        count=len(kept),
+        digest=_digest(pixels, columns, classes, shape, is_own_data=bool(audit)),
+        audit=audit,
+        reading=reading,
+        source_digest=files_digest,
+    )
+    finish_entry(folder, index, columns, names)
 
 
 def finish_entry(
@@ -188,14 +196,15 @@ def _crc32(stamped_files: tuple[tuple[Path, int], ...]) -> int:
 
 
 def _digest(
-    pixels: Pixels, labels: Indices, splits: Indices, groups: Indices, index: CacheEntryIndex
+    pixels: Pixels, columns: Indices, classes: list[str], shape: Shape, *, is_own_data: bool
 ) -> str:
     """Hashes the decoded data. Runs record this, so its order is part of their format."""
+    labels, splits, groups = columns
     digest, step = hashlib.sha256(), max(1, _BLOCK_BYTES // pixels[0].size)
     for rows in (np.flatnonzero(splits == split) for split in range(len(SPLITS))):
         for start in range(0, len(rows), step):
             digest.update(pixels[rows[start : start + step]].data)
         digest.update(labels[rows].data)
-    if index.audit:
-        digest.update(repr((index.classes, index.shape)).encode() + groups.tobytes())
+    if is_own_data:
+        digest.update(repr((classes, shape)).encode() + groups.tobytes())
     return digest.hexdigest()

@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orchestrator.data.images import Pixels
@@ -124,11 +123,6 @@ def has_few_colours(path: Picture) -> bool:
 def jpeg_draft_size(shape: Shape) -> tuple[int, int]:
     """Returns the least size that a large JPEG is decoded at, before it is resized."""
     return (side := 2 * max(shape[1:])), side
-
-
-def is_transparency(channel: NDArray[Any], opaque: float = 255) -> bool:
-    """Tells an alpha channel, which is mostly opaque or clear, from a band such as infrared."""
-    return bool(((channel == 0) | (channel == opaque)).mean() >= 0.5 and channel.any())
 
 
 def fitted(

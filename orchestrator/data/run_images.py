@@ -4,7 +4,6 @@ A run on the user's own data records each image's identity, label and split. So 
 when the source changes, and can tell later which images it has seen.
 """
 
-import hashlib
 import io
 import re
 import zipfile
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.data.cache import cached, load_decoded, load_entry, local_copy
+from orchestrator.data.cache import cached, entry_key, load_decoded, load_entry, local_copy
 from orchestrator.data.dataset import DataSplits, split_digest, split_up
 from orchestrator.data.decoding import OnProgress, decode, quietly
 from orchestrator.data.duplicates import Identities, fingerprints
@@ -149,8 +148,8 @@ def _found_again(
     """Makes a cache entry of the run's images, picked out of the source by their content."""
     summary = folder.manifest().outline.data
     identity = summary.digest, summary.split_digest, _places(data)
-    key = f"{data.source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
-    return cached(key, partial(_collect, folder, data, recorded, on_progress))
+    fill = partial(_collect, folder, data, recorded, on_progress)
+    return cached(entry_key(data.source, identity), fill)
 
 
 def _collect(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from orchestrator.data.images import Pixels, TrainingReadOptions
-from orchestrator.data.pictures import fitted, is_transparency
+from orchestrator.data.pictures import fitted
 from orchestrator.errors import AmbiguousError, InputError
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import ReadOptions
@@ -100,7 +100,9 @@ def require_transparency(images: Values, span: Range, what: str) -> None:
     """Refuses a fourth channel that is more likely a band, such as infrared, than alpha."""
     if images.shape[3] != 4:
         return
-    if not is_transparency(images[:: math.ceil(len(images) / _SAMPLE), ..., 3], span[1]):
+    fourth = images[:: math.ceil(len(images) / _SAMPLE), ..., 3]
+    # An alpha channel is mostly opaque or clear, and not clear everywhere.
+    if ((fourth == 0) | (fourth == span[1])).mean() < 0.5 or not fourth.any():
         raise AmbiguousError.between(
             f"{what} has a fourth channel that does not look like transparency.",
             {
