@@ -3,4 +3,4 @@
 set -eu
 cd "$(dirname "$0")/.."
 python3 -m venv ~/.orchestrator-venv
-~/.orchestrator-venv/bin/pip install --quiet --constraint constraints.txt --editable '.[cluster,timm]'
+~/.orchestrator-venv/bin/pip install --quiet --constraint constraints.txt --editable '.[cluster]'

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from orchestrator.data.dataset import load_dataset, summarise
 from orchestrator.inference.predictor import Predictor
@@ -85,7 +85,7 @@ class SpecTrainer:
 
     @property
     def scaler(self):
-        return self.callbacks[0].probe.scaler
+        return self.factory.scaler
 
 
 def make_trainer(changes=None, device="cpu", precision="fp32", start=None):
@@ -188,3 +188,20 @@ def wait_until(condition, seconds=300):
 def saved_epochs(run):
     file = Path(run) / "history.json"
     return len(json.loads(file.read_text())["epochs"]) if file.exists() else 0
+
+
+def supply_random_weights(hub_cache, name):
+    """Puts a file where the Hub's cache would have a timm network's weights."""
+    import timm
+
+    repository = hub_cache / f"models--timm--{name}"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit := "0" * 40)
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = timm.create_model(name)
+        with torch.no_grad():
+            for _ in range(30):  # Batch norm needs statistics, or the signal would fade.
+                network(torch.randn(4, 3, 1, 1) + torch.randn(4, 3, 64, 64) / 4)
+    save_file(network.state_dict(), repository / "snapshots" / commit / "model.safetensors")

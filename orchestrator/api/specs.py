@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from orchestrator.api.runs import PathOrUrl
+from orchestrator.errors import InputError
+from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.trust import comes_from_a_run, require_trusted, trust
 from orchestrator.spec.loading import SpecOrigin, SpecSource, load_spec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.schema import json_schema
-from orchestrator.storage.locations import locate
+from orchestrator.storage.locations import Location, locate
 
 
 def init(
@@ -35,10 +37,34 @@ def schema() -> dict[str, Any]:
 def load_trusted_spec(
     source: SpecSource, overrides: Mapping[str, Any], trust_code: bool
 ) -> tuple[Spec, SpecOrigin]:
-    """Loads a spec, and refuses it if it would execute code from a run that is not trusted."""
-    spec, origin = load_spec(source, overrides)
+    """Loads a spec or makes one for data, and fills in the defaults that suit its network.
+
+    It is refused if it would execute code from a run that is not trusted.
+    """
+    from orchestrator.workflows.defaults import with_defaults
+
+    if not isinstance(source, Mapping) and _is_data(path := locate(source)):
+        from orchestrator.api.starter import starter_spec
+
+        spec, origin = starter_spec(path, overrides)
+    else:
+        spec, origin = load_spec(source, overrides)
+    with origin.locating():
+        spec = with_defaults(spec)
     if trust_code:
         trust([spec.model])
     elif comes_from_a_run(spec.model, origin):
         require_trusted([spec.model])
     return spec, origin
+
+
+def _is_data(path: Location) -> TypeGuard[Path]:
+    if not isinstance(path, Path) or (path.suffix in (".yaml", ".yml") and not path.is_dir()):
+        return False
+    if not path.exists():
+        return False  # Reading it as a spec says so, without loading NumPy.
+    from orchestrator.data.sources.reading import kind_of_file
+
+    if RunFolder(path).manifest_file.exists():
+        raise InputError(f"{path} is a run; resume it, or submit the spec.yaml in it")
+    return path.is_dir() or bool(kind_of_file(path))

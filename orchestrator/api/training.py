@@ -1,5 +1,6 @@
 """Checks specs, trains them, resumes their runs, and manages the cache of their data."""
 
+import time
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
@@ -24,13 +25,16 @@ def check(
     overrides: Mapping[str, Any] = {},
     progress: TextIO | None = None,
     trust_code: bool = False,
+    measure: bool = False,
 ) -> RunPlan:
     """Checks a spec against its data without training, and returns the data's summary and layers.
 
-    The arguments are those of `submit`. Any problem raises an `InputError`.
+    The plan also has an `estimate` of the run's time. For a list of layers, that comes from
+    counting operations, unless `measure` asks to time a few steps. The other arguments are those
+    of `submit`. Any problem raises an `InputError`.
     """
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
-    return _workflow(progress).plan(checked, origin)
+    return _workflow(progress).check(checked, origin, measure=measure)
 
 
 def submit(
@@ -46,7 +50,8 @@ def submit(
     """Trains a spec's model, or runs its search, and returns the finished run.
 
     Args:
-        spec: The path of a YAML file, or a mapping with the same content.
+        spec: The path of a YAML file, or a mapping with the same content. It may also be the path
+            of data, which then gets the spec that `init` would write.
         overrides: Values that replace the spec's, by dotted path.
         out: The run's folder, local or on S3. It must be new or empty.
         storage: Where a new folder is made if there is no `out`. The default is runs/.
@@ -74,9 +79,10 @@ def submit(
             trust_code=trust_code,
         )
         return job.attach(out=out, progress=progress)
+    started = time.time()
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
     target, parent = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
-    folder, result = _workflow(progress).submit(checked, origin, target, parent)
+    folder, result = _workflow(progress, started).submit(checked, origin, target, parent)
     return finished(Run(folder.path, result))
 
 
@@ -118,16 +124,18 @@ def list_cache() -> "list[CacheEntryInfo]":
 
 
 def clear_cache() -> None:
-    """Removes the decoded datasets from the cache. They are decoded again when next needed."""
+    """Removes the decoded datasets and the frozen features, which are made again when needed."""
     from orchestrator.data import cache
 
     cache.clear_cache()
 
 
-def _workflow(progress: TextIO | None) -> "TrainWorkflow":
+def _workflow(progress: TextIO | None, started: float | None = None) -> "TrainWorkflow":
     from orchestrator.reporting.live import decoding, watching
     from orchestrator.workflows.train import TrainWorkflow
 
     return TrainWorkflow(
-        decoding=partial(decoding, progress), watching=partial(watching, stream=progress)
+        decoding=partial(decoding, progress),
+        watching=partial(watching, stream=progress),
+        started=started or time.time(),
     )

@@ -13,11 +13,16 @@ from orchestrator.cli.options import Address, AsJson, RunPath, Settings, TrustCo
 from orchestrator.errors import InputError
 from orchestrator.launchers.jobs import STORAGE_VARIABLE
 from orchestrator.reporting.console import TextConsole, command, print_json, print_text, stdout
-from orchestrator.reporting.plan import show_data, show_plan
+from orchestrator.reporting.plan import show_data, show_estimate, show_plan
 from orchestrator.reporting.summary import show_closing, show_next
 from orchestrator.runs.folder import RunFolder
 
-SpecFile = Annotated[str, Argument(metavar="SPEC", help="A YAML file.")]
+SpecFile = Annotated[
+    str, Argument(metavar="SPEC", help="A YAML file, or data such as a folder of photos.")
+]
+Time = Annotated[
+    str | None, Option("--time", metavar="TIME", help="End within this time, such as 90s or 10m.")
+]
 Out = Annotated[str | None, Option(metavar="RUN", help="The run's folder. Default: new, in runs/.")]
 Detach = Annotated[bool, Option("--detach", help="Leave once the cluster has the job.")]
 JobName = Annotated[str, Argument(metavar="JOB", help="As submit printed it.")]
@@ -41,24 +46,32 @@ def init(
 def check(
     spec: SpecFile,
     settings: Settings = None,
+    time: Time = None,
+    measure: Annotated[
+        bool,
+        Option("--measure", help="Time a few steps for the estimate, also of a list of layers."),
+    ] = False,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Show the layers, the data and any problem, without training."""
-    overrides = parse_settings(settings)
-    plan = api.check(spec, overrides=overrides, progress=sys.stderr, trust_code=trust_code)
+    """Show the layers, the data, any problem and the likely time, without training."""
+    options: dict[str, Any] = {"progress": sys.stderr, "trust_code": trust_code, "measure": measure}
+    plan = api.check(spec, overrides=_overrides(settings, time), **options)
     if as_json:
         print_json(plan.model_dump(mode="json"))
         return
     show_plan(console := stdout(), plan)
     show_data(console, plan.data)
-    flags = (word for setting in settings or () for word in ("--set", setting))
+    show_estimate(console, plan)
+    flags = [word for setting in settings or () for word in ("--set", setting)]
+    flags += ["--time", time] if time else []
     console.say(("The spec is valid.", "green"), " Run it with: ", command("submit", spec, *flags))
 
 
 def submit(
     spec: SpecFile,
     settings: Settings = None,
+    time: Time = None,
     out: Out = None,
     storage: Annotated[
         str | None,
@@ -69,9 +82,9 @@ def submit(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Train the spec's model, or run its search."""
+    """Train the spec's model or run its search. Data without a spec gets the best model in time."""
     arguments: dict[str, Any] = {"out": out, "storage": storage, "trust_code": trust_code}
-    arguments["overrides"] = parse_settings(settings)
+    arguments["overrides"] = _overrides(settings, time)
     if address or detach:
         job = api.submit_job(spec, _required(address), progress=sys.stderr, **arguments)
         _follow_or_detach(job, out, detach, as_json)
@@ -114,6 +127,10 @@ def stop(job: JobName, address: Address = None) -> None:
     found = api.Job(job, _required(address))
     stdout().say(f"Stopped {job}." if found.stop() else f"{job} had ended already.")
     show_next(stdout(), [_command_for(found, "resume"), _command_for(found, "fetch")])
+
+
+def _overrides(settings: list[str] | None, time: str | None) -> dict[str, Any]:
+    return parse_settings([*(settings or ()), *([] if time is None else [f"train.time={time}"])])
 
 
 def _follow_or_detach(job: api.Job, out: str | None, detach: bool, as_json: bool) -> None:

@@ -34,6 +34,8 @@ from orchestrator.spec.data import (
 _DRAWS_PER_TRANSFORM = 5
 _ELASTIC_KNOTS = 4
 _MOST_ERASE_ASPECT = 3.0
+# An undistorted crop of a picture that is wider than this would show too little of it.
+_MOST_SQUEEZE = 2
 
 
 def draw(transforms: Sequence[Augmentation], count: int, key: Sequence[int]) -> NDArray[np.float32]:
@@ -48,13 +50,22 @@ def draw(transforms: Sequence[Augmentation], count: int, key: Sequence[int]) -> 
     return draws
 
 
-def augment(images: Tensor, transforms: Sequence[Augmentation], draws: Tensor) -> Tensor:
-    """Changes float images (image, channel, height, width). Uncovered pixels are black."""
+def augment(
+    images: Tensor, transforms: Sequence[Augmentation], draws: Tensor, squeeze: Tensor | None = None
+) -> Tensor:
+    """Changes float images (image, channel, height, width). Uncovered pixels are black.
+
+    `squeeze` says how many times too narrow the network would see each whole image. Crops undo it.
+    """
     if not transforms or not len(images):
         return images
     height, width = images.shape[2:]
     steps = list(zip(transforms, draws.unbind(dim=1), strict=True))
-    warps = [_matrices(each, own, height, width) for each, own in steps if isinstance(each, Warp)]
+    warps = [
+        _matrices(each, own, height, width, squeeze)
+        for each, own in steps
+        if isinstance(each, Warp)
+    ]
     bends = [_bend(each, own, height, width) for each, own in steps if isinstance(each, Elastic)]
     if warps or bends:
         images = _resample(images, warps, bends)
@@ -103,7 +114,7 @@ def views_of(images: Tensor, views: Sequence[View]) -> Iterator[Tensor]:
         yield from views_of(each, rest)
 
 
-def _matrices(warp: Warp, draws: Tensor, height: int, width: int) -> Tensor:
+def _matrices(warp: Warp, draws: Tensor, height: int, width: int, squeeze: Tensor | None) -> Tensor:
     """Maps from output to input positions, which run from -1 to 1 along each side."""
     matrices = torch.eye(3, device=draws.device).repeat(len(draws), 1, 1)
     signed = draws * 2 - 1
@@ -125,6 +136,9 @@ def _matrices(warp: Warp, draws: Tensor, height: int, width: int) -> Tensor:
         case Crop():
             side = (warp.area + draws[:, 0] * (1 - warp.area)).sqrt()
             stretch = warp.aspect ** (signed[:, 1] / 2)
+            if squeeze is not None:
+                stretch = stretch / squeeze.clamp(1 / _MOST_SQUEEZE, _MOST_SQUEEZE).sqrt()
+                side = side.minimum(stretch.minimum(1 / stretch))  # Both sides must fit.
             for axis, length in enumerate((side * stretch, side / stretch)):
                 matrices[:, axis, axis] = length = length.clamp(max=1)
                 matrices[:, axis, 2] = signed[:, 2 + axis] * (1 - length)

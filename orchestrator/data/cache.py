@@ -33,7 +33,9 @@ from orchestrator.storage.locks import LOCK_FILE, locked
 
 CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
 USUAL_SIDE = 224
-_LAYOUT = 4
+FEATURES = "features"
+"""Entries whose names begin so hold the outputs of frozen layers, and not a dataset."""
+_LAYOUT = 5
 _ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
 # These are applied after decoding.
 _LATER = {
@@ -119,15 +121,10 @@ def list_cache() -> list[CacheEntryInfo]:
         index = None
         with suppress(InputError):
             index = read_record(entry / INDEX_FILE, CacheEntryIndex)
+        is_features = entry.name.startswith(f"{FEATURES}-")
+        source = index.source if index else "frozen features" if is_features else "incomplete"
         if size:
-            found.append(
-                CacheEntryInfo(
-                    entry,
-                    index.source if index else "incomplete",
-                    index.count if index else 0,
-                    size,
-                )
-            )
+            found.append(CacheEntryInfo(entry, source, index.count if index else 0, size))
     return found
 
 

@@ -4,13 +4,14 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.familiarity import usual_brightness
 from orchestrator.data.images import LEFT_OUT, SPLITS, DecodedData, Indices, LabelledImages
-from orchestrator.data.sampling import stratified_split
+from orchestrator.data.sampling import keys_by_name, stratified_split
 from orchestrator.errors import SpecError
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.spec.data import DataSpec
@@ -56,6 +57,12 @@ class DataSplits:
             splits[getattr(self, name).rows] = index
         return splits
 
+    def with_validation_of(self, images: int) -> "DataSplits":
+        """Keeps this many validation images, with the classes in proportion."""
+        rows = self.validation.rows
+        kept = stratified_split(self.validation.pool.labels[rows], images, seed=0)[1]
+        return replace(self, validation=replace(self.validation, rows=rows[kept]))
+
     def shortened(self, images: int) -> "DataSplits":
         """Keeps this many training images, and validation images in proportion."""
         held_out = math.ceil(images * len(self.validation) / len(self.train))
@@ -69,15 +76,20 @@ def load_dataset(data: DataSpec) -> DataSplits:
     return split_up(load_decoded(data), data)
 
 
-def split_up(
-    decoded: DecodedData, data: DataSpec, rule: SplitRule = stratified_split
-) -> DataSplits:
+def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None) -> DataSplits:
     """Holds out of the training images whichever splits the source lacks."""
     train, test, validation = map(decoded.rows, SPLITS)
 
+    # A folder's pictures keep their splits when others are added, and so their cached features.
+    keys = keys_by_name(decoded.names(), data.split_seed) if data.source == "folder" else None
+
+    def divide(rows: Indices, count: int, groups: Indices | None) -> tuple[Indices, Indices]:
+        own_rule = rule or partial(stratified_split, keys=None if keys is None else keys[rows])
+        return own_rule(decoded.pool.labels[rows], count, data.split_seed, groups)
+
     def hold_out(rows: Indices, share: float, key: str) -> tuple[Indices, Indices]:
-        labels, count = decoded.pool.labels[rows], max(1, round(len(rows) * share))
-        stay, go = rule(labels, count, data.split_seed, decoded.groups[rows])
+        count = max(1, round(len(rows) * share))
+        stay, go = divide(rows, count, decoded.groups[rows])
         if not len(stay):
             alike = " (copies, and the rows of a group, stay together)" * (count < len(rows))
             raise SpecError(key, f"leaves none of the {len(rows)} images to train on{alike}")
@@ -86,7 +98,7 @@ def split_up(
     if not len(test):
         train, test = hold_out(train, data.test_share, "data.test_share")
     if data.limit is not None and data.limit < len(train):
-        train = train[rule(decoded.pool.labels[train], data.limit, data.split_seed, None)[1]]
+        train = train[divide(train, data.limit, None)[1]]
     if not len(validation):
         train, validation = hold_out(train, data.validation, "data.validation")
     splits = (Split(decoded.pool, rows) for rows in (train, validation, test))

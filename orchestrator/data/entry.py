@@ -24,7 +24,7 @@ from orchestrator.data.decoding import (
     unreadable_error,
     write_pixels,
 )
-from orchestrator.data.duplicates import Identities, find_copies, identify
+from orchestrator.data.duplicates import Identities, find_copies, fingerprints, identify
 from orchestrator.data.images import (
     SPLITS,
     DecodedData,
@@ -46,6 +46,7 @@ from orchestrator.storage.locations import Location
 
 PIXELS_FILE, INDEX_FILE = "pixels", "index.json"
 _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE = "columns.npy", "names", "identities.npy"
+_ASPECTS_FILE = "aspects.npy"
 _BLOCK_BYTES = 1 << 24
 
 
@@ -64,11 +65,11 @@ class CacheEntryIndex(Record):
 
 
 def entry_files(folder: Location) -> list[str]:
-    """Names the files that an entry has. Only the user's own data has identities.
+    """Names the files that an entry has. Only the user's own data has identities and aspects.
 
     The index comes last, so a copy that is made in this order is whole once it has its index.
     """
-    names = PIXELS_FILE, _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE, INDEX_FILE
+    names = PIXELS_FILE, _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE, _ASPECTS_FILE, INDEX_FILE
     return [name for name in names if (folder / name).exists()]
 
 
@@ -79,6 +80,7 @@ def read_entry(folder: Path) -> DecodedData | None:
             return None
         pixels = map_pixels(folder / PIXELS_FILE, index.count, index.shape)
         labels, splits, groups = columns = np.load(folder / _COLUMNS_FILE)
+        aspects = np.load(file) if (file := folder / _ASPECTS_FILE).exists() else None
         if index.checksum is None:
             digest = _digest(
                 pixels, columns, index.classes, index.shape, is_own_data=bool(index.audit)
@@ -91,13 +93,21 @@ def read_entry(folder: Path) -> DecodedData | None:
     if not is_intact:
         return None
     facts = index.digest, index.audit, folder, index.reading, index.source_digest
-    return DecodedData(index.classes, LabelledImages(pixels, labels), splits, groups, *facts)
+    return DecodedData(
+        index.classes, LabelledImages(pixels, labels, aspects), splits, groups, *facts
+    )
 
 
 def read_identities(decoded: DecodedData) -> Identities:
     """Returns the hash and the signature of each image in an entry."""
     file = decoded.folder / _IDENTITIES_FILE
     return np.load(file) if file.exists() else identify(decoded.pool.images)
+
+
+def read_fingerprints(decoded: DecodedData) -> NDArray[np.uint64]:
+    """Returns only the hashes, which are much quicker to work out for built-in data."""
+    file = decoded.folder / _IDENTITIES_FILE
+    return np.load(file)["fingerprint"] if file.exists() else fingerprints(decoded.pool.images)
 
 
 def write_entry(
@@ -133,6 +143,8 @@ def write_entry(
             if not data.pixel_range:
                 require_one_range(pixels, splits, what)
         _save(folder / _IDENTITIES_FILE, identities := identify(pixels, headers))
+        sides = [each[:2] if data.resize == "stretch" else shape[1:] for each in headers]
+        _save(folder / _ASPECTS_FILE, np.array([w / h for h, w in sides], np.float32))
         named = [group for part in parts for group in part.groups or [""] * len(part.labels)]
         copies = DuplicateGroups(
             find_copies(identities, near=data.near_copies), [named[row] or None for row in rows]

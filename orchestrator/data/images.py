@@ -82,6 +82,8 @@ class LabelledImages:
     images: Pixels
     """Image, height, width, channel."""
     labels: Indices
+    aspects: NDArray[np.float32] | None = None
+    """For the user's own data, the width over the height at which each image looks right."""
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,16 @@ from orchestrator.data.images import Indices
 from orchestrator.data.sampling import batch_sizes, shuffled
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.hardware import get_device
-from orchestrator.spec.data import Augmentation, Mix
+from orchestrator.spec.data import Augmentation, Crop, Mix
 from orchestrator.tasks.base import Batch
 
 # Less than this stays in the system's page cache, and needs no prefetching.
 _SURELY_CACHED_BYTES = 1 << 28
 _BLOCKS_AHEAD = 2
 _ORDER, _AUGMENTATION = range(2)
+
+Features = Callable[["BatchLoader", Indices], Tensor]
+"""Gives what a network's frozen layers make of a loader's images, to be served in their place."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class BatchRecipe:
     dtype: torch.dtype
     encode: Callable[[Tensor], Tensor]
     """Turns labels into targets, as `Task.encode` does."""
+    features: Features | None = None
+    is_made_square: bool = False
+    """Whether the network resizes each image to a square, as a backbone does."""
 
 
 class BatchLoader:
@@ -54,16 +60,19 @@ class BatchLoader:
                 resident[block[0] : block[-1] + 1] = self._gather(block)
             self.resident = resident
 
-    def take(self, positions: Indices) -> tuple[Tensor, Tensor]:
+    def take(self, positions: Indices, features: Features | None = None) -> tuple[Tensor, Tensor]:
         """Return some images as floats of 0 to 255 (image, channel, height, width), and labels."""
-        images = self._gather(positions).to(self.device)
         labels = self.labels[torch.from_numpy(positions).to(self.device)]
-        return images.permute(0, 3, 1, 2).float(), labels
+        if features:
+            return features(self, positions), labels
+        return self._gather(positions).to(self.device).permute(0, 3, 1, 2).float(), labels
 
-    def in_order(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def in_order(
+        self, batch_size: int, features: Features | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield this worker's images and labels unchanged, for evaluation."""
-        blocks = _blocks(self._own(np.arange(len(self.split))), batch_size)
-        yield from map(self.take, self._prefetching(blocks))
+        blocks = _blocks(self.own_part(np.arange(len(self.split))), batch_size)
+        return (self.take(block, features) for block in self._prefetching(blocks))
 
     def shuffled(
         self, preparation: BatchRecipe, key: tuple[int, ...], skip: int = 0
@@ -75,14 +84,15 @@ class BatchLoader:
         batches = np.split(shuffled(count, *key, _ORDER), ends[:-1])[skip:]
         per_chunk = max(1, self.chunk_images // preparation.batch_size)
         chunks = [batches[first : first + per_chunk] for first in range(0, len(batches), per_chunk)]
-        own_parts = [[self._own(batch) for batch in chunk] for chunk in chunks]
+        own_parts = [[self.own_part(batch) for batch in chunk] for chunk in chunks]
         positions = self._prefetching([np.concatenate(own) for own in own_parts])
         for chunk, own, all_own in zip(chunks, own_parts, positions, strict=True):
             prepared = self._prepare(all_own, preparation, draws)
             pieces = (tensor.split([len(each) for each in own]) for tensor in prepared)
             yield from map(Batch, *pieces, map(len, chunk))
 
-    def _own(self, positions: Indices) -> Indices:
+    def own_part(self, positions: Indices) -> Indices:
+        """Return those of the positions that this worker serves."""
         if self.workers == 1:
             return positions
         return np.array_split(positions, self.workers)[self.rank]
@@ -114,10 +124,15 @@ class BatchLoader:
     def _prepare(
         self, positions: Indices, preparation: BatchRecipe, draws: NDArray[np.float32]
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if preparation.features:
+            features, labels = self.take(positions, preparation.features)
+            return features, labels, preparation.encode(labels)
+
         def augmented(positions: Indices) -> tuple[Tensor, Tensor, Tensor]:
             images, labels = self.take(positions)
             own_draws = torch.from_numpy(draws[positions]).to(self.device)
-            return augment(images, preparation.transforms, own_draws), labels, own_draws
+            squeeze = self._squeeze(positions, preparation)
+            return augment(images, preparation.transforms, own_draws, squeeze), labels, own_draws
 
         images, labels, own_draws = augmented(positions)
         targets = preparation.encode(labels)
@@ -127,6 +142,13 @@ class BatchLoader:
                 images, taken = mix(images, others, transform, own_draws[:, index])
                 targets = targets.lerp(preparation.encode(other_labels), taken[:, None])
         return preparation.scaler(images, preparation.dtype), labels, targets
+
+    def _squeeze(self, positions: Indices, preparation: BatchRecipe) -> Tensor | None:
+        aspects, (height, width) = self.split.pool.aspects, self.split.pool.images.shape[1:3]
+        if aspects is None or not any(isinstance(each, Crop) for each in preparation.transforms):
+            return None
+        seen_as = 1 if preparation.is_made_square else width / height
+        return torch.from_numpy(aspects[self.split.rows[positions]] / seen_as).to(self.device)
 
 
 def _blocks(positions: Indices, size: int) -> list[Indices]:

@@ -10,12 +10,14 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.data.cache import cached, entry_key, load_decoded, load_entry, local_copy
 from orchestrator.data.dataset import DataSplits, split_digest, split_up
@@ -38,8 +40,9 @@ from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DATA_PATHS, DataSpec
+from orchestrator.spec.model import ModelSpec
 from orchestrator.storage.files import atomic_write
-from orchestrator.storage.locations import locate
+from orchestrator.storage.locations import Location, locate
 
 _IMAGES_FILE = "images.npz"
 _FIRST_SPLIT_NAMES = re.compile(
@@ -54,13 +57,27 @@ class RunImageTable(NamedTuple):
     identities: Identities
     labels: Indices
     splits: Indices
+    aspects: NDArray[np.float32] | None = None
+    """Earlier releases did not record them."""
 
 
-def record_images(folder: RunFolder, dataset: DataSplits) -> None:
-    """Writes `images.npz` into a new run. Built-in data needs none, as it never changes."""
-    if dataset.decoded.audit:
+def record_images(folder: RunFolder, dataset: DataSplits, model: ModelSpec) -> None:
+    """Writes `images.npz` into a new run, unless the spec alone says how the images are split."""
+    if dataset.decoded.audit or model.from_run:
+        arrays = {
+            name: each for name, each in _images_in(dataset)._asdict().items() if each is not None
+        }
         with atomic_write(folder.path / _IMAGES_FILE) as draft, draft.open("wb") as file:
-            np.savez(file, **_images_in(dataset)._asdict())
+            np.savez(file, **arrays)
+
+
+def read_arrays(file: Location) -> dict[str, NDArray[Any]]:
+    """Reads one of a run's records of images."""
+    try:
+        with np.lib.npyio.NpzFile(io.BytesIO(file.read_bytes())) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, zipfile.BadZipFile):
+        raise InputError(f"{file} is damaged or missing") from None
 
 
 def images_of(folder: RunFolder, elsewhere: DataSpec) -> RunImageTable:
@@ -90,10 +107,14 @@ def dataset_of(
         decoded = load_entry(summary.cache_key, locate(published) if published else None)
     if decoded and decoded.digest != summary.digest:
         decoded = None
-    if recorded:
+    if recorded and not data.is_built_in:
         decoded = decoded or _found_again(folder, data, recorded, on_progress)
-        return DataSplits.of(data.source, decoded, recorded.splits)
     decoded = decoded or _decoded_again(folder, data, on_progress)
+    # The run's own record goes first, so that its crops stay as they were.
+    pool = replace(decoded.pool, aspects=recorded.aspects if recorded else None)
+    decoded = replace(decoded, pool=pool)
+    if recorded:
+        return DataSplits.of(data.source, decoded, recorded.splits)
     if summary.split_digest is None:
         return split_up(decoded, data, _first_stratified_split)
     dataset = split_up(decoded, data)
@@ -121,21 +142,19 @@ def read_options_of(folder: RunFolder) -> TrainingReadOptions:
 
 
 def _images_in(dataset: DataSplits) -> RunImageTable:
-    labels, splits = dataset.decoded.pool.labels, dataset.splits()
-    return RunImageTable(
-        read_identities(dataset.decoded), labels.astype("<i4"), splits.astype("i1")
-    )
+    pool, splits = dataset.decoded.pool, dataset.splits().astype("i1")
+    identities = read_identities(dataset.decoded)
+    return RunImageTable(identities, pool.labels.astype("<i4"), splits, pool.aspects)
 
 
 def _recorded(folder: RunFolder) -> RunImageTable | None:
-    if folder.spec.data.is_built_in or not folder.manifest().outline.data.split_digest:
+    is_computed = folder.spec.data.is_built_in and not folder.spec.model.from_run
+    if is_computed or not folder.manifest().outline.data.split_digest:
         return None
-    file = folder.path / _IMAGES_FILE
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(file.read_bytes())) as arrays:
-            return RunImageTable(*(arrays[name] for name in RunImageTable._fields))
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile):
-        raise InputError(f"{file} is damaged or missing") from None
+        return RunImageTable(**read_arrays(file := folder.path / _IMAGES_FILE))
+    except TypeError:
+        raise InputError(f"{file} is damaged") from None
 
 
 def _places(data: DataSpec) -> list[str | None]:

@@ -4,6 +4,8 @@ Orders come from raw random bits and not from a shuffle, whose algorithm may cha
 releases and would then move validation images into training when a run is resumed.
 """
 
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,13 +31,29 @@ def shuffled(count: int, *key: int) -> Indices:
     return np.argsort(random_bits(count, *key))
 
 
+def keys_by_name(names: Sequence[str], seed: int) -> NDArray[np.uint64]:
+    """Returns a random word for each file, which stays the same when other files come or go."""
+    earlier, digests = Counter[str](), []
+    for name in names:
+        stem = name.rpartition("/")[2].rpartition(".")[0]
+        earlier[stem] += 1  # Several folders may each have a file of this name.
+        digests.append(hashlib.sha256(f"{seed}/{stem}/{earlier[stem]}".encode()).digest()[:8])
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
 def stratified_split(
-    labels: Indices, count: int, seed: int, groups: Indices | None = None
+    labels: Indices,
+    count: int,
+    seed: int,
+    groups: Indices | None = None,
+    keys: NDArray[np.uint64] | None = None,
 ) -> tuple[Indices, Indices]:
     """Returns the positions that stay, and about `count` taken from the classes in proportion.
 
-    Positions of one group go together, and count as the class of the first.
+    Positions of one group go together, and count as the class of the first. Those with the lowest
+    `keys` are taken, which by default are drawn by position.
     """
+    keys = random_bits(len(labels), seed) if keys is None else keys
     groups = np.arange(len(labels)) if groups is None else groups
     _, firsts, members, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
@@ -46,7 +64,7 @@ def stratified_split(
     # Among large classes a tie is about one image in many, and goes to the first class.
     has_small_classes = ((shares > 0) & (shares < _SMALL_SHARE)).any()
     offsets = np.where(shares < 1, lots, 0.5 + lots * _TIE_BREAK * has_small_classes)
-    order = stratified_order(classes, random_bits(len(labels), seed)[firsts], offsets)
+    order = stratified_order(classes, keys[firsts], offsets)
     spare = len(order) - len(np.unique(classes))
     if sizes.max() == 1:
         taken = order[:count]

@@ -1,11 +1,12 @@
 """The interface of a device. Its defaults suit hardware that runs PyTorch eagerly."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar
 
 import torch
+from torch import nn
 
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK, seeded
 from orchestrator.spec.train import Precision
@@ -52,6 +53,13 @@ class Device(ABC):
         """Run a forward pass in this device's precision."""
         is_mixed = self.dtype != torch.float32
         return torch.autocast(self.torch_device.type, self.dtype, is_mixed, cache_enabled=False)
+
+    @contextmanager
+    def inference(self, layers: nn.Module) -> Iterator[None]:
+        """Run frozen layers in this device's precision, in the fastest way that it has."""
+        layers.eval()
+        with torch.no_grad(), self.exact_kernels(autotune=False), self.autocast():
+            yield
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
         """Seed every generator that a model may draw from, for the length of a block."""

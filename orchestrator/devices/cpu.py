@@ -1,8 +1,12 @@
 """The CPU as a device. Its faster layers are in `cpu_layers` and `cpu_convolution`."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch import nn
 
 from orchestrator.devices.base import Device
 from orchestrator.spec.train import Precision
@@ -19,3 +23,16 @@ class CpuDevice(Device):
     def fastest_precision(self) -> Precision:
         features = torch.cpu.get_capabilities()
         return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+    @contextmanager
+    def inference(self, layers: nn.Module) -> Iterator[None]:
+        # In bf16, timm's plain attention is faster here than PyTorch's fused kernel.
+        fused: list[Any] = [each for each in layers.modules() if vars(each).get("fused_attn")]
+        for each in fused:
+            each.fused_attn = self.dtype == torch.float32
+        try:
+            with super().inference(layers):
+                yield
+        finally:
+            for each in fused:
+                each.fused_attn = True

@@ -1,4 +1,4 @@
-"""A convolution that trains with fewer multiplications, where that is faster."""
+"""A convolution and a dense layer that take a faster way to the same result, where there is one."""
 
 from functools import cache
 from math import ceil
@@ -14,6 +14,7 @@ _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 256
 _MOST_VALUES = 1 << 22
 # These round less than the usual 0, 1, -1, 2, -2.
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5)
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 class Conv2d(nn.Conv2d):
@@ -39,11 +40,29 @@ class Conv2d(nn.Conv2d):
         return is_wide and _FEWEST_PIXELS * self.in_channels <= features.numel() <= _MOST_VALUES
 
 
-def adopt_convolutions(network: nn.Module) -> None:
-    """Turn a network's plain convolutions into ours, keeping their weights."""
+class Linear(nn.Linear):
+    """A dense layer that scores with oneDNN, which on AMD's CPUs is twice as fast as MKL."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_scoring = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        is_exact = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if is_scoring and is_exact and _HAS_ONEDNN and input.is_cpu and _has_many_rows(input):
+            # PyTorch sends convolutions to oneDNN, and this is one with a 1x1 kernel.
+            pixels = input.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+            output = F.conv2d(pixels, self.weight[..., None, None], self.bias)
+            return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
+        return super().forward(input)
+
+
+def _has_many_rows(input: Tensor) -> bool:
+    """A layer that is applied to each token or pixel has enough work to repay the detour."""
+    return input.ndim > 2 and input.numel() > 0
+
+
+def adopt_layers(network: nn.Module) -> None:
+    """Turn a network's plain convolutions and dense layers into ours, keeping their weights."""
     for layer in network.modules():
-        if type(layer) is nn.Conv2d:
-            layer.__class__ = Conv2d
+        layer.__class__ = {nn.Conv2d: Conv2d, nn.Linear: Linear}.get(type(layer), type(layer))
 
 
 def _middle_tap(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -18,6 +18,7 @@ from orchestrator.data.images import SPLITS, Indices, LabelledImages, SourceCont
 from orchestrator.data.labels import label_numbers
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.run_images import dataset_of, images_of
+from orchestrator.data.seen_images import seen_before
 from orchestrator.data.sources.reading import guess_data, read_own, source_digest
 from orchestrator.errors import InputError, UnreadableError, some_of
 from orchestrator.inference.inputs import InputReader
@@ -56,6 +57,9 @@ def evaluate(model: Predictor, path: Location | None, overrides: Mapping[str, An
     parts, notes = _held_out(contents)
     with _decoded(reader, parts, data, notes) as (pool, identities):
         is_seen = _are_seen(folder, moved, identities, pool.labels, data, notes)
+        if (earlier := seen_before(folder)) is not None:
+            copies = find_copies(np.concatenate([identities, earlier]), near=data.near_copies)
+            is_seen |= np.isin(copies[: len(identities)], copies[len(identities) :])
         if not len(rows := np.flatnonzero(~is_seen)):
             if data.path == trained_on.path:
                 return model.evaluate(dataset_of(folder).test)

@@ -119,13 +119,21 @@ class Predictor:
         if trained is None:
             require_trusted(folder.absolute(member.model) for member in card.members)
         self.folder, self.card, self.device = folder, card, device
-        self.task, self.members, widest = task_for_prediction(card), [], 0
-        for member in card.members:
-            plan = plan_model(folder.absolute(member.model), card.shape, self.task.output_size)
-            scaler = PixelScaler(member.scaling, card.mean, card.std, plan.pretraining)
-            self.members.append((scaler, build_network(plan, device)))
-            widest = max(widest, plan.widest)
-        self.batch_size = get_device(device).evaluation_batch_size(widest)
+        self.task = task_for_prediction(card)
+        self.plans = [
+            plan_model(folder.absolute(member.model), card.shape, self.task.output_size)
+            for member in card.members
+        ]
+        self.members = [
+            (
+                PixelScaler(member.scaling, card.mean, card.std, plan.pretraining),
+                build_network(plan, device),
+            )
+            for member, plan in zip(card.members, self.plans, strict=True)
+        ]
+        self.batch_size = get_device(device).evaluation_batch_size(
+            max(p.widest for p in self.plans)
+        )
         self.classifier = AveragingClassifier(self.members, card.test_augment).to(device).eval()
         try:
             load_weights(self.classifier.networks, weights)

@@ -2,14 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import DecodedData
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Placement, Result, RunPlan
+from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import Location
 from orchestrator.training.plan import decode_data
+
+if TYPE_CHECKING:
+    from orchestrator.training.speed import Speed
 
 Finalize = Callable[[RunFolder], Result]
 """Stores and scores the model of a trained run. It can be pickled, to be called on a worker."""
@@ -35,6 +40,13 @@ class Launcher(ABC):
 
         It also returns where other nodes can fetch the decoded data, if any have to.
         """
+
+    @abstractmethod
+    def measure_speed(self, placement: Placement) -> "Speed":
+        """Time one of the workers' devices, for `model: auto`."""
+
+    def fetch_weights(self, model: ModelSpec, on_progress: OnProgress) -> None:  # noqa: B027
+        """Download a backbone's weights for the workers, unless they do that for themselves."""
 
     @abstractmethod
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:

@@ -27,6 +27,8 @@ _WORTHWHILE = 1.25
 _FLOPS_PER_MULTIPLY_ADD = 6  # Forward, and backward to both inputs and weights.
 _BYTES_PER_GRADIENT = 4
 _HIDDEN_BY_BACKWARD = 0.5
+_MOST_CANDIDATES = 5
+_SECONDS_THAT_REPAY_RAY = 120
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
 
 def choose_placement(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
     """Lay out the workers of a run or a search, or refuse a spec that the hardware cannot run."""
+    if spec.model.auto:
+        return _placement_for_auto(spec, machine)
     model_plan = plan_trainable_model(spec, data)
     fastest = _fastest_world_size(spec, model_plan, machine)
     # A search makes better use of more GPUs by running more trials.
@@ -86,18 +90,39 @@ def choose_placement(spec: Spec, data: DataSummary, machine: Machine) -> Placeme
         layout["least_workers"] = least if least < world_size else None
     elif world_size == 1:
         layout["runner"] = "process"
-    nodes = _nodes_for(models * world_size, machine)
     return Placement(
         **layout,
-        device=machine.device,
-        hardware=machine.hardware,
-        precision=_precision(spec, machine),
-        threads=max(1, machine.cores // math.ceil(models * world_size / nodes)),
-        memory=machine.memory,
-        nodes=nodes,
-        is_cluster=machine.is_cluster,
+        **_hardware(spec, machine, models * world_size),
         advice=_advice(spec, model_plan, machine, world_size, fastest),
     )
+
+
+def _placement_for_auto(spec: Spec, machine: Machine) -> Placement:
+    """Each trial gets a whole GPU or machine, as the candidates are sized for one."""
+    world_size = _world_size_range(spec, machine, automatic=1)[1]
+    models = min(max(machine.nodes * (machine.gpus or 1) // world_size, 1), _MOST_CANDIDATES)
+    if not machine.is_cluster and (spec.train.time or math.inf) < _SECONDS_THAT_REPAY_RAY:
+        models = 1
+    is_alone = models == world_size == 1 and not machine.is_cluster
+    return Placement(
+        runner="process" if is_alone else "ray_tune",
+        workers=models,
+        trial_workers=world_size,
+        **_hardware(spec, machine, models * world_size),
+    )
+
+
+def _hardware(spec: Spec, machine: Machine, workers: int) -> dict[str, Any]:
+    nodes = _nodes_for(workers, machine)
+    return {
+        "device": machine.device,
+        "hardware": machine.hardware,
+        "precision": _precision(spec, machine),
+        "threads": max(1, machine.cores // math.ceil(workers / nodes)),
+        "memory": machine.memory,
+        "nodes": nodes,
+        "is_cluster": machine.is_cluster,
+    }
 
 
 def _nodes_for(workers: int, machine: Machine) -> int:
@@ -109,7 +134,7 @@ def _fastest_world_size(spec: Spec, model_plan: ModelPlan, machine: Machine) -> 
     most = machine.nodes * (machine.gpus or 1)
     most = min(most, max(1, spec.train.batch_size // (4 * spec.train.accumulate)))
     sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
-    seconds = {size: _step_seconds(spec, model_plan, machine, size) for size in sizes}
+    seconds = {size: step_seconds(spec, model_plan, machine, size) for size in sizes}
     return next(size for size in sizes if seconds[size] <= _WORTHWHILE * min(seconds.values()))
 
 
@@ -137,7 +162,7 @@ def _world_size_range(spec: Spec, machine: Machine, automatic: int) -> tuple[int
 def _advice(
     spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int, fastest: int
 ) -> str | None:
-    asked, best = (_step_seconds(spec, model_plan, machine, size) for size in (workers, fastest))
+    asked, best = (step_seconds(spec, model_plan, machine, size) for size in (workers, fastest))
     if workers <= fastest or asked < 1.1 * best:
         return None
     return (
@@ -173,7 +198,7 @@ _COSTS = {
 }
 
 
-def _step_seconds(spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int) -> float:
+def step_seconds(spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int) -> float:
     """Estimate the time of one training step. docs/clusters.md gives the formula."""
     train, device, costs = spec.train, machine.device, _COSTS[machine.device]
     nodes = _nodes_for(workers, machine)

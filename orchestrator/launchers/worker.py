@@ -1,4 +1,4 @@
-"""What each worker of a plain run does, in the calling process or under Ray Train."""
+"""What each worker of a run does, in the calling process or under Ray Train."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -9,6 +9,9 @@ from orchestrator.errors import CannotLearnError
 from orchestrator.loggers import Loggers
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.training import Epoch
+from orchestrator.search.auto import AutoController
+from orchestrator.search.executor import SlotPool, TrialResult
+from orchestrator.search.runner import TrialRunner
 from orchestrator.training.callbacks import Callback, Checkpointer, ProgressWriter
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.distributed import DistributedContext
@@ -24,8 +27,9 @@ def fit(
     """Train a run to its end, from its checkpoint if any. Every worker calls `on_epoch`."""
     manifest, file = folder.manifest(), folder.checkpoint_file
     data, placement, span = manifest.outline.data, manifest.placement, manifest.schedules[-1]
+    deadline = manifest.attempts[-1].deadline
     factory = TrainerFactory(
-        folder.spec, dataset_of(folder), data, context, placement.precision, span
+        folder.spec, dataset_of(folder), data, context, placement.precision, span, deadline
     )
     trainer = factory.build(Checkpoint.load(file) if file.exists() else None)
     callbacks: list[Callback] = []
@@ -48,3 +52,17 @@ def fit(
         if context.is_main_process:
             loggers.log(trainer.history)
             raise
+
+
+def fit_auto(folder: RunFolder, context: DistributedContext) -> None:
+    """Train the trials of `model: auto` in turn on one device, where Ray would only cost time."""
+    controller = AutoController(folder, SlotPool(1, 1, folder.manifest().placement.memory))
+    with closing(TrialRunner(folder, context)) as runner:
+        while request := controller.next_request():
+            goes_on = True
+            while goes_on:
+                try:
+                    result = runner.step(request)
+                except Exception as error:
+                    result = TrialResult.of_failure(error)
+                goes_on = controller.receive(request.trial, result)

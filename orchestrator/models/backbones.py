@@ -2,29 +2,31 @@
 
 A library's constructor is slow, as it draws every weight. So `make_backbone` is called only for
 first weights and for a weightless template, which `blank_backbone` copies for every other use.
-The libraries are imported on first use, because each takes seconds and timm is optional.
+The libraries are imported on first use, because each takes seconds.
 """
 
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
+from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.downloads import downloading
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK, seeded
-from orchestrator.errors import SpecError, explain, require_extra
+from orchestrator.errors import SpecError
+from orchestrator.models.blocks import BlockGraph
 from orchestrator.models.custom import as_spec_errors
 from orchestrator.models.parameters import backbone_heads, load_weights
 from orchestrator.models.plan import PixelStatistics
+from orchestrator.models.weight_files import TimmFile, TorchvisionFile, WeightsFile
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
 
@@ -37,15 +39,17 @@ _HEAD_GAIN = 0.03
 # Patches are 14 or 16 pixels wide, or a multiple or a divisor of 16.
 _USUAL_SIDES = sorted({*range(14, 1025, 14), *range(16, 1025, 16)})
 _TRIED_EACH_WAY = 8
+_ANY_CLASSES = 7
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """A library's network, with the image side and the pixel statistics of its pretraining."""
+    """A library's network, with the image side, statistics and resizing of its pretraining."""
 
     network: nn.Module
     side: int
     statistics: PixelStatistics
+    interpolation: str
 
 
 _in_use: WeakValueDictionary[tuple[str, int, int, bool], Backbone] = WeakValueDictionary()
@@ -56,8 +60,8 @@ def make_backbone(model: ModelSpec, classes: int, seed: int = 0, *, with_weights
 
     While a caller holds the result, equal calls share it, so copy its weights and do not change it.
     """
-    with_weights = with_weights and model.pretrained
-    key = model.model_dump_json(), classes, seed, with_weights
+    with_weights = with_weights and model.pretrained and not model.from_run
+    key = _as_key(model), classes, seed, with_weights
     with seeded(seed), as_spec_errors(model), torch.no_grad():
         if (backbone := _in_use.get(key)) is None:
             backbone = _construct(model, classes, with_weights)
@@ -66,9 +70,48 @@ def make_backbone(model: ModelSpec, classes: int, seed: int = 0, *, with_weights
     return backbone
 
 
+def preload_backbone(model: ModelSpec, classes: int, seed: int) -> Backbone | None:
+    """Returns a backbone whose weights are at hand, for a caller to hold while it is shared."""
+    # A download waits until the spec has been checked, and planning explains any failure.
+    with suppress(SpecError, ValueError):
+        if model.backbone and not needs_download(model):
+            return make_backbone(model, classes, seed, with_weights=True)
+    return None
+
+
+def _as_key(model: ModelSpec) -> str:
+    return model.network_only().model_copy(update={"interpolation": None}).model_dump_json()
+
+
+def has_batch_norm(model: ModelSpec) -> bool:
+    """Tells whether the backbone normalises by batch, which lets it take a higher learning rate."""
+    return _structure(_as_key(model.model_copy(update={"input_size": None})))[0]
+
+
+def has_linear_head(model: ModelSpec) -> bool:
+    """Tells whether the backbone ends in one dense layer, from which the rest can be cut off."""
+    return _structure(_as_key(model.model_copy(update={"input_size": None})))[1]
+
+
+@lru_cache(maxsize=64)
+def _structure(model_json: str) -> tuple[bool, bool]:
+    model = ModelSpec.model_validate_json(model_json)
+    try:
+        with torch.device("meta"), seeded(0):
+            network = _construct(model, _ANY_CLASSES, with_weights=False).network
+    except Exception:  # A few constructors read the values of their tensors.
+        network = _template(model_json, _ANY_CLASSES).network
+    graph = BlockGraph(network, heads := backbone_heads(network, _ANY_CLASSES))
+    is_linear = all(isinstance(network.get_submodule(each), nn.Linear) for each in heads)
+    is_last = (cut := graph.cut(0)) is not None and [graph.only_layer_after(cut)] == heads
+    return any(
+        isinstance(each, nn.BatchNorm2d) for each in network.modules()
+    ), is_linear and is_last
+
+
 def blank_backbone(model: ModelSpec, classes: int) -> Backbone:
     """Returns a new copy of the network whose parameters are all zero."""
-    return _copy_without_weights(_template(model.model_dump_json(), classes), "cpu")
+    return _copy_without_weights(_template(_as_key(model), classes), "cpu")
 
 
 @lru_cache(maxsize=16)
@@ -95,7 +138,7 @@ def _copy_without_weights(backbone: Backbone, device: str) -> Backbone:
 def pretraining_statistics(model: ModelSpec, classes: int) -> PixelStatistics | None:
     """Returns the mean and deviation of each channel that a pretrained backbone expects."""
     is_pretrained = model.backbone and model.pretrained
-    return _template(model.model_dump_json(), classes).statistics if is_pretrained else None
+    return _template(_as_key(model), classes).statistics if is_pretrained else None
 
 
 def backbone_side(model: ModelSpec) -> int:
@@ -105,30 +148,34 @@ def backbone_side(model: ModelSpec) -> int:
     with as_spec_errors(model):
         library, name = _find(model)
         if library == "torchvision":
-            return int(_torchvision_weights(name).transforms().crop_size[0])
+            return int(TorchvisionFile(name).weights.transforms().crop_size[0])
         import timm
 
         config = timm.models.get_pretrained_cfg(name)
         overlay = model.args.get("pretrained_cfg_overlay") or {}
         # A network that timm has renamed has no configuration, and `args` may override one.
         if not config or "pretrained_cfg" in model.args or "input_size" in overlay:
-            return _template(model.model_dump_json(), 2).side
+            return _template(_as_key(model), 2).side
     return config.input_size[-1]
 
 
 def needs_download(model: ModelSpec) -> bool:
     """Tells whether the backbone's pretrained weights are yet to be fetched to this machine."""
-    if not model.pretrained or "pretrained_cfg_overlay" in model.args:
+    if not model.pretrained or model.from_run or "pretrained_cfg_overlay" in model.args:
         return False
-    library, name = _find(model)
-    if library == "torchvision":
-        file = _torchvision_weights(name).url.rpartition("/")[2]
-        return not Path(torch.hub.get_dir(), "checkpoints", file).exists()
-    import timm
-    from huggingface_hub import try_to_load_from_cache
+    return not _weights_file(model).is_at_hand()
 
-    repository = getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", None)
-    return not (repository and try_to_load_from_cache(repository, "model.safetensors"))
+
+def fetch_weights(model: ModelSpec, on_progress: OnProgress = quietly) -> None:
+    """Downloads the pretrained weights if they are missing, or says how to supply them."""
+    if needs_download(model):
+        _weights_file(model).download(on_progress)
+
+
+def _weights_file(model: ModelSpec) -> WeightsFile:
+    with as_spec_errors(model):
+        library, name = _find(model)
+        return TimmFile(name) if library == "timm" else TorchvisionFile(name)
 
 
 def _construct(model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
@@ -147,9 +194,7 @@ def _find(model: ModelSpec) -> tuple[str, str]:
         raise SpecError(_PATH, "expected a name, torchvision/NAME or timm/NAME")
     if library != "timm" and name in known:
         return "torchvision", name
-    if library == "timm":
-        require_extra("timm", "timm", f"the backbone {model.backbone}")
-    if library != "torchvision" and find_spec("timm"):
+    if library != "torchvision":
         import timm
 
         if timm.is_model(name):
@@ -160,16 +205,10 @@ def _find(model: ModelSpec) -> tuple[str, str]:
     raise SpecError(_PATH, f"unknown backbone '{name}'; {hint}")
 
 
-def _torchvision_weights(name: str) -> Any:
-    import torchvision
-
-    return torchvision.models.get_model_weights(name).DEFAULT
-
-
 def _from_torchvision(name: str, model: ModelSpec, classes: int, with_weights: bool) -> Backbone:
     import torchvision
 
-    weights = _torchvision_weights(name)
+    weights = TorchvisionFile(name).weights
     preset = weights.transforms()
     options: dict[str, Any] = {}
     if name.startswith("vit_"):
@@ -185,9 +224,10 @@ def _from_torchvision(name: str, model: ModelSpec, classes: int, with_weights: b
             with downloading():
                 stored = weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
         except Exception as error:
-            raise _no_weights(model, error) from None
+            raise _weights_file(model).error(error) from None
         load_weights(network, _without_head(stored, network, classes))
-    return Backbone(network, preset.crop_size[0], (tuple(preset.mean), tuple(preset.std)))
+    statistics = tuple(preset.mean), tuple(preset.std)
+    return Backbone(network, preset.crop_size[0], statistics, _usable(preset.interpolation.value))
 
 
 def _without_head(stored: dict[str, Any], network: nn.Module, classes: int) -> dict[str, Any]:
@@ -213,16 +253,23 @@ def _from_timm(name: str, model: ModelSpec, classes: int, with_weights: bool) ->
     side = None if "img_size" in options else model.input_size
     if side and _needs_img_size(name, side, model.pretrained, json.dumps(options)):
         options = {"img_size": side, **options}
+    if with_weights and "pretrained_cfg_overlay" not in options and (file := TimmFile(name).path()):
+        # timm would first ask the Hub for a newer file, which takes long where it is out of reach.
+        options = {"pretrained_cfg_overlay": {"file": file, "custom_load": False}, **options}
     try:
         network: Any = timm.create_model(name, with_weights, num_classes=classes, **options)
     except Exception as error:
         if with_weights:
-            raise _no_weights(model, error) from None
+            raise _weights_file(model).error(error) from None
         raise
     config = network.pretrained_cfg
-    return Backbone(
-        network, config["input_size"][-1], (tuple(config["mean"]), tuple(config["std"]))
-    )
+    statistics = tuple(config["mean"]), tuple(config["std"])
+    return Backbone(network, config["input_size"][-1], statistics, _usable(config["interpolation"]))
+
+
+def _usable(interpolation: str) -> str:
+    """PyTorch antialiases only in these two ways, and the others are closest to bicubic."""
+    return "bilinear" if interpolation == "bilinear" else "bicubic"
 
 
 def _initialise_head(network: nn.Module, classes: int) -> None:
@@ -236,14 +283,6 @@ def _initialise_head(network: nn.Module, classes: int) -> None:
         nn.init.normal_(head.weight, std=_HEAD_GAIN / math.sqrt(head.weight[0].numel()))
         if head.bias is not None:
             nn.init.zeros_(head.bias)
-
-
-def _no_weights(model: ModelSpec, error: Exception) -> SpecError:
-    return SpecError(
-        _PATH,
-        f"cannot get the weights of {model.backbone}: {explain(error)[:200]}\n"
-        f"model.pretrained: false trains it from scratch",
-    )
 
 
 def refuse_unfit_size(model: ModelSpec, classes: int, reason: str) -> None:

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.data.augment import views_of
-from orchestrator.data.scaling import PixelScaler
-from orchestrator.devices.cpu_convolution import adopt_convolutions
+from orchestrator.devices.cpu_convolution import adopt_layers
 from orchestrator.devices.global_state import seeded
 from orchestrator.models.backbones import blank_backbone, make_backbone
 from orchestrator.models.custom import make_custom_module
@@ -27,16 +26,19 @@ def build_network(model_plan: ModelPlan, device: torch.device) -> nn.Module:
         with seeded(0):
             network = make_sequential(model_plan.nodes)
         return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    interpolation: str | None = model.interpolation
     if model.backbone:
         backbone = blank_backbone(model, model_plan.classes)
         inner, shape = backbone.network, (3, *[model.input_size or backbone.side] * 2)
-        adopt_convolutions(inner)
+        interpolation = backbone.interpolation if interpolation == "auto" else interpolation
+        adopt_layers(inner)
     else:
         inner = make_custom_module(model_plan, seed=0)
     layout = torch.channels_last if model_plan.is_channels_last else torch.contiguous_format
     for weight in (each for each in inner.parameters() if each.ndim == 4):
         weight.data = weight.data.clone(memory_format=layout)
-    parts = OrderedDict([("adapter", InputAdapter(shape, layout)), (model.kind, inner)])
+    adapter = InputAdapter(model_plan.shape, shape, layout, interpolation)
+    parts = OrderedDict([("adapter", adapter), (model.kind, inner)])
     return nn.Sequential(parts).train().to(device)
 
 
@@ -53,32 +55,49 @@ def initialise(network: nn.Module, model_plan: ModelPlan, seed: int) -> None:
     network.get_submodule(model.kind).load_state_dict(fresh.state_dict())
 
 
-def freeze_all_but_head(network: nn.Module, model_plan: ModelPlan) -> None:
-    """Leaves only the layers that give the class scores trainable."""
-    network.requires_grad_(False)
-    for name in model_plan.heads:
-        network.get_submodule(name).requires_grad_(True)
-
-
 class InputAdapter(nn.Module):
-    """Gives a backbone or a custom module the size, channels and memory layout that it takes."""
+    """Gives a backbone or a custom module the size, channels and memory layout that it takes.
 
-    def __init__(self, shape: Shape, layout: torch.memory_format) -> None:
+    With an `interpolation`, it resizes as Pillow does. Without one it resizes bilinearly and
+    without antialiasing, which is what the runs that name none were trained with.
+    """
+
+    rows: Tensor
+    columns: Tensor
+
+    def __init__(
+        self, given: Shape, shape: Shape, layout: torch.memory_format, interpolation: str | None
+    ) -> None:
         super().__init__()
-        self.shape, self.layout = shape, layout
+        self.shape, self.layout, self.interpolation = shape, layout, interpolation
+        # Resizing is linear, and as two products it is fast, and exports to any runtime.
+        for name, before, after in zip(("rows", "columns"), given[1:], shape[1:], strict=True):
+            identity = torch.eye(before)[None, None]
+            mode = interpolation or "bilinear"
+            matrix = F.interpolate(identity, (after, before), mode=mode, antialias=True)
+            self.register_buffer(name, matrix[0, 0], persistent=False)
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, {self.interpolation}"
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[2:] != self.shape[1:]:
-            images = F.interpolate(images, self.shape[1:], mode="bilinear")
+            if self.interpolation:
+                images = self.rows @ images @ self.columns.T
+            else:
+                images = F.interpolate(images, self.shape[1:], mode="bilinear")
         images = images.expand(-1, self.shape[0], -1, -1)
         return images.clone(memory_format=self.layout)
 
 
 class AveragingClassifier(nn.Module):
-    """Averages the probabilities that each network gives to each view of an image."""
+    """Averages the probabilities that each network gives to each view of an image.
+
+    Each member is a network, with the `PixelScaler` that comes before it.
+    """
 
     def __init__(
-        self, members: Sequence[tuple[PixelScaler, nn.Module]], views: Sequence[View]
+        self, members: Sequence[tuple[nn.Module, nn.Module]], views: Sequence[View]
     ) -> None:
         super().__init__()
         self.scalers = nn.ModuleList(scaler for scaler, _ in members)

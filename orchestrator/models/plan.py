@@ -73,6 +73,8 @@ class ModelPlan:
     is_channels_last: bool = True
     heads: list[str] = field(default_factory=list)
     """For a backbone or a module, the names of the layers that give the class scores."""
+    blocks: int = 1
+    """For a backbone or a module, the number of blocks before the head."""
 
     def walk(self) -> Iterator[Node]:
         """Yields every node, those inside residual blocks included."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from orchestrator.devices.global_state import seeded
 from orchestrator.errors import SpecError
 from orchestrator.models.backbones import pretraining_statistics, refuse_unfit_size
+from orchestrator.models.blocks import parameter_depths
 from orchestrator.models.build import build_network
 from orchestrator.models.custom import as_spec_errors, probe_in_eval_mode, read_code
 from orchestrator.models.parameters import backbone_heads, module_heads
@@ -28,7 +29,8 @@ _CPU = torch.device("cpu")
 def trace_model(model: ModelSpec, shape: Shape, classes: int) -> ModelPlan:
     """Measures the network's sizes and finds its head. The result is cached for the process."""
     code = read_code(model) if model.module else b""
-    model_plan = _cached_trace(model.model_dump_json(), shape, classes, code)
+    traced = _cached_trace(model.network_only().model_dump_json(), shape, classes, code)
+    model_plan = replace(traced, model=model)
     # A run that already has such a module can still be opened and resumed.
     if model.module and not is_stored(model):
         require_reliable_predictions(model_plan)
@@ -38,7 +40,8 @@ def trace_model(model: ModelSpec, shape: Shape, classes: int) -> ModelPlan:
 def require_reliable_predictions(model_plan: ModelPlan) -> None:
     """Refuses a user's module whose answers are random, or depend on the batch or on its size."""
     if (model := model_plan.model).module:
-        _probe(model.model_dump_json(), model_plan.shape, model_plan.classes, read_code(model))
+        as_json = model.network_only().model_dump_json()
+        _probe(as_json, model_plan.shape, model_plan.classes, read_code(model))
 
 
 @lru_cache(maxsize=64)
@@ -88,6 +91,7 @@ def _trace(draft: ModelPlan) -> ModelPlan:
     path = f"model.{draft.model.kind}"
     if not (parameters := _trainable(network)):
         raise SpecError(path, "the network has no weights to train")
+    heads = _heads(network, [name for name, _, _ in calls], draft)
     return replace(
         draft,
         parameters=parameters,
@@ -98,7 +102,8 @@ def _trace(draft: ModelPlan) -> ModelPlan:
         norms=[BatchNormUse(path, all(side == 1 for side in shape[1:])) for shape in norms],
         rows=_rows(calls, draft.model.kind),
         pretraining=pretraining_statistics(draft.model, draft.classes),
-        heads=_heads(network, [name for name, _, _ in calls], draft),
+        heads=heads,
+        blocks=max(1, *parameter_depths(network, heads).values()),
     )
 
 

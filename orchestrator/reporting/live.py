@@ -15,12 +15,20 @@ from rich.table import Table
 from orchestrator.background import repeating
 from orchestrator.reporting.console import TextConsole, counted, duration
 from orchestrator.reporting.plan import describe_placement, show_plan
-from orchestrator.reporting.tables import MAX_TRIALS_LISTED, epoch_line, leaderboard, trial_line
+from orchestrator.reporting.tables import (
+    MAX_TRIALS_LISTED,
+    epoch_line,
+    epoch_number,
+    leaderboard,
+    trial_line,
+)
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import History, Progress
 from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
+from orchestrator.spec.train import TIMED_EPOCHS
 from orchestrator.spec.tune import MAX_TRIALS
 from orchestrator.storage.files import WatchedRecord
 from orchestrator.storage.locations import RemotePath
@@ -119,7 +127,11 @@ class TrainingView:
         self.folder, self.watched = folder, WatchedRecord(folder.history_file, History)
         self.history = self.watched.read() or History()
         self.images = manifest.outline.data.count("train")
-        self.last_epoch = manifest.schedules[-1].last_epoch
+        self.deadline, last_epoch = (
+            manifest.attempts[-1].deadline,
+            manifest.schedules[-1].last_epoch,
+        )
+        self.last_epoch = None if self.deadline and last_epoch == TIMED_EPOCHS else last_epoch
         self.progress: Progress | None = None
 
     def update(self) -> Iterator[str]:
@@ -131,15 +143,17 @@ class TrainingView:
 
     def status(self) -> str:
         """Describes the current epoch, the speed and the time left in one line."""
-        if len(self.history.epochs) == self.last_epoch:
+        if len(self.history.epochs) == self.last_epoch or self.history.ended_at_step is not None:
             return "Saving and scoring"
         if self.progress is None:
             return "Starting"
-        text = f"Epoch {self.progress.epoch}/{self.last_epoch}  {self._fraction_done():4.0%}"
+        number = epoch_number(self.progress.epoch, self.last_epoch).strip()
+        text, left = f"Epoch {number}  {self._fraction_done():4.0%}", _until(self.deadline)
         if speed := self.progress.images_per_second:
-            left = (self.last_epoch - self.progress.epoch + 1) * self.images - self.progress.images
-            text += f"  {speed:,.0f} images/s  {duration(left / speed)} left"
-        return text
+            text += f"  {speed:,.0f} images/s"
+            if self.progress.images_left is not None and not self.deadline:
+                left = self.progress.images_left / speed
+        return text + (f"  {duration(left)} left" if left < math.inf else "")
 
     def render(self) -> RenderableType:
         """Draws the progress bar."""
@@ -154,7 +168,12 @@ class SearchView:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.planned = folder, planned_trials(folder.spec)
-        self.images = folder.manifest().outline.data.count("train")
+        manifest = folder.manifest()
+        self.images, self.deadline = (
+            manifest.outline.data.count("train"),
+            manifest.attempts[-1].deadline,
+        )
+        self.starting = "Starting" if manifest.placement.runner == "process" else "Starting Ray"
         self.metric, self.state = folder.spec.train.metric, folder.search_state()
         self.running: list[Trial] = []
         self.watched: dict[int, WatchedRecord[Trial]] = {}
@@ -182,7 +201,7 @@ class SearchView:
     def status(self) -> str:
         """Describes the trials and epochs so far, and the time left, in one line."""
         if not self.started:
-            return "Starting Ray"
+            return self.starting
         epochs = self.ended_epochs + sum(len(trial.history.epochs) for trial in self.running)
         of_all = "" if self.planned == MAX_TRIALS else f"/{self.planned}"
         text = f"{self.ended}{of_all} trials  {counted(epochs, 'epoch')} trained"
@@ -210,10 +229,15 @@ class SearchView:
     def _seconds_left(self) -> float:
         tune, trials_left = self.folder.spec.tune, self.planned - self.ended
         by_time = tune.time - self.state.seconds if tune and tune.time else math.inf
-        if not self.ended:
+        by_time = min(by_time, _until(self.deadline))
+        if not self.ended or self.folder.spec.model.auto:
             return by_time
         each = self.ended_seconds / self.ended
         return min(by_time, each * trials_left / max(1, min(trials_left, self.state.at_once)))
+
+
+def _until(deadline: Deadline | None) -> float:
+    return max(deadline.time - time.time(), 0) if deadline else math.inf
 
 
 def _bars(rows: Sequence[tuple[float | None, str]]) -> Table:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from orchestrator.errors import some_of
-from orchestrator.reporting.console import TextConsole, counted, rich_table, setting
+from orchestrator.reporting.console import TextConsole, counted, duration, rich_table, setting
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import Audit, DataSummary, is_imbalanced
 from orchestrator.runs.records.run import Placement, RunPlan
+from orchestrator.runs.records.search import AutoPlan
 
 _MAX_CLASSES_LISTED = 30
 _MAX_EXAMPLES = 5
@@ -19,16 +20,52 @@ def show_plan(console: TextConsole, plan: RunPlan) -> None:
     counts = ", ".join(f"{data.count(split):,} {split}" for split in data.class_counts)
     shape, classes = format_shape(data.shape), len(data.classes)
     console.say((plan.name, "bold"), f" on {data.source} ({shape}, {classes} classes): {counts}")
+    if plan.auto:
+        console.show(
+            rich_table(("Candidate", ">Input size", "Judged by"), candidate_rows(plan.auto))
+        )
+        for why in plan.auto.missing_weights:
+            console.note(f"Going on without one backbone: {why}")
+    else:
+        _show_layers(console, plan)
+    if decisions := _describe_reading(data):
+        console.say(decisions)
+    for warning in data_warnings(data):
+        console.note(warning)
+
+
+def _show_layers(console: TextConsole, plan: RunPlan) -> None:
     layers = rich_table(("Layer", "Options", ">Output", ">Parameters"))
     for row in plan.layers:
         parameters = f"{row.parameters:,}" if row.parameters else ""
         layers.add_row("  " * row.depth + row.name, row.detail, format_shape(row.shape), parameters)
     layers.add_row("Total", "", "", f"{plan.parameters:,}", style="bold")
     console.show(layers)
-    if decisions := _describe_reading(data):
-        console.say(decisions)
-    for warning in data_warnings(data):
-        console.note(warning)
+
+
+def candidate_rows(auto: AutoPlan) -> list[tuple[str, str, str]]:
+    """Returns each candidate's name, its input size, and how the race would train it."""
+    ways = {True: "a head on frozen features", False: "fine-tuning"}
+    return [
+        (
+            each.name,
+            str(each.side),
+            ways[each.starts_frozen] if each.backbone else "training from scratch",
+        )
+        for each in auto.candidates
+    ]
+
+
+def show_estimate(console: TextConsole, plan: RunPlan) -> None:
+    """Prints how long the run would take on this machine, and how that was worked out."""
+    if not plan.estimate:
+        return
+    how = (
+        "on this machine, by timing it"
+        if plan.estimate.is_measured
+        else "on this machine's cores, by counting operations; --measure times the real device"
+    )
+    console.say(f"Estimated time: {duration(plan.estimate.seconds)} {how}")
 
 
 def show_data(console: TextConsole, data: DataSummary) -> None:

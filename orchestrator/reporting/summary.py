@@ -99,6 +99,8 @@ def _show_search(
         named = zip(short_names(list(importances)), importances.values(), strict=True)
         console.say("  Mattered    ", ", ".join(f"{name} {value:.0%}" for name, value in named))
     for winner in folder.trials([result.best_trial] if result.best_trial else []):
+        if winner.stage:
+            console.say("  Chosen      ", describe_params(winner.shown_params))
         for stage in winner.lineage:
             label = "  Lineage     " if stage.epoch == 1 else " " * 14
             values = describe_params(stage.params)
@@ -115,6 +117,11 @@ def _show_finding(console: TextConsole, finding: Finding) -> None:
 def _next_commands(folder: RunFolder, result: Result) -> list[str]:
     if result.status == "finished":
         longer = 2 * len(result.history)
+        if folder.spec.model.auto:
+            return [
+                command("predict", folder.path, "PICTURE"),
+                command("submit", folder.best_spec_file),
+            ]
         if result.diagnosis or result.members:
             return []
         if result.trials:

@@ -29,13 +29,18 @@ _MAX_EPOCHS_LISTED = 30
 _MAX_NOTE_LENGTH = 48
 
 
-def epoch_line(epoch: Epoch, last_epoch: int, images: int) -> str:
+def epoch_number(epoch: int, last_epoch: int | None) -> str:
+    """Formats an epoch as 3/10, or alone if only the time decides which is the last."""
+    return f"{epoch:>{len(str(last_epoch))}}/{last_epoch}" if last_epoch else str(epoch)
+
+
+def epoch_line(epoch: Epoch, last_epoch: int | None, images: int) -> str:
     """Formats the line that is printed when an epoch ends."""
     return (
-        f"Epoch {epoch.epoch:>{len(str(last_epoch))}}/{last_epoch}  "
+        f"Epoch {epoch_number(epoch.epoch, last_epoch)}  "
         f"loss {epoch.train_loss:.4f}  val loss {epoch.val_loss:.4f}  "
         f"val {percent(epoch.val_accuracy)}  "
-        f"{duration(epoch.seconds)}  {images / epoch.seconds:,.0f} images/s"
+        f"{duration(epoch.seconds)}  {(epoch.images or images) / epoch.seconds:,.0f} images/s"
     )
 
 
@@ -64,7 +69,8 @@ def trial_line(trial: Trial) -> str:
     best = trial.history.best
     outcome = trial.error or f"val {percent(best.val_accuracy if best else None)}"
     after = f" after epoch {len(trial.history.epochs)}" if trial.history.epochs else ""
-    return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({describe_params(trial.params)})"
+    params = describe_params(trial.shown_params)
+    return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({params})"
 
 
 def describe_params(params: dict[str, Any]) -> str:
@@ -86,7 +92,7 @@ def leaderboard_rows(
     ranked: Sequence[Trial], metric: Metric, *, is_live: bool, in_full: bool = False
 ) -> tuple[list[str], list[list[str]]]:
     """Returns the leaderboard's headers and cells. `in_full` keeps error messages whole."""
-    paths = list(dict.fromkeys(path for trial in ranked[:2] for path in trial.params))
+    paths = list(dict.fromkeys(path for trial in ranked[:2] for path in trial.shown_params))
     extra = [] if metric == "accuracy" else [f">Val {metric_name(metric)}"]
     named = (f">{name}" for name in short_names(paths))
 
@@ -98,7 +104,7 @@ def leaderboard_rows(
             str(len(trial.history.epochs)),
             percent(best.val_accuracy if best else None),
             *(f"{abs(best.objective(metric)):.4f}" if best else "-" for _ in extra),
-            *(setting(trial.params.get(path, "-")) for path in paths),
+            *(setting(trial.shown_params.get(path, "-")) for path in paths),
             trial.error if in_full and trial.error else _trial_note(trial),
         ]
 

@@ -108,7 +108,7 @@ class RunFolder:
 
     def trained_spec(self) -> Spec:
         """Returns the spec of a search's winner once there is one, or else the run's own."""
-        has_winner = self.spec.tune and self.best_spec_file.exists()
+        has_winner = self.spec.is_search and self.best_spec_file.exists()
         return load_spec(self.best_spec_file)[0] if has_winner else self.spec
 
     def write_spec(self, spec: Spec, file: Location | None = None) -> None:

@@ -87,9 +87,11 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
 def rank_trials(trials: Iterable[Trial], metric: Metric) -> list[Trial]:
     """Sorts trials with the best first. Those that failed, or have no score yet, come last."""
 
-    def rank(trial: Trial) -> tuple[bool, tuple[float, ...], int]:
+    def rank(trial: Trial) -> tuple[bool, bool, tuple[float, ...], int]:
         best = trial.history.best
-        return trial.status != "failed", best.rank(metric) if best else (), -trial.id
+        # A trial of the race has seen few images, so only luck can put it above a full one.
+        is_full = bool(best) and not (trial.stage and trial.stage.round)
+        return trial.status != "failed", is_full, best.rank(metric) if best else (), -trial.id
 
     return sorted(trials, key=rank, reverse=True)
 
@@ -156,10 +158,18 @@ def _search_notes(folder: RunFolder, trials: list[Trial], winners: list[Trial]) 
     if len(winners) < spec.ensemble:
         size = f"{len(winners)} of {spec.ensemble} members"
         yield f"The ensemble has {size}; the rest failed or made it worse."
+    if auto := (plan := folder.manifest().outline).auto:
+        yield from (
+            f"model: auto went on without one backbone: {why}" for why in auto.missing_weights
+        )
+        if auto.validation_images < (held_out := plan.data.count("validation")):
+            used = f"{auto.validation_images:,} of the {held_out:,} validation images"
+            yield f"To save time, the trials were compared on {used}."
     if (tune := spec.tune) is None:
         return
     if ended_by:
-        yield f"The search ended as it reached its {ended_by} (tune.{ended_by})."
+        section = "tune" if getattr(tune, ended_by) else "train"
+        yield f"The search ended as it reached its {ended_by} ({section}.{ended_by})."
     if tune.target and ended_by != "target":
         yield f"No trial reached the target of {tune.target:g}."
     points = math.prod(map(len, tune.grid.values()))
@@ -183,7 +193,10 @@ def _training_notes(
     done, planned = len(history.epochs), schedules[-1].last_epoch
     if late := [change.epoch for change in spec.changes if change.epoch > planned]:
         notes.append(f"The changes from epoch {min(late)} on come after the last epoch.")
-    if status == "finished" and done < planned:
+    if status == "finished" and (steps := history.ended_at_step) not in (None, train.steps):
+        fitted = f"train.time allowed {steps:,} steps, and the schedule was fitted to them."
+        notes.append(fitted if steps else "train.time allowed only the head to be fitted.")
+    if status == "finished" and done < planned and history.ended_at_step is None:
         note = f"Early stopping ended the run after epoch {done} of {planned}."
         if not isinstance(train.schedule, Constant):
             note += (

@@ -1,9 +1,11 @@
 """Decides which trial trains next, and what follows from each epoch. It never blocks."""
 
+import math
 from itertools import count
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.results import spec_of_trial
 from orchestrator.search.executor import RetryPolicy, SlotPool, TrialRequest, TrialResult
@@ -31,7 +33,9 @@ class SearchController:
     It rebuilds its state from that folder, so a resumed search decides as an unbroken one would.
     """
 
-    def __init__(self, folder: RunFolder, pool: SlotPool, make_pruner: PrunerFactory) -> None:
+    def __init__(
+        self, folder: RunFolder, pool: SlotPool, make_pruner: PrunerFactory | None
+    ) -> None:
         self.spec, self.manifest, self.pool = folder.spec, folder.manifest(), pool
         self.store, self.planned = TrialStore(folder), planned_trials(self.spec)
         folder.write_search_state(at_once=min(pool.slots, self.planned), last_slots=None)
@@ -41,7 +45,7 @@ class SearchController:
         self.unused_ids = (number for number in count(1) if number not in self.store.trials)
         self.asha: AshaScheduler | None = None
         self.pbt: PbtScheduler | None = None
-        if tune and isinstance(tune.scheduler, Asha):
+        if tune and make_pruner and isinstance(tune.scheduler, Asha):
             self.asha = AshaScheduler(tune.scheduler, self.spec.train, earlier, make_pruner)
         elif tune and isinstance(tune.scheduler, Pbt):
             self.pbt = PbtScheduler(self.spec, tune, tune.scheduler)
@@ -128,12 +132,14 @@ class SearchController:
                 self.store.record(successor)
 
     def _add_trial(self) -> None:
-        """Sample a new trial. One that cannot train fails here, without taking a worker."""
         number, trials = next(self.unused_ids), self.store.trials.values()
         seed = {"seed": self.spec.seed + number - 1}
         params = self.sampler.propose(number, trials) if self.sampler else seed
         is_own = bool(self.sampler) and number == 1
-        trial = Trial(id=number, status="running", params=params, is_own=is_own)
+        self._admit(Trial(id=number, status="running", params=params, is_own=is_own))
+
+    def _admit(self, trial: Trial) -> None:
+        """Record a new trial. One that cannot train fails here, without taking a worker."""
         data, placement = self.manifest.outline.data, self.manifest.placement
         try:
             spec = spec_of_trial(self.spec, trial)
@@ -158,10 +164,19 @@ class SearchController:
             slots=slots,
             device_fraction=self.pool.fraction(slots),
             attempt=trial.retries,
+            deadline=self._deadline_for(trial),
         )
         self.paused.discard(trial.id)
         self.active[trial.id] = request, spec.train
         return request
+
+    def _deadline_for(self, trial: Trial) -> Deadline | None:
+        """Under `train.time`, the seeds of an ensemble divide the time that is left evenly."""
+        deadline = self.manifest.attempts[-1].deadline
+        if not deadline or self.spec.tune:
+            return deadline
+        turns = math.ceil(self.planned / self.pool.slots) - (trial.id - 1) // self.pool.slots
+        return deadline.model_copy(update={"fraction": 1 / turns})
 
     def _judged(self, trial: Trial, result: TrialResult, train: TrainSpec) -> Trial:
         epoch = len(trial.history.epochs)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from orchestrator.errors import WorkerLostError, WriteError, explain, is_out_of_memory
 from orchestrator.runs.records.base import Record
+from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.search import CheckpointRef
 from orchestrator.runs.records.training import History
 
@@ -29,6 +30,7 @@ class TrialRequest(Record):
     device_fraction: float
     attempt: int
     """It makes a retry differ from the request that failed, so the trial is set up anew."""
+    deadline: Deadline | None = None
 
 
 class TrialResult(Record):

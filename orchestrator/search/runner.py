@@ -34,6 +34,8 @@ class TrialRunner:
     def __init__(self, folder: RunFolder, context: DistributedContext) -> None:
         self.folder, self.context, self.manifest = folder, context, folder.manifest()
         self.dataset = dataset_of(folder)
+        if auto := self.manifest.outline.auto:
+            self.dataset = self.dataset.with_validation_of(auto.validation_images)
         self.request: TrialRequest | None = None
         self.progress = ProgressWriter(folder.progress_file)
 
@@ -68,6 +70,10 @@ class TrialRunner:
             saved=self._save(request, pauses, is_first) if self.context.is_main_process else None,
         )
 
+    def close(self) -> None:
+        """Wait for the last write of the progress."""
+        self.progress.close()
+
     def _threads(self, request: TrialRequest) -> int:
         """Trials on a GPU divide its threads. On CPUs, the last trials take the idle cores too."""
         placement = self.manifest.placement
@@ -86,7 +92,9 @@ class TrialRunner:
         spec, data = Spec.from_document(request.spec), self.manifest.outline.data
         precision = self.manifest.placement.precision
         start = Checkpoint.load(folder.trial_checkpoint(request.start)) if request.start else None
-        self.factory = TrainerFactory(spec, self.dataset, data, self.context, precision)
+        self.factory = TrainerFactory(
+            spec, self.dataset, data, self.context, precision, deadline=request.deadline
+        )
         self.trainer = self.factory.build(start)
         self.checkpointer = Checkpointer(
             lambda epochs: folder.trial_checkpoint(CheckpointRef(trial=request.trial, epoch=epochs))
@@ -111,7 +119,11 @@ class TrialRunner:
 
 def measure_gpu(folder: RunFolder) -> tuple[float, int]:
     """Return the fraction of a short epoch in which the GPU works, and a trial's bytes on it."""
-    unfrozen = {"model.freeze_epochs": 0} if folder.spec.model.backbone else {}
+    unfrozen = (
+        {"model.freeze_epochs": 0, "model.linear_probe": False}
+        if folder.spec.model.backbone
+        else {}
+    )
     spec = trial_spec(folder.spec, {"train.diagnose": False, **unfrozen})
     manifest, dataset = folder.manifest(), dataset_of(folder)
     gpu = CudaDevice(torch.device("cuda:0"))

@@ -7,7 +7,7 @@ from orchestrator.loggers import Loggers
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import as_objective
-from orchestrator.runs.results import best_trials
+from orchestrator.runs.results import best_trials, spec_of_trial
 from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import Location
 
@@ -75,7 +75,7 @@ class Budget:
         state, started = folder.search_state(), folder.manifest().attempts[-1].started
         waited = (datetime.now().astimezone() - started).total_seconds()
         self.origin = time.monotonic() - waited - state.seconds
-        self.ended_by = state.ended_by
+        self.ended_by, self.deadline = state.ended_by, folder.manifest().attempts[-1].deadline
         self._record()
 
     def is_spent(self) -> bool:
@@ -89,8 +89,14 @@ class Budget:
         return self.ended_by is not None
 
     def observe(self, trial: Trial) -> None:
-        """Note whether this trial has reached the target."""
+        """Note whether this trial has reached the target, or the end of `train.time`."""
         metric, best = self.folder.spec.train.metric, trial.history.best
+        if self.tune and self.deadline and trial.history.epochs:
+            own_steps = spec_of_trial(self.folder.spec, trial).train.steps
+            is_cut_short = trial.history.ended_at_step not in (None, own_steps)
+            if is_cut_short or time.time() + trial.history.epochs[-1].seconds > self.deadline.time:
+                self.ended_by = self.ended_by or "time"
+                self._record()
         if not (self.tune and self.tune.target and best) or self.ended_by == "target":
             return
         if best.objective(metric) >= as_objective(self.tune.target, metric):

@@ -39,6 +39,7 @@ _EXPECTED = {
     "less_than_equal": "at most {le:,g}",
     "literal_error": "{expected}",
 }
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def _whole(value: Any) -> Any:
@@ -50,12 +51,24 @@ def _text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
+def _read_duration(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"(\d+(\.\d+)? *(s|min|m|h) *)+", value):
+        raise problem(f"expected a time such as 90s, 10m or 1h30m, found '{value}'")
+    return sum(float(n) * _SECONDS[unit] for n, unit in re.findall(r"([\d.]+) *([a-z]+)", value))
+
+
 Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 # A tighter bound goes in another `Annotated`; this one would override that of a default's `Field`.
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Duration = Annotated[
+    Annotated[Positive, Field(le=10**9)],
+    BeforeValidator(_read_duration, json_schema_input_type=float | str),
+]
 
 
 def option(default: Any, description: str, **limits: Any) -> Any:

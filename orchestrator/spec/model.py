@@ -236,51 +236,98 @@ def _window_details(size: int, stride: int | None, padding: str | int) -> list[s
     return details if padding == "valid" else [*details, f"padding {padding}"]
 
 
+FINE_TUNING = ("linear_probe", "freeze_epochs", "trainable_blocks")
 _OPTIONS = {
-    "layers": ("init",),
-    "backbone": ("pretrained", "freeze_epochs", "input_size", "args"),
-    "module": ("args",),
+    "layers": ("init", "from_run"),
+    "backbone": ("pretrained", "input_size", "interpolation", "args", "from_run", *FINE_TUNING),
+    "module": ("args", "from_run"),
+    "auto": (),
 }
+# The earlier run supplies the network, which may turn out to be a backbone.
+_OPTIONS_OF_A_RUN = ("input_size", *FINE_TUNING)
 
 
 class ModelSpec(Section):
-    """Describes the network as one of a list of `layers`, a `backbone` and your own `module`."""
+    """Describes the network: `auto`, a list of `layers`, a `backbone`, or your own `module`."""
 
+    auto: bool = option(False, "Choose the network and its recipe. Written as `model: auto`.")
     layers: Layers | None = None
     init: Init = option("auto", "auto suits each layer to the activation after it.")
     backbone: Text | None = option(None, "A torchvision or timm classifier.")
     pretrained: bool = True
-    freeze_epochs: Whole = option(0, "At first, only the head is trained.")
     input_size: Side | None = option(None, "Defaults to the backbone's own.")
+    interpolation: Literal["auto", "bilinear", "bicubic"] | None = option(
+        None, "How images are resized to input_size. Defaults to auto, the backbone's own."
+    )
+    linear_probe: bool | Count = option(
+        False, "Epoch 1 fits the head, on all or so many images. Defaults to true if pretrained."
+    )
+    freeze_epochs: Whole = option(0, "At first, only the head is trained.")
+    trainable_blocks: Whole | None = option(None, "Train only the head and so many last blocks.")
     module: Text | None = option(None, "Your own nn.Module: file.py:Class.")
     args: dict[str, Any] = option({}, "Arguments for its constructor.")
+    from_run: Text | None = option(None, "Start from this run's network and weights.")
 
     @property
     def kind(self) -> str:
-        """Says which of "layers", "backbone" and "module" is given."""
-        return next(kind for kind in _OPTIONS if getattr(self, kind))
+        """Says which of "layers", "backbone", "module" and "auto" is given, or else "from_run"."""
+        return next((kind for kind in _OPTIONS if getattr(self, kind)), "from_run")
 
     @property
     def module_file(self) -> str:
         """Returns the file of `module`, without the name of the class."""
         return str(self.module).rpartition(":")[0]
 
+    @property
+    def is_fine_tuned(self) -> bool:
+        """Says whether this is a backbone that starts from trained weights."""
+        return bool(self.backbone and (self.pretrained or self.from_run))
+
+    @property
+    def head_epochs(self) -> int:
+        """Counts the first epochs, in which only the head is trained."""
+        return max(self.freeze_epochs, bool(self.linear_probe))
+
+    def blocks_trained(self, epoch: int) -> int | None:
+        """Returns how many of the last blocks train in an epoch, or None if all do."""
+        return 0 if epoch <= self.head_epochs else self.trainable_blocks
+
+    def network_only(self) -> Self:
+        """Returns the model without the options that say how it is trained."""
+        return self.model_copy(update={k: _default(k) for k in ("from_run", *FINE_TUNING)})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_auto(cls, value: Any) -> Any:
+        if isinstance(value, str) and value != "auto":
+            raise problem(f"expected auto, or a mapping such as {{backbone: {value}}}")
+        return {"auto": True} if value == "auto" else value
+
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         kinds = [kind for kind in _OPTIONS if getattr(self, kind)]
-        if len(kinds) != 1:
-            found = f", not {' and '.join(kinds)}" if kinds else ""
-            raise problem(f"needs one of layers, backbone and module{found}")
-        for key, field in type(self).model_fields.items():
-            if key not in (self.kind, *_OPTIONS[self.kind]) and getattr(self, key) != field.default:
+        if len(kinds) > 1 or not (kinds or self.from_run):
+            found = f", not {' and '.join(kinds)}" if kinds else ", or the word auto"
+            raise problem(f"needs one of layers, backbone, module and from_run{found}")
+        for key in type(self).model_fields:
+            if key not in self._own_keys and getattr(self, key) != _default(key):
                 raise problem(f"is not an option of a model with {self.kind}", key)
         if self.module and not re.fullmatch(r"(?s).+\.py:\w+", self.module):
             raise problem("expected a file and a class, such as my_nets.py:Net", "module")
-        if self.freeze_epochs and not self.pretrained:
-            raise problem("would freeze random weights, as pretrained is false", "freeze_epochs")
+        for key in FINE_TUNING if self.backbone and not self.is_fine_tuned else ():
+            if getattr(self, key) is not None and getattr(self, key) != _default(key):
+                raise problem("would freeze random weights, as pretrained is false", key)
         return self
+
+    @property
+    def _own_keys(self) -> tuple[str, ...]:
+        return self.kind, *_OPTIONS.get(self.kind, _OPTIONS_OF_A_RUN)
 
     @model_serializer(mode="wrap")
     def _only_its_own_options(self, dump: SerializerFunctionWrapHandler) -> Any:
-        own = (self.kind, *_OPTIONS[self.kind])
-        return {key: value for key, value in dump(self).items() if key in own}
+        keys = [key for key in self._own_keys if key != "from_run" or self.from_run]
+        return {key: value for key, value in dump(self).items() if key in keys}
+
+
+def _default(key: str) -> Any:
+    return ModelSpec.model_fields[key].default

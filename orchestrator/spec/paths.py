@@ -69,7 +69,7 @@ def _locate(document: dict[str, Any], path: str, must_exist: bool) -> tuple[Any,
 def _step_into(holder: Any, key: int | str, next_step: str) -> Any:
     """Spells a value out in its long form, so that a path can go on inside it."""
     value, option = holder[key], _SHORTHANDS.get(str(key))
-    if value is None:
+    if value is None or (key == "model" and value == "auto"):
         holder[key] = {}
     elif isinstance(key, int) and isinstance(value, str):
         holder[key] = {value: None} if value in _SHORTHANDS else {"activation": value}

@@ -16,6 +16,12 @@ from orchestrator.spec.tune import TuneSpec
 VARIABLE_PARTS = ("model", "train", "data.augment", "data.scaling")
 # These decide which other options exist.
 VARIANTS = ("train.optimizer", "train.optimizer.name", "train.schedule", "train.schedule.name")
+# `model: auto` chooses those of these that the spec leaves open.
+RECIPE = (
+    *(f"train.{key}" for key in ("epochs", "batch_size", "optimizer", "schedule", "layer_decay")),
+    "train.label_smoothing",
+    "data.augment",
+)
 
 
 class EpochOverride(Section):
@@ -48,10 +54,37 @@ class Spec(Section):
             raise problem("cannot be part of a search; scheduler: pbt finds them", "changes")
         return self
 
+    @model_validator(mode="after")
+    def _auto_searches_by_itself(self) -> Self:
+        for key in ("tune", "changes", "ensemble") if self.model.auto else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise problem("cannot go with model: auto; add it to that run's best.yaml", key)
+        return self
+
+    @property
+    def is_search(self) -> bool:
+        """Says whether the run chooses among different specs, and writes the best as best.yaml."""
+        return self.tune is not None or self.model.auto
+
     @property
     def has_trials(self) -> bool:
         """Says whether the run trains several models, as a search or an ensemble does."""
-        return self.tune is not None or self.ensemble > 1
+        return self.is_search or self.ensemble > 1
+
+    def is_open(self, path: str) -> bool:
+        """Says whether a default may be put at a path: no value, variable or search decides it."""
+        deciding = (*self._uses, *(key for key in VARIANTS if self._is_searched(key)))
+        parents = tuple(each.removesuffix(".name") for each in deciding)
+        return not (self.is_written(path) or is_within(path, parents))
+
+    def is_written(self, path: str) -> bool:
+        """Says whether a value was given, as opposed to being a default."""
+        section: Any = self
+        for key in path.split("."):
+            if key not in section.model_fields_set:
+                return False
+            section = getattr(section, key)
+        return True
 
     @property
     def used_vars(self) -> set[str]:
@@ -80,7 +113,10 @@ class Spec(Section):
         return spec
 
     def to_document(self) -> dict[str, Any]:
-        """Returns plain data with the defaults filled in, so later ones cannot change a run."""
+        """Returns plain data with the defaults filled in, so later ones cannot change a run.
+
+        Only the values that `model: auto` is to choose are left out.
+        """
         document = self.model_dump(
             exclude={key for key in ("vars", "changes") if not getattr(self, key)}
         )
@@ -89,6 +125,11 @@ class Spec(Section):
             variant = getattr(self.train, key)
             written = variant.model_dump(exclude_unset=True)
             document["train"][key] = {"name": variant.name, **written}
+        if self.model.auto:
+            document["model"] = "auto"
+            document["train"]["optimizer"] = self.train.optimizer.model_dump(exclude_unset=True)
+            for section, key in (path.split(".") for path in RECIPE if not self.is_written(path)):
+                del document[section][key]
         for path, use in self._uses.items():
             if isinstance(self.vars[variable_name(use)], dict | None):
                 assign(document, path, None)  # It stands for all the options, not the main one.

@@ -25,6 +25,7 @@ def json_schema() -> dict[str, Any]:
     augmentations = (member.__name__ for member in get_args(Augmentation))
     for name in _sections_under(definitions, "ModelSpec", "TrainSpec", *augmentations):
         definitions[name] = _allowing_variables(definitions[name])
+    definitions["ModelSpec"] = {"anyOf": [definitions["ModelSpec"], {"const": "auto"}]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 

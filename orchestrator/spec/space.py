@@ -11,7 +11,7 @@ from orchestrator.errors import InputError, SpecError
 from orchestrator.spec.base import SpecProblemsError
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, look_up
-from orchestrator.spec.root import VARIABLE_PARTS, VARIANTS, Spec, is_within
+from orchestrator.spec.root import RECIPE, VARIABLE_PARTS, VARIANTS, Spec, is_within
 from orchestrator.spec.tune import MAX_TRIALS, Choice, Pbt, Range, TuneSpec
 
 Sample = dict[str, Any]
@@ -21,9 +21,10 @@ _CHANGEABLE = (
     "the optimizer's numbers (SGD's momentum staying above 0), train.batch_size, "
     "train.label_smoothing, train.clip_norm, dropout rates and data.augment"
 )
+_SHARED = ("metric", "precision", "time")
 _SEARCHABLE = (
-    "a search can vary only vars, model, train (not its metric or precision), data.augment and "
-    "data.scaling"
+    "a search can vary only vars, model, train (not its metric, precision or time), data.augment "
+    "and data.scaling"
 )
 
 
@@ -31,6 +32,8 @@ def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     """Returns the plain spec that one sample of the search stands for."""
     document = spec.to_document()
     del document["tune"], document["ensemble"]
+    if spec.model.auto:
+        return _candidate_spec(spec, document, sample)
     # Variants go first and are filled in again, as they decide which options exist.
     first = [path for path in sample if path in VARIANTS or is_within(path, ("vars",))]
     for path in sorted(first, key=len):
@@ -44,6 +47,18 @@ def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     # A choice of network may leave a variable without a use.
     used = {name: value for name, value in plain.vars.items() if name in plain.used_vars}
     return plain.model_copy(update={"vars": used})
+
+
+def _candidate_spec(spec: Spec, document: dict[str, Any], sample: Mapping[str, Any]) -> Spec:
+    """Applies the choices of `model: auto`, except to values that the spec states itself."""
+    document["train"]["time"] = None
+    optimizer = document["train"].get("optimizer", {})
+    for path, value in sample.items():
+        if path == "train.optimizer" and optimizer.get("name", "adamw") == value["name"]:
+            assign(document, path, value | optimizer)
+        elif path not in RECIPE or not spec.is_written(path):
+            assign(document, path, value)
+    return Spec.from_document(document)
 
 
 def spec_at(spec: Spec, epoch: int) -> Spec:
@@ -100,7 +115,7 @@ def distinct_trials(spec: Spec, tune: TuneSpec) -> float:
 def planned_trials(spec: Spec) -> int:
     """Returns the most trials that a search, or an ensemble of seeds, will run."""
     if (tune := spec.tune) is None:
-        return spec.ensemble
+        return MAX_TRIALS if spec.model.auto else spec.ensemble
     is_all_grid = len(tune.grid) == len(tune.space)
     if tune.trials and not is_all_grid:
         return tune.trials
@@ -132,17 +147,19 @@ def _check_space(spec: Spec, tune: TuneSpec) -> None:
     for outer, inner in combinations(sorted(tune.space), 2):
         if inner.startswith(f"{outer}.") and outer not in VARIANTS:
             raise SpecError(f"tune.space.{inner}", f"lies inside {outer}, which is searched too")
-    own, shared = trial_spec(spec, {}), (spec.train.metric, spec.train.precision)
+    own = trial_spec(spec, {})
     for path in sorted(tune.space, key=lambda path: path not in VARIANTS):
         with _reported_at(f"tune.space.{path}", path):
             if not is_within(path, ("vars", *VARIABLE_PARTS)):
                 raise InputError(_SEARCHABLE)
             for sample in _probes(tune, path):
                 trial = trial_spec(spec, sample)
-                if (trial.train.metric, trial.train.precision) != shared:
+                if any(getattr(trial.train, key) != getattr(own.train, key) for key in _SHARED):
                     raise InputError(_SEARCHABLE)
                 if trial.model.module not in (None, own.model.module):
                     raise InputError("a run keeps one model.module; vary its model.args")
+                if trial.model.from_run != own.model.from_run or trial.model.auto:
+                    raise InputError("a search cannot vary model.from_run, or try model: auto")
                 if isinstance(tune.scheduler, Pbt) and not _can_continue(own, trial):
                     raise InputError(f"pbt copies weights, so it can vary only {_CHANGEABLE}")
 

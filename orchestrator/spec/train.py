@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from orchestrator.spec.base import (
     Count,
+    Duration,
     Fraction,
     NamedVariant,
     Positive,
@@ -17,6 +18,18 @@ from orchestrator.spec.base import (
 
 Metric = Literal["accuracy", "balanced_accuracy", "loss"]
 Precision = Literal["fp32", "bf16", "fp16"]
+
+TIMED_EPOCHS = 1000
+"""The most epochs of a run that states `train.time` and no `train.epochs`."""
+
+
+def fine_tuning_rates(has_batch_norm: bool) -> tuple[float, float]:
+    """Returns the default lr and layer decay with which Adam fine-tunes a pretrained backbone.
+
+    Batch norm keeps a large step from changing the scale of the features. A network without it,
+    such as a transformer or ConvNeXt, loses what it has learned at such a rate.
+    """
+    return (1e-3, 0.9) if has_batch_norm else (1e-4, 0.8)
 
 
 class Sgd(NamedVariant):
@@ -114,12 +127,17 @@ class EarlyStopping(Section):
 class TrainSpec(Section):
     """Says how the model is trained, and how its best epoch is chosen."""
 
-    epochs: Count = 10
+    epochs: Count = option(10, "With `time`, the default is as many as fit.")
+    time: Duration | None = option(None, "The whole command's time: seconds, or such as 2m.")
+    steps: Count | None = option(None, "End the schedule after this many updates.")
     batch_size: Count = option(128, "Images for each update, over all workers.")
     accumulate: Count = option(1, "Split each batch into this many passes.")
     optimizer: Annotated[Optimizer, *one_of(Optimizer, "optimizer", "adamw")] = AdamW()
     schedule: Annotated[Schedule, *one_of(Schedule, "schedule", "cosine")] = DecaySchedule(
         name="cosine"
+    )
+    layer_decay: float = option(
+        1.0, "Each block's lr, as a fraction of the next one's. Lower if pretrained.", gt=0, le=1
     )
     label_smoothing: Fraction = 0.0
     clip_norm: Positive | None = option(None, "The largest norm of the gradient.")

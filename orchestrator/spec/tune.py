@@ -1,15 +1,15 @@
 """Declares the `tune` section, with its distributions and its trial schedulers."""
 
 import math
-import re
 from collections.abc import Sequence
 from random import Random
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from orchestrator.spec.base import (
     Count,
+    Duration,
     KeyedVariant,
     NamedVariant,
     Positive,
@@ -21,7 +21,6 @@ from orchestrator.spec.base import (
 )
 
 MAX_TRIALS = 100_000
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 class Range(KeyedVariant):
@@ -132,17 +131,6 @@ class NoScheduler(NamedVariant):
 
 
 Scheduler = Asha | Pbt | NoScheduler
-
-
-def _read_duration(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not re.fullmatch(r"(\d+(\.\d+)? *(s|min|m|h) *)+", value):
-        raise problem(f"expected a time such as 90s, 10m or 1h30m, found '{value}'")
-    return sum(float(n) * _SECONDS[unit] for n, unit in re.findall(r"([\d.]+) *([a-z]+)", value))
-
-
-Duration = Annotated[Positive, BeforeValidator(_read_duration, json_schema_input_type=float | str)]
 
 
 class TuneSpec(Section):

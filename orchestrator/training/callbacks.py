@@ -23,11 +23,14 @@ _SPEED_SMOOTHING = 0.25
 class Callback:
     """Hooks that a `Trainer` calls, in this order. One that raises stops the training."""
 
+    def on_epoch_start(self, trainer: "Trainer") -> None:
+        """Run before an epoch's first step, or before the first step after a resume."""
+
     def on_step_end(self, trainer: "Trainer") -> None:
         """Run after each update. This is the hot loop, so it must not wait for the device."""
 
     def on_metrics(self, trainer: "Trainer", recent: RunningMetrics) -> None:
-        """Run every 100 steps and after an epoch's last step, with the metrics of those steps."""
+        """Run after at most 100 steps and after an epoch's last, with those steps' metrics."""
 
     def on_validation_end(self, trainer: "Trainer", scores: Scores) -> None:
         """Run once an epoch is validated, before it joins `trainer.history`."""
@@ -54,7 +57,7 @@ class Checkpointer(Callback):
         self.saves: list[Future[None]] = []
 
     def on_metrics(self, trainer: "Trainer", recent: RunningMetrics) -> None:
-        is_mid_epoch = trainer.position.steps < trainer.lr_schedule.steps_per_epoch
+        is_mid_epoch = 0 < trainer.position.steps < trainer.lr_schedule.steps_per_epoch
         if is_mid_epoch and time.monotonic() >= self.saved_at + _SECONDS_BETWEEN_SAVES:
             self.save(trainer)
 
@@ -104,7 +107,11 @@ class ProgressWriter(Callback):
             speed = (images - self.images) / (now - self.time)
             self.speed += (speed - self.speed) * (_SPEED_SMOOTHING if self.speed else 1)
         self.epoch, self.images, self.time = epoch, images, now
-        progress = Progress(epoch=epoch, images=images, images_per_second=self.speed)
+        later, in_epoch = trainer.later_work(epoch), trainer.lr_schedule.images
+        left = None if later is None else max((1 + later) * in_epoch - images, 0)
+        progress = Progress(
+            epoch=epoch, images=images, images_per_second=self.speed, images_left=left
+        )
         if self.writing is None or self.writing.done():
             self.writing = self.thread.submit(write_record, self.file, progress, durable=False)
 

@@ -74,9 +74,11 @@ def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
     }
 
 
-def write_tensors(path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+def write_tensors(
+    path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str], *, durable: bool = True
+) -> None:
     """Write a safetensors file atomically, and add a checksum to its metadata."""
-    with atomic_write(path) as draft:
+    with atomic_write(path, durable=durable) as draft:
         try:
             save_file(dict(tensors), draft, {**metadata, _CHECKSUM: _checksum(tensors)})
         except SafetensorError as error:

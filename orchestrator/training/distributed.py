@@ -39,6 +39,13 @@ class DistributedContext:
         margins = sum(lengths[: self.rank]), sum(lengths[self.rank + 1 :])
         return self.all_reduce(F.pad(values, margins))
 
+    def broadcast(self, value: float) -> float:
+        """Return the main worker's value, such as a time that all workers must go by."""
+        if self.size == 1:
+            return value
+        dist.broadcast(shared := torch.tensor(value, dtype=torch.float64, device=self.device), 0)
+        return float(shared)
+
     def parallelize(self, model: nn.Module, *, find_unused_parameters: bool) -> nn.Module:
         """Wrap the model in `DistributedDataParallel` if there are several workers."""
         if self.size == 1:

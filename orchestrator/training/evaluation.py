@@ -5,10 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.loader import BatchLoader
 from orchestrator.devices.hardware import get_device
+from orchestrator.models.build import AveragingClassifier
 from orchestrator.runs.records.training import Scores
 from orchestrator.tasks.base import Task
 from orchestrator.training.distributed import DistributedContext
+from orchestrator.training.frozen import FrozenLayers
 
 
 @torch.no_grad()
@@ -25,3 +28,15 @@ def score(
         for images, labels in batches:
             metrics.update(model(images), labels)
     return metrics.compute(context.all_reduce, context.all_gather)
+
+
+def score_from_features(
+    network: nn.Module,
+    frozen: FrozenLayers,
+    loader: BatchLoader,
+    task: Task,
+    context: DistributedContext,
+) -> Scores:
+    """Score a network whose `frozen` layers run only for the images that the cache lacks."""
+    classifier = AveragingClassifier([(nn.Identity(), frozen.rest_of(network))], views=())
+    return score(classifier, loader.in_order(frozen.batch_size, frozen.features), task, context)

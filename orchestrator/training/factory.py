@@ -1,5 +1,12 @@
 """Assembles a `Trainer` and all its parts from a spec."""
 
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
 from torch import nn
 
 from orchestrator.data.dataset import DataSplits
@@ -8,16 +15,17 @@ from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.base import StepRunner
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError
+from orchestrator.models.backbones import preload_backbone
+from orchestrator.models.blocks import freeze
 from orchestrator.models.build import (
     AveragingClassifier,
     build_network,
-    freeze_all_but_head,
     initialise,
 )
-from orchestrator.models.plan import ModelPlan, plan_model
+from orchestrator.models.plan import plan_model
 from orchestrator.models.tracing import require_reliable_predictions
 from orchestrator.runs.records.data import DataSummary
-from orchestrator.runs.records.run import ScheduleSpan
+from orchestrator.runs.records.run import Deadline, ScheduleSpan
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import spec_at
@@ -28,16 +36,27 @@ from orchestrator.training.diagnosis.findings import FindingFactory
 from orchestrator.training.diagnosis.monitor import Monitor
 from orchestrator.training.diagnosis.probe import ActivationProbe
 from orchestrator.training.distributed import DistributedContext, convert_sync_batchnorm
-from orchestrator.training.evaluation import score
+from orchestrator.training.earlier_run import load_earlier_weights
+from orchestrator.training.evaluation import score, score_from_features
+from orchestrator.training.frozen import FrozenLayers
+from orchestrator.training.linear_probe import LinearProbe
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
+from orchestrator.training.plan import forward_passes
 from orchestrator.training.schedules import LRSchedule
+from orchestrator.training.speed import seconds_per_image
+from orchestrator.training.time_limit import TimeLimit
 from orchestrator.training.trainer import Trainer
+
+# Storing the model and loading it back takes about this long, and this much for each parameter.
+_STORING_SECONDS, _STORING_SECONDS_PER_PARAMETER = 0.3, 2e-8
+_TIMING_FRACTION, _MOST_TIMING_SECONDS = 0.012, 0.6
 
 
 class TrainerFactory:
     """Builds the trainers of one run, which needs a new one whenever its settings change.
 
-    They change when a backbone is unfrozen, and at each of the spec's `changes`.
+    They change after a linear probe, when a backbone is unfrozen, and at each of the spec's
+    `changes`. With a `deadline`, training leaves the time to store and test the model by then.
     """
 
     def __init__(
@@ -48,57 +67,90 @@ class TrainerFactory:
         context: DistributedContext,
         precision: Precision,
         span: ScheduleSpan | None = None,
+        deadline: Deadline | None = None,
     ) -> None:
-        self.spec, self.data, self.context = spec, data, context
-        self.device = get_device(context.device, precision)
+        self.spec, self.dataset, self.data, self.context = spec, dataset, data, context
+        self.device, self.deadline = get_device(context.device, precision), deadline
+        self.started = time.time()
         self.span = span or ScheduleSpan(first_epoch=1, last_epoch=spec.train.epochs)
         self.train_loader, self.validation_loader = (
             BatchLoader(split, context.device, context.rank, context.size)
             for split in (dataset.train, dataset.validation)
         )
+        self.frozen: FrozenLayers | None = None
+        """The layers whose outputs the latest trainer takes from the cache."""
+        self.scoring_seconds = 0.0
+        """The time to score one image exactly. It is measured only if there is a deadline."""
 
     def build(self, start: Checkpoint | None = None) -> Trainer:
         """Return a trainer with new weights, or one that goes on from a checkpoint."""
-        self.settings = self._settings(len(start.history.epochs) + 1 if start else 1)
-        (spec, is_frozen), data, context = self.settings, self.data, self.context
-        train, device = spec.train, self.device
+        epoch = len(start.history.epochs) + 1 if start else 1
+        self.settings = spec, blocks, is_probe = self._settings(epoch)
+        train, data, context, device = spec.train, self.data, self.context, self.device
         task = task_for_training(train, data)
-        plan = plan_model(spec.model, data.shape, task.output_size)
-        model = self._model(plan, is_new=start is None, is_frozen=is_frozen)
+        # While this is held, planning and the first weights share one construction of it.
+        _backbone = None if start else preload_backbone(spec.model, task.output_size, spec.seed)
+        plan = self.plan = plan_model(spec.model, data.shape, task.output_size)
+        model = self._model(blocks, is_new=start is None)
         scaler = PixelScaler(spec.data.scaling, data.mean, data.std, plan.pretraining)
+        self.scaler = scaler.to(context.device)
+        self.frozen = self._frozen_layers(model, spec, blocks, is_probe)
+        frozen, features = self.frozen, self.frozen.features if self.frozen else None
         preparation = BatchRecipe(
             train.batch_size,
             spec.data.augment,
-            scaler.to(context.device),
+            scaler,
             device.dtype,
             task.encode,
+            features,
+            is_made_square=bool(spec.model.backbone),
         )
 
         def evaluate(network: nn.Module) -> Scores:
-            batches = self.validation_loader.in_order(device.evaluation_batch_size(plan.widest))
-            classifier = AveragingClassifier([(scaler, network)], spec.data.test_augment)
-            return score(classifier, batches, task, context)
+            loader, views = self.validation_loader, spec.data.test_augment
+            if frozen and not views:
+                return score_from_features(network, frozen, loader, task, context)
+            batches = loader.in_order(device.evaluation_batch_size(plan.widest))
+            return score(AveragingClassifier([(scaler, network)], views), batches, task, context)
 
-        lr_schedule = LRSchedule(train, self.span, len(self.train_loader.split))
+        lr_schedule = LRSchedule(train, self._scheduled_span(), len(self.train_loader.split))
         probe = ActivationProbe(model, plan, spec.seed, self.train_loader, scaler, context)
         explainer, epochs = FindingFactory(spec, plan, data), start.history.epochs if start else []
+        time_limit = self._time_limit(model, epoch)
+        monitor = Monitor(probe, explainer, task.baseline, lr_schedule, epochs)
         # A CUDA graph would replay one step's choices of the user's own Python for ever.
         can_capture = context.size == 1 and not spec.model.module
-        trainer = Trainer(
-            context.parallelize(model, find_unused_parameters=not spec.model.layers),
+        kind: Callable[..., Trainer] = Trainer
+        if is_probe and frozen:
+            kind = partial(
+                LinearProbe,
+                head=cast("nn.Linear", model.get_submodule(plan.heads[0])),
+                frozen=frozen,
+                train_loader=self.train_loader,
+                validation_loader=self.validation_loader,
+                most_images=None if (images := spec.model.linear_probe) is True else images,
+                time_limit=time_limit,
+            )
+        forward = frozen.rest_of(model) if frozen else model
+        trainer = kind(
+            model,
             lambda epoch, skip: self.train_loader.shuffled(preparation, (spec.seed, epoch), skip),
             task,
             device,
-            optimizer=FusedOptimizer(train.optimizer, model, plan.heads, device.dtype),
+            forward=context.parallelize(forward, find_unused_parameters=not spec.model.layers),
+            optimizer=FusedOptimizer(
+                train.optimizer, model, plan.heads, device.dtype, train.layer_decay
+            ),
             lr_schedule=lr_schedule,
             evaluate=evaluate,
             config=train,
             context=context,
-            callbacks=[Monitor(probe, explainer, task.baseline, lr_schedule, epochs)],
+            callbacks=[each for each in (time_limit, frozen, monitor) if each],
             seed=spec.seed,
             average=WeightAverage(model, decay) if (decay := train.weight_averaging) else None,
             step_runner=device.step_runner() if can_capture else StepRunner(),
-            is_frozen=is_frozen,
+            trainable_blocks=blocks,
+            later_work=partial(self._later_work, lr_schedule),
         )
         if start:
             try:
@@ -107,6 +159,8 @@ class TrainerFactory:
                 raise InputError(
                     "the checkpoint does not fit spec.yaml; was that edited?"
                 ) from None
+            if epoch == self.span.first_epoch:  # The run was extended, so its schedule is new.
+                trainer.history = trainer.history.model_copy(update={"ended_at_step": None})
         return trainer
 
     def for_next_epoch(self, trainer: Trainer) -> Trainer:
@@ -114,17 +168,89 @@ class TrainerFactory:
         is_current = self._settings(trainer.epoch) == self.settings
         return trainer if is_current else self.build(trainer.checkpoint())
 
-    def _settings(self, epoch: int) -> tuple[Spec, bool]:
-        """Return the values that hold in an epoch, and whether all but the head is frozen."""
-        return spec_at(self.spec, epoch), epoch <= self.spec.model.freeze_epochs
+    def _settings(self, epoch: int) -> tuple[Spec, int | None, bool]:
+        """Return an epoch's values, the blocks that it trains, and whether it is a linear probe."""
+        model = self.spec.model
+        is_probe = bool(model.linear_probe) and epoch == 1
+        return spec_at(self.spec, epoch), model.blocks_trained(epoch), is_probe
 
-    def _model(self, plan: ModelPlan, *, is_new: bool, is_frozen: bool) -> nn.Module:
-        model = build_network(plan, self.context.device)
+    def _model(self, blocks: int | None, *, is_new: bool) -> nn.Module:
+        model = build_network(self.plan, self.context.device)
         if self.context.size > 1 and self.device.can_sync_batch_norm:
             model = convert_sync_batchnorm(model)
         if is_new:
-            require_reliable_predictions(plan)
-            initialise(model, plan, self.spec.seed)
-        if is_frozen:
-            freeze_all_but_head(model, plan)
+            require_reliable_predictions(self.plan)
+            initialise(model, self.plan, self.spec.seed)
+            if self.spec.model.from_run:
+                load_earlier_weights(model, self.plan, self.data.classes)
+        if blocks is not None:
+            freeze(model, self.plan.heads, blocks)
         return model
+
+    def _frozen_layers(
+        self, model: nn.Module, spec: Spec, blocks: int | None, is_probe: bool
+    ) -> FrozenLayers | None:
+        """Return the layers whose outputs can be cached, which random augmentation rules out."""
+        if blocks is None or (spec.data.augment and not is_probe):
+            return None
+        parts = model, self.plan, self.scaler, self.device, self.dataset.decoded
+        frozen = FrozenLayers.before(blocks, *parts)
+        loaders = self.train_loader, self.validation_loader
+        if frozen and not blocks and spec.model.trainable_blocks and not spec.data.augment:
+            # Later epochs will cut the network earlier, so this pass fills their cache too.
+            earlier = FrozenLayers.before(spec.model.trainable_blocks, *parts)
+            frozen.earlier = earlier if earlier and earlier.fits_in_cache(loaders) else None
+        return frozen if is_probe or (frozen and frozen.fits_in_cache(loaders)) else None
+
+    def _scheduled_span(self) -> ScheduleSpan:
+        """A linear probe takes no steps, so the schedule begins after it."""
+        first = max(self.span.first_epoch, 1 + bool(self.spec.model.linear_probe))
+        return self.span.model_copy(update={"first_epoch": first})
+
+    def _time_limit(self, model: nn.Module, epoch: int) -> TimeLimit | None:
+        if self.deadline is None:
+            return None
+        spec, context = self.settings[0], self.context
+        self.scoring_seconds = self.scoring_seconds or context.broadcast(
+            self._time_scoring(model, self.deadline)
+        )
+        end = self.deadline.time - self.deadline.images_to_score * self.scoring_seconds
+        end -= _STORING_SECONDS + _STORING_SECONDS_PER_PARAMETER * self.plan.parameters
+        end -= max(end - self.started, 0) * (1 - self.deadline.fraction)
+        last_epoch = max(self.span.last_epoch, epoch)
+        step, validation = forward_passes(spec, self.plan, last_epoch)
+        seconds = self.scoring_seconds / context.size
+        return TimeLimit(
+            end,
+            context,
+            step_seconds=seconds * step * spec.train.batch_size,
+            validation_seconds=seconds * validation * len(self.validation_loader.split),
+            is_final=self._settings(epoch)[1:] == self._settings(last_epoch)[1:],
+        )
+
+    @torch.no_grad()
+    def _time_scoring(self, model: nn.Module, deadline: Deadline) -> float:
+        seconds = min((deadline.time - time.time()) * _TIMING_FRACTION, _MOST_TIMING_SECONDS)
+        views, loader = self.spec.data.test_augment, self.train_loader
+        classifier = AveragingClassifier([(self.scaler, model)], views).eval()
+        most = min(self.device.evaluation_batch_size(self.plan.widest), len(loader.split))
+        with self.device.exact_kernels(autotune=False):
+            return seconds_per_image(
+                lambda images: classifier(loader.take(np.arange(images))[0]).sum().item(),
+                most,
+                seconds,
+            )
+
+    def _later_work(self, schedule: LRSchedule, epoch: int) -> float | None:
+        spec, head_epochs = self.settings[0], self.spec.model.head_epochs
+        last = schedule.span.first_epoch - 1 + schedule.total / schedule.steps_per_epoch
+        if epoch > head_epochs:
+            return last - epoch
+        now, frozen, unfrozen = (
+            forward_passes(spec, self.plan, each)[0]
+            for each in (epoch, head_epochs, head_epochs + 1)
+        )
+        if now < 1:
+            return None  # The speed of reading features says nothing about the later epochs.
+        frozen_epochs = min(head_epochs, last) - epoch
+        return (frozen_epochs * frozen + max(last - head_epochs, 0) * unfrozen) / now

@@ -1,6 +1,6 @@
 """Updates the weights with PyTorch's fused optimizer kernels, and keeps their moving average.
 
-A new optimizer is a `_Rule` and a case in `FusedOptimizer`.
+A new optimizer is a `_Rule` and a case in `_make_rules`.
 
 The rules call the functions behind `torch.optim`'s classes. The classes import the compiler, which
 adds over a second to every start, and make their state lazily, which a CUDA graph and a skipped
@@ -8,6 +8,7 @@ fp16 step both trip over.
 """
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from itertools import compress
@@ -19,6 +20,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from orchestrator.models.blocks import parameter_depths
 from orchestrator.models.parameters import decayed_parameters, head_matrices
 from orchestrator.spec.train import Adam, AdamOptions, AdamW, Muon, Optimizer, Sgd
 
@@ -143,58 +145,84 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class FusedOptimizer:
-    """Updates a model's parameters in up to three groups.
+    """Updates a model's trainable parameters, in up to three groups for each learning rate.
 
     Only weight matrices are decayed. Muon updates those of them that are not in `heads`, the layers
-    that give the class scores, and leaves all other parameters to AdamW.
+    that give the class scores, and leaves all other parameters to AdamW. With a `layer_decay`,
+    each block's learning rate is that fraction of the next block's.
     """
 
     def __init__(
-        self, spec: Optimizer, model: nn.Module, heads: Sequence[str], dtype: torch.dtype
+        self,
+        spec: Optimizer,
+        model: nn.Module,
+        heads: Sequence[str],
+        dtype: torch.dtype,
+        layer_decay: float = 1,
     ) -> None:
-        others: dict[str, Tensor] = dict(model.named_parameters())
         # The lr is a tensor, so that a captured step reads its current value.
-        self.lr = torch.zeros((), device=next(iter(others.values())).device)
-        matrices = {name: others.pop(name) for name in decayed_parameters(model)}
+        self.lr = torch.zeros((), device=next(model.parameters()).device)
+        depths = parameter_depths(model, heads) if layer_decay < 1 else {}
+        by_scale: dict[float, dict[str, Tensor]] = defaultdict(dict)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                by_scale[layer_decay ** depths.get(name, 0)][name] = parameter
+        decayed, last = set(decayed_parameters(model)), head_matrices(model, heads)
+        self.rules = [
+            (scale, rule)
+            for scale, parameters in by_scale.items()
+            for rule in _make_rules(spec, parameters, decayed, last, dtype)
+        ]
+        self.state = {name: each for _, rule in self.rules for name, each in rule.state.items()}
 
-        def groups() -> list[tuple[dict[str, Tensor], float]]:
-            # Without weight decay, one group saves a kernel launch.
-            if not spec.weight_decay:
-                return [(matrices | others, 0.0)]
-            return [each for each in ((matrices, spec.weight_decay), (others, 0.0)) if each[0]]
+    def new_state(self, stored: Collection[str]) -> set[str]:
+        """Name the state that a checkpoint may lack, and that then starts from zero.
 
-        self.rules: list[_Rule[Any]]
-        match spec:
-            case Sgd():
-                self.rules = [_SgdRule(*group, spec) for group in groups()]
-            case Adam() | AdamW():
-                self.rules = [_AdamRule(*group, spec) for group in groups()]
-            case Muon():
-                last = head_matrices(model, heads)
-                hidden = {name: matrices.pop(name) for name in list(matrices) if name not in last}
-                self.rules = [_MuonRule(hidden, spec, dtype)]
-                self.rules += [_AdamRule(*group, spec) for group in groups()]
-            case _:
-                assert_never(spec)
-        self.state = {name: each for rule in self.rules for name, each in rule.state.items()}
-
-    def regrouped_state(self, stored: Collection[str]) -> set[str]:
-        """Name the state that a checkpoint lacks as its parameter was under Muon's other rule.
-
-        Earlier releases divided the parameters differently between Muon and AdamW. A parameter that
-        has moved starts its new state from zero, as at the start of a run.
+        A parameter that was frozen has none. Earlier releases also divided the parameters
+        differently between Muon and AdamW, so one that has moved has the other rule's.
         """
-        kinds = {name.rpartition(".")[2] for name in stored}
-        is_muon = any(isinstance(rule, _MuonRule) for rule in self.rules)
-        if not is_muon or not {"velocity", "mean"} <= kinds:
-            return set()
-        return set(self.state).difference(stored)
+        splits = [name.rpartition(".") for name in stored if not name.endswith(".average")]
+        trained, kinds = {each[0] for each in splits}, {each[2] for each in splits}
+        is_muon = any(isinstance(rule, _MuonRule) for _, rule in self.rules)
+        if is_muon and {"velocity", "mean"} <= kinds:
+            return set(self.state).difference(stored)
+        return {name for name in self.state if name.rpartition(".")[0] not in trained}
 
     @torch.no_grad()
     def step(self, grad_scale: Tensor | None = None, found_inf: Tensor | None = None) -> None:
         """Update with the gradients divided by `grad_scale`, unless `found_inf` is 1."""
-        for rule in self.rules:
-            rule.step(self.lr, grad_scale, found_inf)
+        for scale, rule in self.rules:
+            rule.step(self.lr if scale == 1 else self.lr * scale, grad_scale, found_inf)
+
+
+def _make_rules(
+    spec: Optimizer,
+    parameters: Mapping[str, Tensor],
+    decayed: Collection[str],
+    head: Collection[str],
+    dtype: torch.dtype,
+) -> list[_Rule[Any]]:
+    """Divide parameters that share a learning rate among the rules of an optimizer."""
+    others = dict(parameters)
+    matrices = {name: others.pop(name) for name in parameters if name in decayed}
+
+    def groups() -> list[tuple[dict[str, Tensor], float]]:
+        # Without weight decay, one group saves a kernel launch.
+        both = [(matrices, spec.weight_decay), (others, 0.0)]
+        return [
+            each for each in (both if spec.weight_decay else [(matrices | others, 0.0)]) if each[0]
+        ]
+
+    match spec:
+        case Sgd():
+            return [_SgdRule(*group, spec) for group in groups()]
+        case Adam() | AdamW():
+            return [_AdamRule(*group, spec) for group in groups()]
+        case Muon():
+            hidden = {name: matrices.pop(name) for name in list(matrices) if name not in head}
+            return [_MuonRule(hidden, spec, dtype), *(_AdamRule(*each, spec) for each in groups())]
+        case _:
+            assert_never(spec)
 
 
 class WeightAverage:

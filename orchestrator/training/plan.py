@@ -9,9 +9,11 @@ from orchestrator.data.images import DecodedData
 from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
 from orchestrator.models.plan import ModelPlan, plan_model
+from orchestrator.runs.earlier import earlier_card
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import RunPlan
 from orchestrator.spec.base import suggest
+from orchestrator.spec.data import Crop
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import spec_at
 from orchestrator.spec.train import TrainSpec
@@ -20,6 +22,8 @@ from orchestrator.spec.train import TrainSpec
 _BYTES_PER_PARAMETER = 20
 # Half of the layers' outputs, in 16 bits, wait for the backward pass.
 _BYTES_PER_VALUE = 1
+_MOST_ENLARGED_FOR_CROPS = 1.7
+_COST_OF_A_HEAD = 0.005
 
 
 def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
@@ -27,10 +31,24 @@ def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
     return load_decoded(spec.data, _largest_side(spec), on_progress)
 
 
-def plan_run(spec: Spec, dataset: DataSplits) -> RunPlan:
-    """Summarise the data and the layers of a run, without training it."""
+def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan:
+    """Summarise the data and the layers of a run, without training it.
+
+    Only a new run looks at `model.from_run`, as a stored one has weights of its own.
+    """
     data = summarise(dataset, _largest_side(spec))
+    if is_new and spec.model.from_run:
+        # The weights expect pixels that are scaled as they were in that run.
+        card = earlier_card(spec.model)
+        data = data.model_copy(update={"mean": card.mean, "std": card.std})
+    if spec.model.auto:
+        _check_class_weights(spec, data)
+        return RunPlan(name=spec.name, data=data, layers=[], parameters=0)
     model_plan = plan_trainable_model(spec, data)
+    if is_new and spec.model.from_run:
+        from orchestrator.training.earlier_run import require_fitting_weights  # It needs PyTorch.
+
+        require_fitting_weights(model_plan, data.classes)
     return RunPlan(
         name=spec.name, data=data, layers=model_plan.rows, parameters=model_plan.parameters
     )
@@ -41,13 +59,23 @@ def plan_trainable_model(
 ) -> ModelPlan:
     """Plan the spec's model, or raise `SpecError` if it cannot train on this data and hardware."""
     model_plan = plan_model(spec.model, data.shape, len(data.classes))
+    if spec.model.linear_probe:
+        from orchestrator.models.backbones import has_linear_head  # This imports PyTorch.
+
+        if not has_linear_head(spec.model):
+            advice = "it needs a backbone that ends in one dense layer; use model.freeze_epochs"
+            raise SpecError("model.linear_probe", advice)
+    _check_class_weights(spec, data)
+    for epoch in (1, *(change.epoch for change in spec.changes)):
+        _check_norms(model_plan, spec_at(spec, epoch).train, data.count("train"), workers, device)
+    return model_plan
+
+
+def _check_class_weights(spec: Spec, data: DataSummary) -> None:
     weights = spec.train.class_weights
     if isinstance(weights, dict) and (unknown := min(weights.keys() - data.classes, default=None)):
         hint = suggest(unknown, data.classes)
         raise SpecError(f"train.class_weights.{unknown}", f"the data has no such class; {hint}")
-    for epoch in (1, *(change.epoch for change in spec.changes)):
-        _check_norms(model_plan, spec_at(spec, epoch).train, data.count("train"), workers, device)
-    return model_plan
 
 
 def _largest_side(spec: Spec) -> int:
@@ -55,7 +83,9 @@ def _largest_side(spec: Spec) -> int:
         return USUAL_SIDE
     from orchestrator.models.backbones import backbone_side  # This imports PyTorch.
 
-    return backbone_side(spec.model)
+    # The smallest random crop should still have a pixel for each of the network's.
+    area = math.prod(each.area for each in spec.data.augment if isinstance(each, Crop))
+    return round(backbone_side(spec.model) * min(area**-0.5, _MOST_ENLARGED_FOR_CROPS))
 
 
 def _check_norms(
@@ -72,6 +102,19 @@ def _check_norms(
                 "batch norm needs at least two images in every pass, and one for each GPU; raise "
                 "train.batch_size, or lower train.accumulate or resources.workers",
             )
+
+
+def forward_passes(spec: Spec, model_plan: ModelPlan, epoch: int) -> tuple[float, float]:
+    """Estimate what it costs to train on an image in an epoch, and to validate one.
+
+    The unit is a forward pass through the whole network, and a backward pass costs two of those.
+    """
+    if (blocks := spec.model.blocks_trained(epoch)) is None:
+        return 3, 1
+    if epoch == 1 and (spec.model.linear_probe or not blocks):
+        return 1, 1
+    trained = min(max(blocks / model_plan.blocks, _COST_OF_A_HEAD), 1)
+    return (1 + 2 * trained, 1) if spec.data.augment else (3 * trained, trained)
 
 
 def least_bytes(model_plan: ModelPlan, images: int) -> int:

@@ -13,21 +13,35 @@ _ONE_CYCLE_START = 1 / 25
 
 
 class LRSchedule:
-    """The learning rate of every step in a `span` of epochs over so many training `images`."""
+    """The learning rate of every step in a `span` of epochs over so many training `images`.
+
+    It decays over `total` steps, which `train.steps` or a time limit may put before the span's end.
+    """
 
     def __init__(self, train: TrainSpec, span: ScheduleSpan, images: int) -> None:
         self.train, self.span, self.images = train, span, images
         self.steps_per_epoch = len(batch_sizes(images, train.batch_size))
-        first_step = self.steps_per_epoch * (span.first_epoch - 1)
-        self.total = self.steps_per_epoch * (span.last_epoch - span.first_epoch + 1)
-        self.warmup_end = first_step + round(train.schedule.warmup * self.total)
+        self.span_steps = self.steps_before(span.last_epoch + 1)
+        self.total = self.most_steps = min(self.span_steps, train.steps or self.span_steps)
 
-    def lrs(self, epoch: int) -> list[float]:
-        """Return the learning rate of each step of an epoch."""
-        first = self.steps_per_epoch * (epoch - self.span.first_epoch)
-        factors = lr_factors(
-            self.train.schedule, first + np.arange(self.steps_per_epoch), self.total
-        )
+    @property
+    def warmup_end(self) -> int:
+        """The step at which the warm-up ends, counted from the start of the run."""
+        return round(self.train.schedule.warmup * self.total) - self.steps_before(1)
+
+    def steps_before(self, epoch: int) -> int:
+        """Count the schedule's steps before an epoch."""
+        return self.steps_per_epoch * (epoch - self.span.first_epoch)
+
+    def end_after(self, steps: int) -> None:
+        """Fit the schedule to so many steps in all, if the spec allows as many."""
+        self.total = min(steps, self.most_steps)
+
+    def lrs(self, epoch: int, step: int, count: int) -> list[float]:
+        """Return the rates of up to `count` steps from `step` on, within the epoch and `total`."""
+        first = self.steps_before(epoch)
+        end = min(first + min(step + count, self.steps_per_epoch), self.total)
+        factors = lr_factors(self.train.schedule, np.arange(first + step, end), self.total)
         return list(map(float, self.train.optimizer.lr * factors))
 
 

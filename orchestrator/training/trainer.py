@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import islice
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from torch import nn
 from orchestrator.data.sampling import random_bits
 from orchestrator.devices.base import Device, StepRunner
 from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.models.blocks import set_training_mode
 from orchestrator.models.parameters import load_weights
 from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.runs.records.training import Epoch, History, Scores
@@ -24,7 +24,7 @@ from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
 from orchestrator.training.schedules import LRSchedule
 
-_STEPS_BETWEEN_METRICS = 100
+STEPS_BETWEEN_METRICS = 100
 # The loader draws the order and the augmentation from the random streams 0 and 1.
 _DROPOUT_STREAM = 2
 _FIRST_LOSS_SCALE = 2.0**12
@@ -36,7 +36,7 @@ class Trainer:
     """Trains a model: call `run_epoch` until `is_done`. `TrainerFactory` builds one from a spec."""
 
     model: nn.Module
-    """Any module from images to logits, which may be wrapped in `DistributedDataParallel`."""
+    """Any module from images to logits. Its weights are what is validated and saved."""
     loader: Callable[[int, int], Iterable[Batch]]
     """Gives an epoch's batches, from its number and the batches to skip after a resume."""
     task: Task
@@ -53,14 +53,18 @@ class Trainer:
     average: WeightAverage | None = None
     """If given, these averaged weights are the ones that are validated and kept."""
     step_runner: StepRunner = field(default_factory=StepRunner)
-    is_frozen: bool = False
-    """Whether to train in eval mode, so that a frozen backbone keeps its batch-norm statistics."""
+    forward: nn.Module | None = None
+    """What a step calls in place of the model: its `DistributedDataParallel`, or its last layers
+    if the loader gives the features of the frozen ones."""
+    trainable_blocks: int | None = None
+    """How many of the last blocks train. The others keep their batch-norm statistics."""
+    later_work: Callable[[int], float | None] = lambda epoch: None
+    """Gives the work after an epoch as a multiple of that epoch's, for the console's time left."""
 
     def __post_init__(self) -> None:
-        self.parallel_model = self.model
-        if isinstance(self.model, nn.parallel.DistributedDataParallel):
-            self.model = self.model.module
-        self.parameters = list(self.model.parameters())
+        self.parallel_model = self.model if self.forward is None else self.forward
+        self.parameters = [each for each in self.model.parameters() if each.requires_grad]
+        self.steps_between_metrics = STEPS_BETWEEN_METRICS
         self.history, self.position = History(), EpochPosition()
         self.best_weights: Tensors = {}
         self.global_step = self.images_done = 0
@@ -78,7 +82,7 @@ class Trainer:
 
     @property
     def is_done(self) -> bool:
-        """Whether the last epoch has been trained, or early stopping has ended the run."""
+        """Whether the schedule has run out, or early stopping has ended the run."""
         return is_done(self.history, self.lr_schedule.span, self.config)
 
     @property
@@ -90,8 +94,10 @@ class Trainer:
     def run_epoch(self, *extra_callbacks: Callback) -> None:
         """Train one epoch, validate, and keep the weights if they are the best so far."""
         callbacks = [*self.callbacks, *extra_callbacks]
-        started, lrs = time.perf_counter() - self.position.seconds, self.lr_schedule.lrs(self.epoch)
-        self._train(lrs, started, callbacks)
+        started, schedule = time.perf_counter() - self.position.seconds, self.lr_schedule
+        for callback in callbacks:
+            callback.on_epoch_start(self)
+        last_lr = self._train(started, callbacks)
 
         kept_model = self.average.model if self.average else self.model
         if self.average:
@@ -103,33 +109,41 @@ class Trainer:
         epoch = Epoch(
             epoch=self.epoch,
             seconds=time.perf_counter() - started,
-            lr=lrs[-1],
+            lr=last_lr,
             train_loss=self.position.tally.loss,
             train_accuracy=self.position.tally.accuracy,
             val_loss=validation.loss,
             val_accuracy=validation.accuracy,
             val_balanced_accuracy=validation.balanced_accuracy,
+            images=self.position.tally.images,
         )
         history = self.history.extended(epoch, validation, self.config.metric)
-        self.history = history.model_copy(update={"uncaptured": self.step_runner.fallback_reason})
+        is_cut = schedule.span_steps > schedule.total <= schedule.steps_before(self.epoch + 1)
+        facts = {
+            "uncaptured": self.step_runner.fallback_reason,
+            "ended_at_step": schedule.total if is_cut else None,
+        }
+        self.history = history.model_copy(update=facts)
         self.position = EpochPosition()
         if self.improved:
             self.best_weights = snapshot(kept_model.state_dict())
         for callback in callbacks:
             callback.on_epoch_end(self)
 
-    def _train(self, lrs: list[float], started: float, callbacks: Sequence[Callback]) -> None:
-        step, metrics = self.position.steps, self.position.tally
-        self.global_step, self.images_done = (self.epoch - 1) * len(lrs) + step, metrics.images
-        batches = iter(self.loader(self.epoch, step))
-        self.model.train(not self.is_frozen)
-        while step < len(lrs):
+    def _train(self, started: float, callbacks: Sequence[Callback]) -> float:
+        """Take the steps that are left of the epoch, and return the last one's learning rate."""
+        schedule, step, metrics = self.lr_schedule, self.position.steps, self.position.tally
+        self.global_step = (self.epoch - 1) * schedule.steps_per_epoch + step
+        self.images_done, batches = metrics.images, iter(self.loader(self.epoch, step))
+        set_training_mode(self.model, self.trainable_blocks)
+        lr = 0.0
+        while lrs := schedule.lrs(self.epoch, step, self.steps_between_metrics):
             # A checkpoint can come only between these blocks of steps. Each block is seeded by its
             # first step's number, so that a checkpoint needs no generator's state.
             seeds = random_bits(step + 1, self.seed, self.epoch, _DROPOUT_STREAM, self.context.rank)
             with self.device.seeded(int(seeds[step])), self.device.exact_kernels(autotune=True):
-                for batch in islice(batches, _STEPS_BETWEEN_METRICS):
-                    self.optimizer.lr.fill_(lrs[step])
+                for lr, batch in zip(lrs, batches, strict=False):
+                    self.optimizer.lr.fill_(lr)
                     self.step_runner(self.train_step, batch)
                     step += 1
                     self.global_step += 1
@@ -139,7 +153,8 @@ class Trainer:
                     for callback in callbacks:
                         callback.on_step_end(self)
             if step == self.position.steps:  # The loader has run out of batches.
-                raise ValueError(f"the loader gave {step} batches, and the schedule has {len(lrs)}")
+                wanted = schedule.steps_per_epoch
+                raise ValueError(f"the loader gave {step} batches, and the schedule has {wanted}")
             recent = self.collect_metrics(self.images_done - metrics.images)
             metrics += recent
             self.position = EpochPosition(
@@ -147,6 +162,7 @@ class Trainer:
             )
             for callback in callbacks:
                 callback.on_metrics(self, recent)
+        return lr
 
     def train_step(self, batch: Batch) -> None:
         """Make one update. It never waits for the device, so a CUDA graph can capture it whole."""
@@ -214,9 +230,9 @@ class Trainer:
         self.history, self.position = checkpoint.history, checkpoint.position
         self.best_weights = snapshot(checkpoint.best_weights)
         load_weights(self.model, checkpoint.weights)
-        regrouped = self.optimizer.regrouped_state(checkpoint.optimizer)
+        new = self.optimizer.new_state(checkpoint.optimizer)
         for name, tensor in self._state().items():
-            if name not in regrouped:
+            if name not in new:
                 tensor.copy_(checkpoint.optimizer[name])
 
     def _state(self) -> Tensors:
@@ -228,6 +244,8 @@ class Trainer:
 def is_done(history: History, span: ScheduleSpan, train: TrainSpec) -> bool:
     """Say whether a run has reached the end of its span, or has run out of patience."""
     if len(history.epochs) >= span.last_epoch:
+        return True
+    if history.ended_at_step is not None:
         return True
     if train.early_stopping is None:
         return False

@@ -1,20 +1,29 @@
 """Ends a run: keeps the model that was best on validation data, and tests it once."""
 
 import math
+from typing import Any
 
 import torch
 
-from orchestrator.data.dataset import Split
+from orchestrator.data.dataset import DataSplits, Split
+from orchestrator.data.loader import BatchLoader
 from orchestrator.data.run_images import dataset_of
+from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.hardware import get_device
 from orchestrator.errors import RunError
 from orchestrator.inference.predictor import Predictor, read_final_model, store_model
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
+from orchestrator.runs.records.training import Scores
 from orchestrator.runs.results import best_trials, gather_result, spec_of_trial
 from orchestrator.spec.root import Spec
+from orchestrator.spec.space import trial_spec
 from orchestrator.spec.tune import Pbt
 from orchestrator.training.checkpoints import Checkpoint, read_tensors
+from orchestrator.training.distributed import DistributedContext
+from orchestrator.training.evaluation import score_from_features
+from orchestrator.training.frozen import FrozenLayers
 
 _TRIALS_FOR_IMPORTANCES = 12
 
@@ -34,7 +43,26 @@ def finalize(folder: RunFolder) -> Result:
         return result
     # This is the only look at the test set, and it is taken with the model as it was stored.
     model = Predictor(folder, device, read_final_model(folder))
-    return result.model_copy(update={"test": model.evaluate(dataset.test)})
+    return result.model_copy(update={"test": _test(model, result, dataset)})
+
+
+@keep_freed_memory()
+def _test(model: Predictor, result: Result, dataset: DataSplits) -> Scores:
+    """Where only the head was trained, other runs share the test images' features, in fp32."""
+    (scaler, network), *others = model.members
+    stored, context = model.plans[0].model, DistributedContext(model.device)
+    if not (
+        others or model.card.test_augment or stored.blocks_trained(result.best_epoch or 1) != 0
+    ):
+        device = get_device(model.device)
+        if frozen := FrozenLayers.before(
+            0, network, model.plans[0], scaler, device, dataset.decoded
+        ):
+            loader = BatchLoader(dataset.test, model.device)
+            scores = score_from_features(network, frozen, loader, model.task, context)
+            frozen.save()
+            return scores
+    return model.evaluate(dataset.test)
 
 
 def _keep_best_trials(
@@ -48,7 +76,7 @@ def _keep_best_trials(
         (spec_of_trial(spec, trial), read_tensors(folder.trial(trial.id).weights_file)[0])
         for trial in winners
     ]
-    folder.write_spec(members[0][0], folder.best_spec_file)
+    folder.write_spec(_repeatable(members[0][0], winners[0], folder), folder.best_spec_file)
     store_model(folder, members)
     count, scores = len(members), winners[0].history.validation
     assert scores
@@ -61,6 +89,20 @@ def _keep_best_trials(
         if count < len(members):
             store_model(folder, members[:count])
     return gather_result(folder, "finished", count).model_copy(update={"validation": scores})
+
+
+def _repeatable(spec: Spec, trial: Trial, folder: RunFolder) -> Spec:
+    """Return a spec that trains for as long as the time allowed the trial to, on any hardware."""
+    epochs, steps = trial.history.epochs, trial.history.ended_at_step
+    values: dict[str, Any] = {"train.time": None}
+    if steps is not None:
+        values |= {"train.epochs": len(epochs), "train.steps": steps or None}
+    data = folder.manifest().outline.data
+    if spec.model.linear_probe and (images := epochs[0].images) and images < data.count("train"):
+        values["model.linear_probe"] = images
+    if trial.stage and not spec.data.is_built_in:
+        values["data.size"] = list(data.shape[1:])  # It would otherwise follow the backbone.
+    return trial_spec(spec, values).model_copy(update={"changes": spec.changes})
 
 
 def _importances(spec: Spec, trials: list[Trial]) -> dict[str, float] | None:

@@ -17,12 +17,14 @@ from typing import Any
 from orchestrator.data.dataset import DataSplits, split_up
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.run_images import dataset_of, record_images
+from orchestrator.data.seen_images import record_earlier_images, without_seen_images
 from orchestrator.errors import InputError, OrchestratorError, RunError, WriteError, explain
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import (
     Attempt,
+    Deadline,
     Manifest,
     Placement,
     Result,
@@ -34,15 +36,20 @@ from orchestrator.runs.trust import models_of, trust
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.spec.root import Spec, is_within
-from orchestrator.spec.space import planned_trials
+from orchestrator.spec.space import planned_trials, searched_models
 from orchestrator.spec.tune import Pbt
 from orchestrator.storage.files import write_record, write_text
 from orchestrator.storage.locations import Location
 from orchestrator.storage.locks import writer_lock
 from orchestrator.training.plan import plan_run
+from orchestrator.workflows.auto import with_candidates
+from orchestrator.workflows.estimate import with_estimate
 
 _MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
+# Of `train.time`, this much is kept for errors in the estimates, and for the processes to end.
+_SPARE_FRACTION = 0.01
+_CLOSING_SECONDS = {"process": 0.5, "ray_train": 2, "ray_tune": 2}
 
 
 @dataclass(frozen=True)
@@ -52,12 +59,20 @@ class TrainWorkflow:
     launcher: Launcher = field(default_factory=LocalLauncher)
     decoding: Callable[[], AbstractContextManager[OnProgress]] = lambda: nullcontext(quietly)
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
+    started: float = field(default_factory=time.time)
+    """When the command began, from which `train.time` counts."""
 
     def plan(self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None) -> RunPlan:
         """Resolve the spec against its data or, with `earlier`, against that run's images."""
         dataset = self._load_dataset(spec, origin, earlier)
         with origin.locating():
-            return plan_run(spec, dataset)
+            return plan_run(spec, dataset, is_new=earlier is None)
+
+    def check(self, spec: Spec, origin: SpecOrigin, *, measure: bool) -> RunPlan:
+        """Plan a run, and estimate how long it would take on this machine."""
+        plan = self.plan(spec, origin)
+        with origin.locating():
+            return with_estimate(spec, plan, measure=measure)
 
     def submit(
         self, spec: Spec, origin: SpecOrigin, out: Location | None, parent: Location
@@ -71,11 +86,20 @@ class TrainWorkflow:
         with origin.locating():
             plan = plan_run(spec, dataset)
             placement, published = self.launcher.prepare(spec, plan, out.parent if out else parent)
+            deadline = self._deadline(spec, plan, placement)
+            with self.decoding() as on_progress:
+                if spec.model.auto:
+                    plan = with_candidates(
+                        spec, plan, placement, deadline, self.launcher, on_progress
+                    )
+                self._fetch_weights(spec, on_progress)
         folder = RunFolder.create(out, spec.name, parent)
         with writer_lock(folder.path):
             folder.require_empty()
-            record_images(folder, dataset)
-            start_run(folder, spec, plan, placement, published)
+            record_images(folder, dataset, spec.model)
+            if spec.model.from_run:
+                record_earlier_images(folder, spec.model)
+            start_run(folder, spec, plan, placement, published, deadline)
             with self.watching(folder):
                 return folder, _execute(folder, origin, self.launcher)
 
@@ -101,14 +125,20 @@ class TrainWorkflow:
             if folder.spec.has_trials and epochs is not None:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
             budget = {} if trials is None else _more_trials(folder, trials)
+            if epochs is not None or trials is not None:
+                train = folder.spec.train
+                budget |= {f"train.{key}": None for key in ("time", "steps") if getattr(train, key)}
             spec, origin = load_spec(folder.spec_file, {**overrides, **budget})
-            if budget and planned_trials(spec) <= len(folder.trial_ids()):
+            if trials and planned_trials(spec) <= len(folder.trial_ids()):
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
             plan = self.plan(spec, origin, folder)
             with origin.locating():
                 placement, published = self.launcher.prepare(spec, plan, folder.path.parent)
-            reopen(folder, plan, placement, published, epochs)
-            if budget:
+                with self.decoding() as on_progress:
+                    self._fetch_weights(spec, on_progress)
+            deadline = self._deadline(spec, plan, placement, _seconds_spent(folder))
+            reopen(folder, plan, placement, published, epochs, deadline)
+            if trials:
                 folder.write_search_state(ended_by=None)
             if budget or overrides:
                 folder.write_spec(spec)
@@ -121,7 +151,29 @@ class TrainWorkflow:
         with origin.locating(), self.decoding() as on_progress:
             if earlier:
                 return dataset_of(earlier, spec.data, on_progress)
-            return split_up(self.launcher.load_data(spec, on_progress), spec.data)
+            dataset = split_up(self.launcher.load_data(spec, on_progress), spec.data)
+            return without_seen_images(dataset, spec.model) if spec.model.from_run else dataset
+
+    def _fetch_weights(self, spec: Spec, on_progress: OnProgress) -> None:
+        for model in searched_models(spec):
+            if model.backbone and model.pretrained:
+                self.launcher.fetch_weights(model, on_progress)
+
+    def _deadline(
+        self, spec: Spec, plan: RunPlan, placement: Placement, spent: float = 0
+    ) -> Deadline | None:
+        if spec.train.time is None:
+            return None
+        # A cluster may first have had to start its nodes, which the user cannot plan for.
+        started = time.time() if placement.is_cluster else self.started
+        seconds = (
+            spec.train.time * (1 - _SPARE_FRACTION) - spent - _CLOSING_SECONDS[placement.runner]
+        )
+        members = spec.ensemble
+        scored = plan.data.count("test") * spec.data.test + plan.data.count("validation") * (
+            members > 1
+        )
+        return Deadline(time=started + seconds, images_to_score=members * scored)
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         """Change the spec of a finished run, for instance because its data has moved."""
@@ -131,9 +183,18 @@ class TrainWorkflow:
             folder.write_spec(spec)
 
 
+def _seconds_spent(folder: RunFolder) -> float:
+    """Return how much of `train.time` the earlier attempts have used for work that is kept."""
+    if folder.spec.has_trials:
+        return folder.search_state().seconds
+    return sum(epoch.seconds for epoch in folder.history().epochs)
+
+
 def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
     """Return the overrides that make this total of trials the run's only budget."""
     spec, started = folder.spec, len(folder.trial_ids())
+    if spec.model.auto:
+        raise InputError("model: auto chooses its own trials; submit it again with a longer --time")
     if not spec.has_trials:
         raise InputError(f"{folder.path} is not a search; --epochs trains it longer")
     if spec.tune and isinstance(spec.tune.scheduler, Pbt):
@@ -145,7 +206,12 @@ def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
 
 
 def start_run(
-    folder: RunFolder, spec: Spec, plan: RunPlan, placement: Placement, published: str | None = None
+    folder: RunFolder,
+    spec: Spec,
+    plan: RunPlan,
+    placement: Placement,
+    published: str | None = None,
+    deadline: Deadline | None = None,
 ) -> None:
     """Write the spec and the manifest, which turn an empty folder into a run."""
     folder.write_spec(spec)
@@ -153,7 +219,10 @@ def start_run(
     trust(models_of(folder))
     schedules = [ScheduleSpan(first_epoch=1, last_epoch=spec.train.epochs)]
     manifest = Manifest(
-        outline=plan, attempts=[_attempt(placement)], schedules=schedules, published_data=published
+        outline=plan,
+        attempts=[_attempt(placement, deadline)],
+        schedules=schedules,
+        published_data=published,
     )
     write_record(folder.manifest_file, manifest)
 
@@ -172,6 +241,7 @@ def reopen(
     placement: Placement,
     published: str | None,
     epochs: int | None,
+    deadline: Deadline | None = None,
 ) -> None:
     """Record a new attempt at a stored run. Nothing is changed unless the run can go on."""
     manifest = folder.manifest()
@@ -191,7 +261,7 @@ def reopen(
         schedules = [*begun, ScheduleSpan(first_epoch=done + 1, last_epoch=epochs)]
     data = manifest.outline.data.model_copy(update={"cache_key": plan.data.cache_key})
     changes = {
-        "attempts": [*manifest.attempts, _attempt(placement)],
+        "attempts": [*manifest.attempts, _attempt(placement, deadline)],
         "schedules": schedules,
         "outline": manifest.outline.model_copy(update={"data": data}),
         "published_data": published,
@@ -233,12 +303,13 @@ def _finalize(folder: RunFolder) -> Result:
     return finalize(folder)
 
 
-def _attempt(placement: Placement) -> Attempt:
+def _attempt(placement: Placement, deadline: Deadline | None) -> Attempt:
     versions = {"python": platform.python_version(), "system": platform.platform()}
     for package in _RECORDED_PACKAGES:
         with suppress(ModuleNotFoundError):  # A checkout runs without being installed.
             versions[package] = version(package)
-    return Attempt(started=datetime.now().astimezone(), placement=placement, versions=versions)
+    started = datetime.now().astimezone()
+    return Attempt(started=started, placement=placement, versions=versions, deadline=deadline)
 
 
 def _log_failure(error: Exception, folder: RunFolder) -> str:

@@ -52,7 +52,7 @@ def test_a_failed_run_exits_1_with_its_cause_and_its_result():
         (["submit", "tiny.yaml", "--out", "tiny.yaml"], "already in use"),
         (["submit", "missing.yaml"], "No such file"),
         (["check", "~no-such-user/x.yaml"], "No such file"),
-        (["check", "."], "Is a directory"),
+        (["check", "."], "holds no pictures"),
         (["show", "."], "is not a run"),
         (["resume", "nowhere"], "no such folder"),
         (["list", "nowhere"], "no folder"),

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from orchestrator.devices.cpu_convolution import Conv2d, adopt_convolutions, winograd
+from orchestrator.devices.cpu_convolution import Conv2d, adopt_layers, winograd
 
 
 def assert_same_function_and_gradients(function, layer, features):
@@ -57,7 +57,7 @@ def test_winograd_is_a_convolution_at_any_size(shape, filters, bias, layout):
 def test_an_adopted_convolution_has_the_function_and_gradients_that_it_had(side, change):
     torch.manual_seed(0)
     layer = nn.Conv2d(128, 130, **{"kernel_size": 3, "padding": 1, **change})
-    adopt_convolutions(layer)
+    adopt_layers(layer)
     features = torch.randn(6, 128, side, side)
     assert_same_function_and_gradients(layer, layer, features)
     assert ("aten::convolution" not in operations(layer, features)) == (set(change) <= {"bias"})

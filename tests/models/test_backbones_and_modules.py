@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from orchestrator import InputError, check, init, load_run, resume, submit
+from orchestrator.launchers.local import LocalLauncher
 from orchestrator.models import backbones, tracing
 from orchestrator.models.backbones import (
     _without_head,
@@ -26,9 +27,11 @@ from orchestrator.models.backbones import (
 from orchestrator.models.build import build_network, initialise
 from orchestrator.models.parameters import backbone_heads
 from orchestrator.models.plan import plan_model
+from orchestrator.models.weight_files import TorchvisionFile
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import ModelSpec
 from orchestrator.training.distributed import convert_sync_batchnorm
+from orchestrator.training.speed import Speed
 
 FEW = {"data.limit": 60, "train.precision": "fp32", "train.optimizer.lr": 1e-3}
 TUTORIAL_NET = """
@@ -136,11 +139,12 @@ def test_a_copy_of_the_template_computes_what_the_library_builds(name):
 
 @pytest.fixture
 def constructions(monkeypatch):
-    """Lists a weak reference to each network that timm constructs, as if in a new process."""
+    """Lists a weak reference to each network that timm gives weights, as if in a new process."""
     made, create = [], timm.create_model
 
     def recording(*args, **options):
-        made.append(weakref.ref(network := create(*args, **options)))
+        if not next((network := create(*args, **options)).parameters()).is_meta:
+            made.append(weakref.ref(network))
         return network
 
     monkeypatch.setattr(timm, "create_model", recording)
@@ -273,27 +277,26 @@ def test_torchvisions_weights_and_scaling_are_used_and_frozen_at_first(monkeypat
 
 
 @pytest.mark.online
-def test_init_then_submit_puts_a_new_head_on_a_pretrained_backbone():
+def test_init_then_submit_puts_a_new_head_on_a_pretrained_backbone(monkeypatch):
+    # At this speed, only the smallest backbone is a candidate, so only that is downloaded.
+    monkeypatch.setattr(LocalLauncher, "measure_speed", lambda *_: Speed(1e4, 1e4))
     write_pictures(Path("my photos"), 160, "abcd")
-    spec = init("my photos", out="specs/photos.yaml", overrides={"train.epochs": 1})
-    assert load_spec(spec)[0].model.backbone == "timm/resnet18.a1_in1k"
-    try:
-        tuned = submit(spec)
-    except InputError as error:
-        if "cannot get the weights" not in str(error):
-            raise
+    stated = {"train.epochs": 1, "train.time": "10m", "data.size": 96}
+    run = submit(init("my photos", out="specs/photos.yaml", overrides=stated))
+    if "cannot get the weights" in " ".join(run.result.notes):
         pytest.skip("the weights cannot be downloaded here")
-    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
-    ours = load_file(tuned.path / "model.safetensors")
-    assert ours["0.backbone.layer4.1.conv2.weight"].equal(theirs["layer4.1.conv2.weight"])
-    assert ours["0.backbone.fc.weight"].shape == (4, 512)
-    assert tuned.evaluate() == tuned.result.test
+    theirs = timm.create_model("mobilenetv3_large_100.ra_in1k", pretrained=True).state_dict()
+    ours = load_file(run.path / "model.safetensors")
+    assert ours["0.backbone.conv_head.weight"].equal(theirs["conv_head.weight"])
+    assert ours["0.backbone.classifier.weight"].shape == (4, 1280)
+    assert run.evaluate().confusion == run.result.test.confusion
+    assert run.result.test.accuracy > 0.7
 
 
 def test_init_suits_the_recipe_to_the_data_and_overwrites_nothing():
-    write_pictures(Path("digits"), 6000)
+    write_pictures(Path("digits"), 60)
     assert cli("init", "digits").returncode == 0
-    assert load_spec("digits.yaml")[0].model.layers
+    assert load_spec("digits.yaml")[0].model.auto
     assert cli("init", "digits").returncode == 2
 
     for index in range(14):
@@ -302,14 +305,13 @@ def test_init_suits_the_recipe_to_the_data_and_overwrites_nothing():
         )
         Image.new("RGB", (400, 300 + index), (index, 0, 0)).save(folder / f"{index}.jpg")
     spec, _ = load_spec(init("photos"))
-    assert [each.kind for each in spec.data.augment] == ["crop", "flip", "jitter"]
-    assert (spec.model.freeze_epochs, spec.train.class_weights) == (1, "balanced")
+    assert (spec.data.validation, spec.train.class_weights) == (0.15, "balanced")
 
 
 def test_a_spec_is_checked_before_its_weights_are_downloaded(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     downloads = []
-    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *a, **_: downloads.append(a))
+    monkeypatch.setattr(TorchvisionFile, "download", lambda *a, **_: downloads.append(a))
     changes = {"model": {"backbone": "resnet18", "input_size": 32}, "train.class_weights": {"x": 2}}
     with pytest.raises(InputError, match="no such class"):
         submit(tiny(changes))

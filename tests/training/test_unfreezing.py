@@ -2,28 +2,14 @@
 
 import pytest
 from helpers import make_trainer, tiny, trained
-from safetensors.torch import save_file
 
 from orchestrator import submit
 from orchestrator.runs.records.training import History
 
-ARGS = {"embed_dim": 32, "depth": 2, "num_heads": 2, "img_size": 28, "patch_size": 7}
-VIT = {"backbone": "timm/test_vit", "input_size": 28, "args": ARGS}
 
-
-@pytest.fixture(scope="module")
-def fine_tuning(tmp_path_factory):
-    """Changes to a spec that fine-tune a small transformer, which is pretrained here on MNIST."""
-    scratch = {**VIT, "pretrained": False}
-    trainer = trained(
-        {"model": scratch, "data.limit": 4000, "data.validation": 0.02, "train.optimizer": "muon"}
-    )
-    file = tmp_path_factory.mktemp("weights") / "vit.safetensors"
-    weights = trainer.model.backbone.state_dict()
-    save_file({name: each.contiguous() for name, each in weights.items()}, file)
-    scaling = {"mean": trainer.factory.data.mean * 3, "std": trainer.factory.data.std * 3}
-    args = {**ARGS, "pretrained_cfg_overlay": {"file": str(file), **scaling}}
-    return {"model": {**VIT, "args": args, "freeze_epochs": 1}, "data.limit": 1000}
+@pytest.fixture
+def fine_tuning(pretrained):
+    return {"model": {**pretrained, "freeze_epochs": 1}, "data.limit": 1000}
 
 
 def test_an_lr_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning):
@@ -64,5 +50,5 @@ def test_only_a_large_and_lasting_fall_is_reported(
         for n, each in enumerate(accuracies, 1)
     ]
     history = History(epochs=epochs, best_epoch=1, validation=scores)
-    finding = trainer.callbacks[0].review(history, is_last=True)
+    finding = trainer.callbacks[-1].review(history, is_last=True)
     assert (finding is not None and finding.kind == "forgetting") == is_reported

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -29,6 +29,9 @@ from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
 from orchestrator.spec.root import Spec
 from orchestrator.storage.files import write_record, write_text
 from orchestrator.storage.locations import Location, locate
+
+if TYPE_CHECKING:
+    from orchestrator.training.speed import Speed
 
 _DATA_FOLDER = ".orchestrator-data"
 _WATCH_SECONDS, _JOINING_SECONDS = 2, 900
@@ -77,6 +80,11 @@ class RayClusterLauncher(Launcher):
         placement = choose_placement(spec, plan.data, machine)
         publish(cache_root() / str(plan.data.cache_key), parent / _DATA_FOLDER)
         return placement, str(parent / _DATA_FOLDER)
+
+    def measure_speed(self, placement: Placement) -> "Speed":
+        task = ray.remote(max_calls=1, **_one_worker(placement))(_measure_on_worker)
+        with _reporting_waits(placement, self.announce):
+            return _result_of(task.remote(placement))  # type: ignore[no-any-return]
 
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         placement = folder.manifest().placement
@@ -157,6 +165,15 @@ def _inspect(marker: Location, on_gpus: bool) -> Machine:
         f"would be stored. Name a folder that all nodes mount, or an s3:// URL that they can "
         f"reach, with --storage or with {STORAGE_VARIABLE} on the head"
     )
+
+
+def _measure_on_worker(placement: Placement) -> "Speed":
+    import torch  # The head starts without it.
+
+    from orchestrator.training.speed import measure_speed
+
+    torch.set_num_threads(placement.threads)
+    return measure_speed(placement.device, placement.precision)
 
 
 def _finalize_on_worker(folder: RunFolder, finalize: Finalize) -> Result:

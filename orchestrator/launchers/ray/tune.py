@@ -23,6 +23,7 @@ from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.launchers.ray.trainable import TrialActor
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Placement
+from orchestrator.search.auto import AutoController
 from orchestrator.search.controller import SearchController
 from orchestrator.search.executor import SlotPool, TrialRequest, TrialResult, trials_per_gpu
 from orchestrator.search.schedulers import Pruner
@@ -31,7 +32,10 @@ from orchestrator.spec.space import planned_trials
 
 def run_search(folder: RunFolder) -> None:
     """Train a run's trials until its controller has none left."""
-    controller = SearchController(folder, _find_slots(folder), TuneAsha)
+    pool, is_auto = _find_slots(folder), folder.spec.model.auto
+    controller = (
+        AutoController(folder, pool) if is_auto else SearchController(folder, pool, TuneAsha)
+    )
     adapter = _TuneAdapter(controller, folder.manifest().placement)
     if adapter.peek() is None:
         return adapter.close()
@@ -176,7 +180,8 @@ def _find_slots(folder: RunFolder) -> SlotPool:
     if placement.trial_workers == 1 and placement.device == "cpu":
         per_node = math.ceil(placement.workers / placement.nodes)
         return SlotPool(placement.nodes, per_node, placement.memory)
-    if placement.trial_workers > 1 or planned_trials(folder.spec) <= placement.workers:
+    has_enough_gpus = folder.spec.model.auto or planned_trials(folder.spec) <= placement.workers
+    if placement.trial_workers > 1 or has_enough_gpus:
         return SlotPool(placement.workers, 1, placement.memory)
     # The measurement gets a process of its own, which takes its CUDA context with it.
     measure = ray.remote(num_gpus=1, max_calls=1)(_measure_gpu)

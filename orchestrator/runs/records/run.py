@@ -5,7 +5,7 @@ from typing import Literal
 
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.data import DataSummary
-from orchestrator.runs.records.search import TrialSummary
+from orchestrator.runs.records.search import AutoPlan, TrialSummary
 from orchestrator.runs.records.training import Epoch, Finding, Scores
 from orchestrator.spec.data import Resize, Scaling, WrittenView
 from orchestrator.spec.model import ModelSpec, Shape
@@ -26,13 +26,24 @@ class LayerRow(Record):
     parameters: int
 
 
+class Estimate(Record):
+    """How long a run would take on this machine. Only `check` works it out."""
+
+    seconds: float
+    is_measured: bool
+    """Whether it comes from timing the hardware, and not from counting operations."""
+
+
 class RunPlan(Record):
     """The data and the network that a spec resolves to. `check` returns it."""
 
     name: str
     data: DataSummary
     layers: list[LayerRow]
+    """This is empty under `model: auto`, which has yet to choose the network."""
     parameters: int
+    auto: AutoPlan | None = None
+    estimate: Estimate | None = None
 
 
 class Placement(Record):
@@ -60,12 +71,23 @@ class Placement(Record):
         return self.trial_workers if self.runner == "ray_tune" else self.workers
 
 
+class Deadline(Record):
+    """The Unix `time` by which a model is to be trained and stored, and to have scored so many."""
+
+    time: float
+    images_to_score: int = 0
+    fraction: float = 1
+    """How much of the time until then this training may take, as others are to follow it."""
+
+
 class Attempt(Record):
     """One `submit` or `resume`."""
 
     started: datetime
     placement: Placement
     versions: dict[str, str]
+    deadline: Deadline | None = None
+    """When the command is to end, under `train.time`."""
     restarts: int = 0
     """How often a worker was lost, and training went on from the checkpoint."""
 

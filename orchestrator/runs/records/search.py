@@ -5,6 +5,8 @@ from typing import Any, Literal
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.training import History
 
+StageName = Literal["race", "head", "last blocks", "all layers"]
+
 
 class TrialSummary(Record):
     """A trial as `Run.trials` lists it, with its hyperparameters and its best epoch's accuracy."""
@@ -33,6 +35,18 @@ class PbtStage(Record):
     params: dict[str, Any]
 
 
+class Stage(Record):
+    """What one trial of `model: auto` does with a candidate."""
+
+    candidate: int
+    """Its index in the `AutoPlan`."""
+    name: StageName
+    round: int = 0
+    """The round of the race, from 1."""
+    shown: dict[str, Any]
+    """The network, its input size and what is trained, as tables show them."""
+
+
 class Trial(Record):
     """The content of trial.json: all that is needed to rank a trial, or to resume it."""
 
@@ -56,6 +70,13 @@ class Trial(Record):
     retries: int = 0
     slots: int = 1
     """How many ordinary trials' memory this one needs."""
+    stage: Stage | None = None
+    """Under `model: auto`, what the trial is for."""
+
+    @property
+    def shown_params(self) -> dict[str, Any]:
+        """The values that set this trial apart from the others."""
+        return self.stage.shown if self.stage else self.params
 
 
 class SearchState(Record):
@@ -67,3 +88,33 @@ class SearchState(Record):
     ended_by: Literal["time", "target"] | None = None
     last_slots: int | None = None
     """The slots that are still in use, once no more trials will start."""
+
+
+class Candidate(Record):
+    """A network that `model: auto` may choose, at the input size that the time allows."""
+
+    backbone: str | None
+    """None stands for a small convolutional network that is trained from scratch."""
+    side: int
+    starts_frozen: bool
+    """Whether it is judged by a head on its frozen features, and not by training all of it."""
+    forward_seconds: float
+    scoring_seconds: float
+    """The estimated time for one image in the training's precision, and in fp32."""
+
+    @property
+    def name(self) -> str:
+        """The network's name, without its library and the tag of its weights."""
+        return (self.backbone or "small CNN").removeprefix("timm/").partition(".")[0]
+
+
+class AutoPlan(Record):
+    """What `model: auto` decided before its first trial."""
+
+    candidates: list[Candidate]
+    """The one that usually wins comes first."""
+    seconds: float
+    """The time that the candidates were sized for."""
+    validation_images: int
+    missing_weights: list[str] = []
+    """For each backbone that had to be left out, why, and how to supply its weights."""

@@ -117,6 +117,8 @@ class Epoch(Record):
     val_loss: float
     val_accuracy: float
     val_balanced_accuracy: float
+    images: int | None = None
+    """The images that it trained on. Earlier releases did not record it, and trained on all."""
 
     def objective(self, metric: Metric) -> float:
         """Returns a validation metric, signed so that more is better."""
@@ -136,6 +138,8 @@ class History(Record):
     findings: list[Finding] = []
     uncaptured: str | None = None
     """Why a GPU's step could not be replayed as a graph."""
+    ended_at_step: int | None = None
+    """The updates in a schedule that `train.time` or `train.steps` ended with the latest epoch."""
 
     @property
     def best(self) -> Epoch | None:
@@ -156,3 +160,5 @@ class Progress(Record):
     epoch: int
     images: int
     images_per_second: float
+    images_left: float | None = None
+    """The work that is left in the run, counted in images at the present speed."""

@@ -1,0 +1,90 @@
+"""Whole commands on a folder of photos with train/ and test/, each from an empty cache.
+
+With --times, it gives our test accuracy within each time. With --fastai or --autogluon, it runs
+that rival first, and then gives us a tenth of the rival's time. With --backbones, it fine-tunes
+each one with the default recipe, and compares the result with its frozen features.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean
+
+from work import LOOPBACK_ONLY, RIVALS, ROOT
+
+RIVAL_BACKBONE = "convnext_tiny.in12k_ft_in1k"
+
+
+def timed(*command):
+    """Runs a command in an empty folder, and returns its seconds and the JSON that it ends with."""
+    with tempfile.TemporaryDirectory() as home:
+        variables = {**os.environ, "ORCHESTRATOR_CACHE": f"{home}/cache", "HF_HUB_OFFLINE": "1"}
+        started = time.perf_counter()
+        done = subprocess.run(
+            list(map(str, command)), cwd=home, env=variables, capture_output=True, text=True
+        )
+        seconds = time.perf_counter() - started
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    return seconds, json.loads(done.stdout[f"\n{done.stdout}".rindex("\n{") :])
+
+
+def ours(folder, *settings):
+    options = (word for setting in settings for word in ("--set", setting))
+    return timed(sys.executable, "-m", "orchestrator", "submit", folder, "--json", *options)
+
+
+def within(folder, limit, seeds):
+    runs = [ours(folder, f"train.time={limit}", f"seed={seed}") for seed in range(seeds)]
+    scores = [result["test"]["accuracy"] for _, result in runs]
+    models = [result["trials"][result["best_trial"] - 1]["params"]["model"] for _, result in runs]
+    chosen = (f"{each.get('backbone', 'layers')} at {each.get('input_size')}" for each in models)
+    print(
+        f"{folder.name} within {limit:.0f} s: {mean(scores):.1%} "
+        f"({', '.join(f'{each:.1%}' for each in scores)}); the longest run took "
+        f"{max(seconds for seconds, _ in runs):.1f} s; {'; '.join(chosen)}",
+        flush=True,
+    )
+
+
+def against(folder, python, script, budget, seeds):
+    # AutoGluon may start a Ray, which would listen on every interface.
+    seconds, result = timed(LOOPBACK_ONLY, python, RIVALS / script, folder, RIVAL_BACKBONE, budget)
+    print(f"{script}: {result['test']['accuracy']:.1%} in {seconds:.0f} s", flush=True)
+    within(folder, seconds / 10, seeds)
+
+
+def fine_tune(folder, backbone, settings):
+    seconds, result = ours(folder, f"model.backbone=timm/{backbone}", "data.test=false", *settings)
+    scores = ", ".join(f"{each['val_accuracy']:.1%}" for each in result["history"])
+    print(
+        f"{backbone}: validation {scores}, of which the first is frozen; {seconds:.0f} s",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("--times", type=float, nargs="+", default=[], metavar="SECONDS")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--fastai", type=int, metavar="EPOCHS")
+    parser.add_argument("--autogluon", type=int, metavar="SECONDS")
+    parser.add_argument("--python", default=ROOT / ".rivals/bin/python", help="The rival's.")
+    parser.add_argument("--backbones", nargs="+", default=[], metavar="NAME")
+    parser.add_argument("--set", action="append", default=[], help="For --backbones.")
+    arguments = parser.parse_args()
+    folder, python = arguments.folder, Path(arguments.python).absolute()
+    for limit in arguments.times:
+        within(folder, limit, arguments.seeds)
+    if arguments.fastai:
+        against(folder, python, "fastai_fine_tune.py", arguments.fastai, arguments.seeds)
+    if arguments.autogluon:
+        against(folder, python, "autogluon_fit.py", arguments.autogluon, arguments.seeds)
+    for backbone in arguments.backbones:
+        fine_tune(folder, backbone, arguments.set)

@@ -1,0 +1,126 @@
+"""Fits a backbone's new head to its frozen features, by regularised logistic regression.
+
+A head that already fits sends only small gradients into the backbone, so fine-tuning it afterwards
+keeps what pretraining has taught (Kumar et al., 2022).
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.data.loader import BatchLoader
+from orchestrator.data.sampling import random_bits, stratified_order
+from orchestrator.tasks.base import Batch, RunningMetrics
+from orchestrator.training.callbacks import Callback
+from orchestrator.training.checkpoints import EpochPosition
+from orchestrator.training.frozen import FrozenLayers
+from orchestrator.training.time_limit import TimeLimit
+from orchestrator.training.trainer import Trainer
+
+# They are tried in turn, each from the solution before it, until the validation loss rises.
+_L2_PENALTIES = [10 ** (-power / 2) for power in range(1, 11)]
+_ITERATIONS = 25
+# The features are held in memory, and more images than this hardly improve a linear head.
+_MOST_IMAGES = 100_000
+# Under a time limit, this much is kept for the fit: a start, and some for each feature value.
+_FIT_SECONDS, _FIT_SECONDS_PER_VALUE = 0.3, 5e-8
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LinearProbe(Trainer):
+    """A trainer whose one epoch solves for the `head`, from unaugmented features."""
+
+    head: nn.Linear
+    frozen: FrozenLayers
+    train_loader: BatchLoader
+    validation_loader: BatchLoader
+    most_images: int | None = None
+    time_limit: TimeLimit | None = None
+
+    @torch.no_grad()
+    def _train(self, started: float, callbacks: Sequence[Callback]) -> float:
+        # The validation images come first, as only the training images can give way to the time.
+        for _ in self.validation_loader.in_order(self.frozen.batch_size, self.frozen.features):
+            pass
+        batch = self._training_features(callbacks)
+        self._fit(batch)
+        _, loss, correct = self.task.loss(self.head(batch.images), batch, 1)
+        self.loss_sum += loss
+        self.correct += correct
+        metrics: RunningMetrics = self.collect_metrics(batch.total)
+        self.position = EpochPosition(tally=metrics, seconds=time.perf_counter() - started)
+        if self.average:
+            self.average.update(step=0)
+        return 0.0
+
+    def _training_features(self, callbacks: Sequence[Callback]) -> Batch:
+        """Take the images in an order of which every beginning has each class in proportion."""
+        loader, split = self.train_loader, self.train_loader.split
+        labels = split.pool.labels[split.rows]
+        offsets = np.zeros(labels.max() + 1)
+        order = stratified_order(labels, random_bits(len(labels), self.seed), offsets)
+        order = order[: self.most_images or _MOST_IMAGES]
+        parts, size = [], self.frozen.batch_size * self.context.size
+        for first in range(0, len(order), size):
+            chunk = order[first : first + size]
+            parts.append(loader.take(loader.own_part(chunk), self.frozen.features))
+            self.images_done += len(chunk)
+            for callback in callbacks:
+                callback.on_step_end(self)
+            if self.images_done >= len(offsets) and self._is_late(self._fit_seconds()):
+                break
+        features, own_labels = (torch.cat(each) for each in zip(*parts, strict=True))
+        return Batch(features, own_labels, self.task.encode(own_labels), self.images_done)
+
+    def _fit(self, batch: Batch) -> None:
+        """Solve on centred features of unit size, so that one range of penalties suits any."""
+        total = self.context.all_reduce
+        mean = total(batch.images.sum(dim=0)) / batch.total
+        features = batch.images - mean
+        size = (total(features.square().sum()) / batch.total / len(mean)).sqrt().clamp(min=1e-12)
+        features /= size
+        weight = torch.zeros_like(self.head.weight, requires_grad=True)
+        bias = weight.new_zeros(len(weight), requires_grad=True)
+        best_loss, best = math.inf, dict[str, Tensor]()
+        for penalty in _L2_PENALTIES:
+            self._minimise(batch._replace(images=features), weight, bias, penalty)
+            scaled = weight / size
+            solution = {"weight": scaled, "bias": bias - scaled @ mean}
+            self.head.load_state_dict(solution)
+            loss = self.evaluate(self.model).loss
+            if best and not loss < best_loss:
+                break
+            best_loss, best = loss, solution
+            if self._is_late(-self._fit_seconds()):
+                break
+        self.head.load_state_dict(best)
+
+    def _minimise(self, batch: Batch, weight: Tensor, bias: Tensor, penalty: float) -> None:
+        solver = torch.optim.LBFGS(
+            [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            logits = nn.functional.linear(batch.images, weight, bias)
+            loss = self.task.loss(logits, batch, 1 / batch.total)[0]
+            loss = loss + penalty / self.context.size * weight.square().sum()
+            loss.backward()
+            for each in (weight, bias):
+                assert each.grad is not None
+                each.grad = self.context.all_reduce(each.grad)
+            return self.context.all_reduce(loss.detach())
+
+        solver.step(objective)
+
+    def _fit_seconds(self) -> float:
+        values = self.images_done * self.head.in_features * (1 + self.head.out_features / 30)
+        return _FIT_SECONDS + values * _FIT_SECONDS_PER_VALUE
+
+    def _is_late(self, margin: float) -> bool:
+        return self.time_limit is not None and self.time_limit.seconds_left() < margin

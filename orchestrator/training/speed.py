@@ -1,0 +1,101 @@
+"""Measures how fast a device is, for `model: auto`, for time limits and for `check`."""
+
+import math
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestrator.devices.cpu_convolution import adopt_layers
+from orchestrator.devices.global_state import keep_freed_memory, seeded
+from orchestrator.devices.hardware import get_device
+from orchestrator.models.build import build_network
+from orchestrator.models.plan import ModelPlan
+from orchestrator.spec.train import Precision
+
+_SECONDS_FOR_A_BLOCK, _SECONDS_FOR_A_NETWORK = 0.12, 1
+_MOST_CALLS = 20
+# One block of ViT-S is timed on a 140-pixel image, and scaled to its 12 blocks at 224 pixels.
+_WIDTH, _HEADS, _TOKENS = 384, 6, 101
+_TO_WHOLE_NETWORK = 12 * 257 / _TOKENS * 1.1
+_MOST_IMAGES = 256
+
+
+class Speed(NamedTuple):
+    """The seconds that ViT-S/14 takes for an image of 224 pixels, in fast and in full precision."""
+
+    forward: float
+    scoring: float
+
+
+@keep_freed_memory()
+@torch.no_grad()
+def measure_speed(device_name: str, precision: Precision) -> Speed:
+    """Time one block of a vision transformer, which takes a fraction of a second."""
+    from timm.models.vision_transformer import Block  # It takes seconds to load.
+
+    with seeded(0):
+        block = Block(_WIDTH, _HEADS, qkv_bias=True, init_values=1).eval().to(device_name)
+        tokens = torch.randn(_MOST_IMAGES, _TOKENS, _WIDTH).to(device_name)
+    adopt_layers(block)
+
+    def seconds_in(precision: Precision) -> float:
+        device = get_device(torch.device(device_name), precision)
+        most = min(device.evaluation_batch_size(4 * _WIDTH * _TOKENS), _MOST_IMAGES)
+        with device.inference(block):
+            each = seconds_per_image(
+                lambda images: block(tokens[:images])[0, 0, 0].item(), most, _SECONDS_FOR_A_BLOCK
+            )
+        return each * _TO_WHOLE_NETWORK
+
+    return Speed(seconds_in(precision), seconds_in("fp32"))
+
+
+@keep_freed_memory()
+def time_network(
+    plan: ModelPlan, device_name: str, precision: Precision, batch_size: int
+) -> tuple[float, float]:
+    """Return the seconds to train all layers on one image, and to score one, with blank weights."""
+    device = get_device(torch.device(device_name), precision)
+    network = build_network(plan, device.torch_device)
+
+    def blank(images: int) -> Tensor:
+        pixels = torch.zeros(max(images, 2), *plan.shape, device=device.torch_device)
+        return pixels.contiguous(memory_format=torch.channels_last)
+
+    def step(images: int) -> None:
+        with device.autocast():
+            loss = network(blank(images)).float().sum()
+        loss.backward()
+        loss.item()
+
+    with device.seeded(0):
+        training = seconds_per_image(step, batch_size, _SECONDS_FOR_A_NETWORK)
+    with get_device(device.torch_device).inference(network):
+        most = device.evaluation_batch_size(plan.widest)
+        return training, seconds_per_image(
+            lambda n: network(blank(n)).sum().item(), most, _SECONDS_FOR_A_NETWORK / 3
+        )
+
+
+def seconds_per_image(work: Callable[[int], object], most_images: int, seconds: float) -> float:
+    """Time `work` on ever larger batches, which are more efficient, for about so many seconds."""
+    end, images, fastest = time.perf_counter() + seconds, min(2, most_images), math.inf
+    work(images)
+    # Other processes, and the first call with a new shape, only ever make it slower.
+    for calls in count(1):
+        fastest = min(fastest, (took := _timed(work, images)) / images)
+        if (left := end - time.perf_counter()) < took or calls == _MOST_CALLS:
+            break
+        if left > 5 * took:
+            images = min(2 * images, most_images)
+    return fastest
+
+
+def _timed(work: Callable[[int], object], images: int) -> float:
+    started = time.perf_counter()
+    work(images)
+    return time.perf_counter() - started

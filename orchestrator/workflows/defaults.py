@@ -1,0 +1,83 @@
+"""Fills in the defaults that depend on the network, before a run stores its spec.
+
+A stored spec then states these values itself. So a run resumes as it began, also one from an
+earlier release, whose spec has the plain defaults that the classes of `spec` declare.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from orchestrator.errors import SpecError
+from orchestrator.runs.earlier import earlier_card, earlier_run
+from orchestrator.spec.model import FINE_TUNING
+from orchestrator.spec.paths import assign
+from orchestrator.spec.root import Spec
+from orchestrator.spec.space import check_variations, searched_models
+from orchestrator.spec.train import TIMED_EPOCHS, fine_tuning_rates
+
+# DINOv2's weights end with a short phase at 518 pixels, which costs seven times as much.
+_DINOV2_SIDE = 224
+
+
+def with_defaults(spec: Spec) -> Spec:
+    """Return the spec with a value for each key that is open and whose default varies."""
+    values = _open(spec, _from_earlier_run(spec)) if spec.model.from_run else {}
+    if spec.train.time and not spec.is_search:
+        values |= _open(spec, [("train.epochs", TIMED_EPOCHS)])
+    if (draft := _with_values(spec, values)).model.is_fine_tuned:
+        values = _open(spec, _fine_tuning(draft)) | values
+    return _with_values(spec, values)
+
+
+def _fine_tuning(spec: Spec) -> Iterator[tuple[str, Any]]:
+    from orchestrator.models.backbones import has_batch_norm, has_linear_head  # It needs PyTorch.
+
+    # A search over several backbones gets the values that suit them all.
+    models = searched_models(spec)
+    if not all(each.is_fine_tuned for each in models):
+        return
+    yield "model.interpolation", "auto"
+    if all("dinov2" in str(each.backbone) and "img_size" not in each.args for each in models):
+        yield "model.input_size", _DINOV2_SIDE
+    lr, layer_decay = fine_tuning_rates(all(map(has_batch_norm, models)))
+    yield "train.layer_decay", layer_decay
+    if spec.train.optimizer.name in ("adam", "adamw"):
+        yield "train.optimizer.lr", lr
+    # A single epoch is left to the training that the spec asks for.
+    is_head_only = spec.model.freeze_epochs > 0 or spec.model.trainable_blocks == 0
+    if is_head_only or spec.train.epochs > 1:
+        if all(map(has_linear_head, models)):
+            yield "model.linear_probe", True
+        else:
+            yield "model.freeze_epochs", 1
+
+
+def _from_earlier_run(spec: Spec) -> Iterator[tuple[str, Any]]:
+    """Yield the earlier run's network, and the way in which its pictures were prepared."""
+    card = earlier_card(spec.model)
+    member = card.members[0]
+    network = earlier_run(spec.model).absolute(member.model).network_only()
+    if spec.model.kind not in ("from_run", network.kind):
+        raise SpecError("model.from_run", f"that run's model has {network.kind}; leave yours out")
+    for key, value in network.model_dump().items():
+        if key not in FINE_TUNING:
+            yield f"model.{key}", value
+    yield "data.scaling", member.scaling
+    yield "data.resize", card.resize
+    yield "data.size", list(card.shape[1:])
+    if not network.backbone:  # A backbone takes grey and colour alike.
+        yield "data.channels", card.shape[0]
+
+
+def _open(spec: Spec, values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {path: value for path, value in values if spec.is_open(path)}
+
+
+def _with_values(spec: Spec, values: dict[str, Any]) -> Spec:
+    if not values:
+        return spec
+    document = spec.to_document()
+    for path, value in values.items():
+        assign(document, path, value)
+    check_variations(filled := Spec.from_document(document))
+    return filled
