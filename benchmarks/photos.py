@@ -2,41 +2,34 @@
 
 With --times, it gives our test accuracy within each time. With --fastai or --autogluon, it runs
 that rival first, and then gives us a tenth of the rival's time. With --backbones, it fine-tunes
-each one with the default recipe, and compares the result with its frozen features.
+each one with the default recipe, and compares the result with its frozen features. The weights
+must have been downloaded, as by one earlier run.
 """
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
+from contextlib import chdir
 from pathlib import Path
 from statistics import mean
 
-from work import LOOPBACK_ONLY, RIVALS, ROOT
+from work import LOOPBACK_ONLY, RIVALS, ROOT, timed
 
 RIVAL_BACKBONE = "convnext_tiny.in12k_ft_in1k"
 
 
-def timed(*command):
-    """Runs a command in an empty folder, and returns its seconds and the JSON that it ends with."""
-    with tempfile.TemporaryDirectory() as home:
-        variables = {**os.environ, "ORCHESTRATOR_CACHE": f"{home}/cache", "HF_HUB_OFFLINE": "1"}
-        started = time.perf_counter()
-        done = subprocess.run(
-            list(map(str, command)), cwd=home, env=variables, capture_output=True, text=True
-        )
-        seconds = time.perf_counter() - started
-    if done.returncode:
-        sys.exit(done.stderr[-3000:])
-    return seconds, json.loads(done.stdout[f"\n{done.stdout}".rindex("\n{") :])
+def from_nothing(*command):
+    """Runs a command in an empty folder and with an empty cache."""
+    with tempfile.TemporaryDirectory() as home, chdir(home):
+        os.environ["ORCHESTRATOR_CACHE"] = f"{home}/cache"
+        timing = timed(*command)
+    return timing.seconds, timing.output
 
 
 def ours(folder, *settings):
     options = (word for setting in settings for word in ("--set", setting))
-    return timed(sys.executable, "-m", "orchestrator", "submit", folder, "--json", *options)
+    return from_nothing(sys.executable, "-m", "orchestrator", "submit", folder, "--json", *options)
 
 
 def within(folder, limit, seeds):
@@ -54,7 +47,10 @@ def within(folder, limit, seeds):
 
 def against(folder, python, script, budget, seeds):
     # AutoGluon may start a Ray, which would listen on every interface.
-    seconds, result = timed(LOOPBACK_ONLY, python, RIVALS / script, folder, RIVAL_BACKBONE, budget)
+    offline = "env", "HF_HUB_OFFLINE=1", LOOPBACK_ONLY
+    seconds, result = from_nothing(
+        *offline, python, RIVALS / script, folder, RIVAL_BACKBONE, budget
+    )
     print(f"{script}: {result['test']['accuracy']:.1%} in {seconds:.0f} s", flush=True)
     within(folder, seconds / 10, seeds)
 

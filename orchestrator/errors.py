@@ -75,6 +75,14 @@ class SpecError(InputError):
         return f"{self.path}: {self.problem}" if self.path else self.problem
 
 
+class MissingWeightsError(SpecError):
+    """A backbone's pretrained weights cannot be had. `reason` also says how to supply them."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("model.backbone", f"{reason} Or set model.pretrained: false.")
+        self.reason, self.args = reason, (reason,)
+
+
 def explain(error: BaseException) -> str:
     """Returns the cause of a failure, short enough for a table cell or a result file."""
     if isinstance(error, OrchestratorError):

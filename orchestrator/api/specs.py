@@ -49,11 +49,12 @@ def load_trusted_spec(
         spec, origin = starter_spec(path, overrides)
     else:
         spec, origin = load_spec(source, overrides)
+    stated_module = spec.model.module
     with origin.locating():
         spec = with_defaults(spec)
     if trust_code:
         trust([spec.model])
-    elif comes_from_a_run(spec.model, origin):
+    elif spec.model.module != stated_module or comes_from_a_run(spec.model, origin):
         require_trusted([spec.model])
     return spec, origin
 

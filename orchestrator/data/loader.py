@@ -82,7 +82,10 @@ class BatchLoader:
         draws = draw(preparation.transforms, count, (*key, _AUGMENTATION))
         ends = np.cumsum(batch_sizes(count, preparation.batch_size))
         batches = np.split(shuffled(count, *key, _ORDER), ends[:-1])[skip:]
-        per_chunk = max(1, self.chunk_images // preparation.batch_size)
+        # An image's features can be far larger than its pixels, so they come a batch at a time.
+        per_chunk = (
+            1 if preparation.features else max(1, self.chunk_images // preparation.batch_size)
+        )
         chunks = [batches[first : first + per_chunk] for first in range(0, len(batches), per_chunk)]
         own_parts = [[self.own_part(batch) for batch in chunk] for chunk in chunks]
         positions = self._prefetching([np.concatenate(own) for own in own_parts])

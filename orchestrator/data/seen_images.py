@@ -34,10 +34,10 @@ def without_seen_images(dataset: DataSplits, model: ModelSpec) -> DataSplits:
     for split in (_TEST, _VALIDATION, _TRAIN):  # The heaviest use decides, for a whole group.
         groups = decoded.groups[np.isin(own, theirs[known_splits == split])]
         earlier[np.isin(decoded.groups, groups)] = split
-    is_ours_to_split = (decoded.splits == _TRAIN) & (splits != LEFT_OUT) & (earlier != LEFT_OUT)
-    splits[is_ours_to_split] = np.where(np.isin(earlier, decoded.splits), _TRAIN, earlier)[
-        is_ours_to_split
-    ]
+    # A split that the source has of its own takes no images from the source's training set.
+    wanted = np.where(np.isin(earlier, decoded.splits), _TRAIN, earlier)
+    is_moved = (decoded.splits == _TRAIN) & (splits != LEFT_OUT) & (earlier != LEFT_OUT)
+    splits[is_moved] = wanted[is_moved]
     splits[(splits != _TRAIN) & (earlier == _TRAIN)] = LEFT_OUT
     splits[(splits == _TEST) & (earlier == _VALIDATION)] = LEFT_OUT
     for index, name in enumerate(SPLITS):

@@ -45,7 +45,7 @@ class Launcher(ABC):
     def measure_speed(self, placement: Placement) -> "Speed":
         """Time one of the workers' devices, for `model: auto`."""
 
-    def fetch_weights(self, model: ModelSpec, on_progress: OnProgress) -> None:  # noqa: B027
+    def fetch_weights(self, model: ModelSpec, on_progress: OnProgress, *, offline: bool) -> None:  # noqa: B027
         """Download a backbone's weights for the workers, unless they do that for themselves."""
 
     @abstractmethod

@@ -33,10 +33,11 @@ class LocalLauncher(Launcher):
 
         return measure_speed(placement.device, placement.precision)
 
-    def fetch_weights(self, model: ModelSpec, on_progress: OnProgress) -> None:
+    def fetch_weights(self, model: ModelSpec, on_progress: OnProgress, *, offline: bool) -> None:
         from orchestrator.models.backbones import fetch_weights
 
-        fetch_weights(model, on_progress)  # The workers of a private Ray stay offline.
+        # The workers of a private Ray cannot download for themselves.
+        fetch_weights(model, on_progress, offline=offline)
 
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         import torch

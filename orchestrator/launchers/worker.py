@@ -64,5 +64,6 @@ def fit_auto(folder: RunFolder, context: DistributedContext) -> None:
                 try:
                     result = runner.step(request)
                 except Exception as error:
+                    folder.log_unexpected(error)
                     result = TrialResult.of_failure(error)
                 goes_on = controller.receive(request.trial, result)

@@ -12,16 +12,16 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
-from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.decoding import OnProgress
 from orchestrator.data.downloads import downloading
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK, seeded
-from orchestrator.errors import SpecError
+from orchestrator.errors import InputError, SpecError
 from orchestrator.models.blocks import BlockGraph
 from orchestrator.models.custom import as_spec_errors
 from orchestrator.models.parameters import backbone_heads, load_weights
@@ -83,18 +83,22 @@ def _as_key(model: ModelSpec) -> str:
     return model.network_only().model_copy(update={"interpolation": None}).model_dump_json()
 
 
-def has_batch_norm(model: ModelSpec) -> bool:
-    """Tells whether the backbone normalises by batch, which lets it take a higher learning rate."""
-    return _structure(_as_key(model.model_copy(update={"input_size": None})))[0]
+class Structure(NamedTuple):
+    """The facts about a backbone that decide how it is best fine-tuned."""
+
+    has_batch_norm: bool
+    has_attention: bool
+    has_linear_head: bool
+    """Whether it ends in one dense layer, from which the rest can be cut off."""
 
 
-def has_linear_head(model: ModelSpec) -> bool:
-    """Tells whether the backbone ends in one dense layer, from which the rest can be cut off."""
-    return _structure(_as_key(model.model_copy(update={"input_size": None})))[1]
+def structure_of(model: ModelSpec) -> Structure:
+    """Looks at the backbone's layers, without drawing or loading its weights."""
+    return _structure(_as_key(model.model_copy(update={"input_size": None})))
 
 
 @lru_cache(maxsize=64)
-def _structure(model_json: str) -> tuple[bool, bool]:
+def _structure(model_json: str) -> Structure:
     model = ModelSpec.model_validate_json(model_json)
     try:
         with torch.device("meta"), seeded(0):
@@ -102,11 +106,14 @@ def _structure(model_json: str) -> tuple[bool, bool]:
     except Exception:  # A few constructors read the values of their tensors.
         network = _template(model_json, _ANY_CLASSES).network
     graph = BlockGraph(network, heads := backbone_heads(network, _ANY_CLASSES))
-    is_linear = all(isinstance(network.get_submodule(each), nn.Linear) for each in heads)
+    layers = map(network.get_submodule, heads)
+    is_linear = all(isinstance(each, nn.Linear) and each.bias is not None for each in layers)
     is_last = (cut := graph.cut(0)) is not None and [graph.only_layer_after(cut)] == heads
-    return any(
-        isinstance(each, nn.BatchNorm2d) for each in network.modules()
-    ), is_linear and is_last
+    return Structure(
+        has_batch_norm=any(isinstance(each, nn.BatchNorm2d) for each in network.modules()),
+        has_attention=any("Attention" in type(each).__name__ for each in network.modules()),
+        has_linear_head=is_linear and is_last,
+    )
 
 
 def blank_backbone(model: ModelSpec, classes: int) -> Backbone:
@@ -166,9 +173,11 @@ def needs_download(model: ModelSpec) -> bool:
     return not _weights_file(model).is_at_hand()
 
 
-def fetch_weights(model: ModelSpec, on_progress: OnProgress = quietly) -> None:
+def fetch_weights(model: ModelSpec, on_progress: OnProgress, *, offline: bool) -> None:
     """Downloads the pretrained weights if they are missing, or says how to supply them."""
     if needs_download(model):
+        if offline:
+            raise _weights_file(model).error(InputError("an earlier download got no answer"))
         _weights_file(model).download(on_progress)
 
 

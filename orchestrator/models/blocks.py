@@ -44,11 +44,12 @@ def freeze(network: nn.Module, heads: Sequence[str], trainable_blocks: int) -> N
             network.get_parameter(name).requires_grad_(False)
 
 
-def set_training_mode(network: nn.Module, trainable_blocks: int | None) -> None:
-    """Puts the network in training mode, except that frozen layers keep their batch statistics."""
+def set_training_mode(network: nn.Module, trainable_blocks: int | None, frozen_norms: bool) -> None:
+    """Puts the network in training mode, except for the layers that keep their batch statistics."""
     network.train(trainable_blocks != 0)
-    for part in network.modules() if trainable_blocks else ():
-        if {each.requires_grad for each in part.parameters()} == {False}:
+    for part in network.modules() if trainable_blocks or frozen_norms else ():
+        is_frozen = {each.requires_grad for each in part.parameters()} == {False}
+        if is_frozen or (frozen_norms and isinstance(part, nn.modules.batchnorm._BatchNorm)):
             part.eval()
 
 

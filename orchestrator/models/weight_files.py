@@ -12,7 +12,7 @@ import requests
 import torch
 
 from orchestrator.data.decoding import OnProgress
-from orchestrator.errors import SpecError, explain
+from orchestrator.errors import MissingWeightsError, explain
 from orchestrator.storage.files import atomic_write
 
 _SILENCE_SECONDS = 30
@@ -40,22 +40,19 @@ class WeightsFile(ABC):
     def _how_to_supply(self) -> str: ...
 
     def download(self, on_progress: OnProgress) -> None:
-        """Puts the file where its library looks for it, or raises `SpecError`."""
+        """Puts the file where its library looks for it, or raises `MissingWeightsError`."""
         try:
             self._download(on_progress)
         except Exception as error:  # Each library and each HTTP client has errors of its own.
             raise self.error(error) from None
 
-    def error(self, cause: Exception) -> SpecError:
+    def error(self, cause: Exception) -> MissingWeightsError:
         """Builds the error that names the weights, their size, and the way to supply them."""
         size = ""
         with suppress(Exception):
             size = f" ({self._megabytes():,.0f} MB)"
-        return SpecError(
-            "model.backbone",
-            f"cannot get the weights of {self.name}{size}: {explain(cause)[:120]}\n"
-            f"{self._how_to_supply()} Or set model.pretrained: false, to train from scratch.",
-        )
+        problem = f"cannot get the weights of {self.name}{size}: {explain(cause)[:120]}"
+        return MissingWeightsError(f"{problem}\n{self._how_to_supply()}")
 
     def _report(self, on_progress: OnProgress, done: float, total: float) -> None:
         megabytes = round(done / _MEGABYTE), max(round(max(total, done) / _MEGABYTE), 1)

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import traceback
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -9,7 +10,7 @@ from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
-from orchestrator.errors import InputError, WriteError
+from orchestrator.errors import InputError, OrchestratorError, WriteError
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.run import FORMAT, Manifest, Notice, Result
 from orchestrator.runs.records.search import CheckpointRef, SearchState, Trial
@@ -162,6 +163,13 @@ class RunFolder:
     def stored_result(self) -> Result | None:
         """Reads result.json, which a run that is under way or was killed lacks."""
         return read_record(self.result_file, Result)
+
+    def log_unexpected(self, error: Exception) -> None:
+        """Writes the traceback of an error that the product cannot explain to logs/error.log."""
+        if not isinstance(error, OrchestratorError):
+            with suppress(OSError, WriteError):
+                self.logs.mkdir(exist_ok=True)
+                write_text(self.logs / "error.log", "".join(traceback.format_exception(error)))
 
     def clear_transients(self) -> None:
         """Removes progress, and the drafts of writes that a kill cut short."""

@@ -87,11 +87,12 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
 def rank_trials(trials: Iterable[Trial], metric: Metric) -> list[Trial]:
     """Sorts trials with the best first. Those that failed, or have no score yet, come last."""
 
-    def rank(trial: Trial) -> tuple[bool, bool, tuple[float, ...], int]:
-        best = trial.history.best
-        # A trial of the race has seen few images, so only luck can put it above a full one.
-        is_full = bool(best) and not (trial.stage and trial.stage.round)
-        return trial.status != "failed", is_full, best.rank(metric) if best else (), -trial.id
+    def rank(trial: Trial) -> tuple[bool, tuple[float, ...], int]:
+        if (best := trial.history.best) is None:
+            return trial.status != "failed", (), -trial.id
+        objective, tie_break = best.rank(metric)
+        handicap = trial.stage.handicap if trial.stage else 0
+        return trial.status != "failed", (objective - handicap, tie_break), -trial.id
 
     return sorted(trials, key=rank, reverse=True)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Backbone:
+class KnownBackbone:
     """A pretrained network with a permissive licence, and what is known of it beforehand."""
 
     name: str
@@ -28,26 +28,31 @@ class Backbone:
     sides: range
     blocks: int
     lr: float
+    """AdamW's rate for the head while all layers train."""
 
 
-DINOV2_B = Backbone("timm/vit_base_patch14_dinov2.lvd142m", 3.4, range(168, 225, 28), 12, 5e-5)
-DINOV2_S = Backbone("timm/vit_small_patch14_dinov2.lvd142m", 1, range(84, 225, 14), 12, 1e-4)
-CONVNEXT = Backbone("timm/convnext_tiny.in12k_ft_in1k", 0.8, range(64, 225, 32), 21, 1.5e-4)
-MOBILENET = Backbone("timm/mobilenetv3_large_100.ra_in1k", 0.11, range(64, 225, 32), 17, 1e-3)
+DINOV2_B = KnownBackbone(
+    "timm/vit_base_patch14_dinov2.lvd142m", 3.4, range(168, 225, 28), 12, 1.5e-5
+)
+DINOV2_S = KnownBackbone("timm/vit_small_patch14_dinov2.lvd142m", 1, range(84, 225, 14), 12, 2.5e-5)
+CONVNEXT = KnownBackbone("timm/convnext_tiny.in12k_ft_in1k", 0.8, range(64, 225, 32), 21, 1.5e-4)
+MOBILENET = KnownBackbone("timm/mobilenetv3_large_100.ra_in1k", 0.11, range(64, 225, 32), 17, 3e-4)
 BACKBONES = {each.name: each for each in (DINOV2_B, DINOV2_S, CONVNEXT, MOBILENET)}
 
 TRIAL_SECONDS = 1.0
 """What it takes to build a network and to store it."""
 RACE_FRACTION = 0.15
-PASSES_OF_A_STEP = 3
+PASSES_OF_A_STEP = 4
+"""A training step, with its update, takes about as long as this many frozen passes."""
 _USUAL_SIDE = 224
 # Enlarging an image of this size adds no detail, so the time is better spent on fine-tuning.
-SMALL_SIDE = 64
+_SMALL_SIDE = 64
+_TINY_SIDE = 16
 _ENOUGH_FROM_SCRATCH = 5_000
 # A larger input gains more than fine-tuning does up to this side, and less beyond it.
 _WORTHWHILE_SIDE = 168
-_FROZEN_FRACTION = 0.55
-_WORTHWHILE_EPOCHS = 3
+_FROZEN_FRACTION = 0.4
+WORTHWHILE_EPOCHS = 3
 _VALIDATION_FRACTION = 0.06
 _LEAST_VALIDATION, _MOST_VALIDATION = 400, 2000
 _SECONDS_WITHOUT_LIMIT = 300
@@ -68,12 +73,12 @@ def plan_auto(
 
 def is_small(shape: Shape) -> bool:
     """Say whether images are thumbnails, such as digits or CIFAR's, and not photographs."""
-    return max(shape[1:]) <= SMALL_SIDE
+    return max(shape[1:]) <= _SMALL_SIDE
 
 
 def scratch_layers(shape: Shape) -> list[Any]:
     """Return a small convolutional network, whose first layer shrinks a large image."""
-    stride = math.ceil(max(shape[1:]) / SMALL_SIDE)
+    stride = math.ceil(max(shape[1:]) / _SMALL_SIDE)
     side, layers = math.ceil(min(shape[1:]) / stride), list[Any]()
     for stage in range(max(1, min(4 if side > 48 else 3, side.bit_length() - 2))):
         conv = {"filters": 32 << stage, "padding": "same", "batch_norm": True, "activation": "relu"}
@@ -95,12 +100,12 @@ class _Planner:
         if seconds is None:
             usual = self._sized(DINOV2_S, _WORTHWHILE_SIDE, starts_frozen=True)
             if is_small(data.shape):
-                usual = self._sized(CONVNEXT, SMALL_SIDE, starts_frozen=False)
+                usual = self._sized(CONVNEXT, _SMALL_SIDE, starts_frozen=False)
             seconds = max(_SECONDS_WITHOUT_LIMIT, self._whole(usual) / _FROZEN_FRACTION)
         self.seconds = seconds
 
     def plan(self, missing: Collection[str]) -> AutoPlan:
-        wanted = self._for_thumbnails() if is_small(self.data.shape) else self._for_photos()
+        wanted = self._for_thumbnails(missing) if is_small(self.data.shape) else self._for_photos()
         candidates = [each for each in wanted if each and each.backbone not in missing]
         affordable = int(_VALIDATION_FRACTION * self.seconds / candidates[0].scoring_seconds)
         validation = max(self.least_validation, min(affordable, _MOST_VALIDATION))
@@ -114,21 +119,24 @@ class _Planner:
         yield self._largest(DINOV2_B, self._leaves_time_to_fine_tune)
         yield self._frozen(DINOV2_S)
         # However short the time, this one is a candidate.
-        yield self._frozen(MOBILENET) or self._sized(MOBILENET, SMALL_SIDE, starts_frozen=True)
+        yield self._frozen(MOBILENET) or self._sized(MOBILENET, _SMALL_SIDE, starts_frozen=True)
         yield self._frozen(CONVNEXT, least_side=128)
         yield self._from_scratch()
 
-    def _for_thumbnails(self) -> Iterator[Candidate | None]:
+    def _for_thumbnails(self, missing: Collection[str]) -> Iterator[Candidate | None]:
         channels, *sides = self.data.shape
+        largest_side = 4 * max(*sides, _TINY_SIDE)
+        pretrained = [
+            self._largest(DINOV2_S, self._leaves_time_to_fine_tune, least_side=_WORTHWHILE_SIDE),
+            self._fine_tuned(MOBILENET if CONVNEXT.name in missing else CONVNEXT, largest_side),
+        ]
         is_like_digits = channels == 1 and self.images >= _ENOUGH_FROM_SCRATCH
-        if is_like_digits or min(sides) < 16:
-            yield self._from_scratch()
-        yield self._largest(DINOV2_S, self._leaves_time_to_fine_tune, least_side=_WORTHWHILE_SIDE)
-        yield self._fine_tuned(CONVNEXT, largest_side=4 * max(*sides, 16))
-        if not (is_like_digits or min(sides) < 16):
-            yield self._from_scratch()
+        if is_like_digits or min(sides) < _TINY_SIDE:
+            yield from (self._from_scratch(), *pretrained)
+        else:
+            yield from (*pretrained, self._from_scratch())
 
-    def _frozen(self, backbone: Backbone, least_side: int = 0) -> Candidate | None:
+    def _frozen(self, backbone: KnownBackbone, least_side: int = 0) -> Candidate | None:
         def fits(candidate: Candidate) -> bool:
             is_needed = candidate.side <= _WORTHWHILE_SIDE or backbone is MOBILENET
             is_in_time = self._seconds(candidate, self.enough) <= (1 - RACE_FRACTION) * self.seconds
@@ -136,9 +144,9 @@ class _Planner:
 
         return self._largest(backbone, fits, least_side)
 
-    def _fine_tuned(self, backbone: Backbone, largest_side: int) -> Candidate | None:
+    def _fine_tuned(self, backbone: KnownBackbone, largest_side: int) -> Candidate | None:
         def fits(candidate: Candidate) -> bool:
-            if candidate.side == SMALL_SIDE:
+            if candidate.side == _SMALL_SIDE:
                 return self._seconds(candidate, PASSES_OF_A_STEP * self.enough) <= self.seconds
             return candidate.side <= largest_side and self._whole(candidate) <= self.seconds
 
@@ -146,7 +154,7 @@ class _Planner:
 
     def _largest(
         self,
-        backbone: Backbone,
+        backbone: KnownBackbone,
         fits: Callable[[Candidate], bool],
         least_side: int = 0,
         *,
@@ -156,7 +164,7 @@ class _Planner:
         sized = (self._sized(backbone, side, starts_frozen=starts_frozen) for side in sides)
         return next(filter(fits, sized), None)
 
-    def _sized(self, backbone: Backbone, side: int, *, starts_frozen: bool) -> Candidate:
+    def _sized(self, backbone: KnownBackbone, side: int, *, starts_frozen: bool) -> Candidate:
         cost = backbone.cost * (side / _USUAL_SIDE) ** 2
         return self._candidate(backbone.name, side, cost, starts_frozen)
 
@@ -182,7 +190,7 @@ class _Planner:
 
     def _whole(self, candidate: Candidate) -> float:
         """Estimate the time for one frozen pass over all images, or for a few epochs."""
-        passes = 1 if candidate.starts_frozen else PASSES_OF_A_STEP * _WORTHWHILE_EPOCHS
+        passes = 1 if candidate.starts_frozen else PASSES_OF_A_STEP * WORTHWHILE_EPOCHS
         return self._seconds(candidate, passes * self.images)
 
     def _seconds(self, candidate: Candidate, passes: int) -> float:

@@ -171,12 +171,15 @@ class SearchController:
         return request
 
     def _deadline_for(self, trial: Trial) -> Deadline | None:
-        """Under `train.time`, the seeds of an ensemble divide the time that is left evenly."""
+        """Under `train.time`, an ensemble's seeds and a population divide the time evenly."""
         deadline = self.manifest.attempts[-1].deadline
-        if not deadline or self.spec.tune:
+        if not deadline or (self.spec.tune and not self.pbt):
             return deadline
-        turns = math.ceil(self.planned / self.pool.slots) - (trial.id - 1) // self.pool.slots
-        return deadline.model_copy(update={"fraction": 1 / turns})
+        if self.pbt:
+            turns = (self.planned - len(self.store.trials) + len(self.store.open)) / self.pool.slots
+        else:
+            turns = math.ceil(self.planned / self.pool.slots) - (trial.id - 1) // self.pool.slots
+        return deadline.model_copy(update={"fraction": 1 / max(turns, 1)})
 
     def _judged(self, trial: Trial, result: TrialResult, train: TrainSpec) -> Trial:
         epoch = len(trial.history.epochs)

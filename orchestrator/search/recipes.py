@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.search import Candidate
-from orchestrator.search.candidates import BACKBONES, is_small, scratch_layers
+from orchestrator.search.candidates import BACKBONES, WORTHWHILE_EPOCHS, is_small, scratch_layers
 
 # The first block learns at this fraction of the head's rate.
 _FIRST_BLOCK_LR = 0.1
@@ -23,6 +23,17 @@ class Recipe(NamedTuple):
     trains: str
 
 
+def most_epochs(candidate: Candidate) -> int:
+    """Return the epochs beyond which a candidate is unlikely to improve."""
+    return 10 if candidate.backbone else 30
+
+
+def usual_epochs(candidate: Candidate, data: DataSummary) -> int:
+    """Return the epochs for a run without a time limit. A larger dataset needs fewer."""
+    images, least = (10_000, WORTHWHILE_EPOCHS) if candidate.backbone else (400_000, 5)
+    return min(max(round(images / data.count("train")), least), most_epochs(candidate))
+
+
 def head(candidate: Candidate, blocks: int, images: int | None = None) -> Recipe:
     """Fit only the head. The pass also caches the inputs of the `blocks` that may train later."""
     model = _backbone(candidate) | {"linear_probe": images or True, "trainable_blocks": blocks}
@@ -32,7 +43,10 @@ def head(candidate: Candidate, blocks: int, images: int | None = None) -> Recipe
 
 def last_blocks(candidate: Candidate, blocks: int, epochs: int) -> Recipe:
     """Fit the head, and then train the last blocks on the cached outputs of the others."""
-    params = head(candidate, blocks).params | {"train.epochs": 1 + epochs}
+    params = head(candidate, blocks).params
+    params["train.epochs"] += epochs
+    # The fewer blocks move, the further each may before the features are spoilt.
+    params["train.optimizer"]["lr"] *= round(BACKBONES[str(candidate.backbone)].blocks / blocks)
     return Recipe(params, f"last {blocks} blocks")
 
 
@@ -71,7 +85,12 @@ def briefly(candidate: Candidate, data: DataSummary, images: int) -> Recipe:
 
 
 def _backbone(candidate: Candidate) -> dict[str, Any]:
-    return {"backbone": candidate.backbone, "input_size": candidate.side, "interpolation": "auto"}
+    return {
+        "backbone": candidate.backbone,
+        "input_size": candidate.side,
+        "interpolation": "auto",
+        "freeze_batch_norm": True,
+    }
 
 
 def _adamw(candidate: Candidate, batch_size: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import as_objective
 from orchestrator.runs.results import best_trials, spec_of_trial
+from orchestrator.spec.tune import Pbt
 from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import Location
 
@@ -91,7 +92,9 @@ class Budget:
     def observe(self, trial: Trial) -> None:
         """Note whether this trial has reached the target, or the end of `train.time`."""
         metric, best = self.folder.spec.train.metric, trial.history.best
-        if self.tune and self.deadline and trial.history.epochs:
+        # A population's trials each have their part of the time, and end by themselves.
+        is_open_ended = self.tune and not isinstance(self.tune.scheduler, Pbt)
+        if is_open_ended and self.deadline and trial.history.epochs:
             own_steps = spec_of_trial(self.folder.spec, trial).train.steps
             is_cut_short = trial.history.ended_at_step not in (None, own_steps)
             if is_cut_short or time.time() + trial.history.epochs[-1].seconds > self.deadline.time:

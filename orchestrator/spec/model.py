@@ -236,7 +236,7 @@ def _window_details(size: int, stride: int | None, padding: str | int) -> list[s
     return details if padding == "valid" else [*details, f"padding {padding}"]
 
 
-FINE_TUNING = ("linear_probe", "freeze_epochs", "trainable_blocks")
+FINE_TUNING = ("linear_probe", "freeze_epochs", "trainable_blocks", "freeze_batch_norm")
 _OPTIONS = {
     "layers": ("init", "from_run"),
     "backbone": ("pretrained", "input_size", "interpolation", "args", "from_run", *FINE_TUNING),
@@ -264,6 +264,9 @@ class ModelSpec(Section):
     )
     freeze_epochs: Whole = option(0, "At first, only the head is trained.")
     trainable_blocks: Whole | None = option(None, "Train only the head and so many last blocks.")
+    freeze_batch_norm: bool = option(
+        False, "Keep the pretrained statistics. Defaults to true along with the default lr."
+    )
     module: Text | None = option(None, "Your own nn.Module: file.py:Class.")
     args: dict[str, Any] = option({}, "Arguments for its constructor.")
     from_run: Text | None = option(None, "Start from this run's network and weights.")

@@ -11,7 +11,7 @@ from orchestrator.errors import InputError, SpecError
 from orchestrator.spec.base import SpecProblemsError
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, look_up
-from orchestrator.spec.root import RECIPE, VARIABLE_PARTS, VARIANTS, Spec, is_within
+from orchestrator.spec.root import VARIABLE_PARTS, VARIANTS, Spec, is_within
 from orchestrator.spec.tune import MAX_TRIALS, Choice, Pbt, Range, TuneSpec
 
 Sample = dict[str, Any]
@@ -33,7 +33,10 @@ def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     document = spec.to_document()
     del document["tune"], document["ensemble"]
     if spec.model.auto:
-        return _candidate_spec(spec, document, sample)
+        # Its trials bring a whole model and recipe, and share the time among them.
+        for path, value in {"train.time": None, **sample}.items():
+            assign(document, path, value)
+        return Spec.from_document(document)
     # Variants go first and are filled in again, as they decide which options exist.
     first = [path for path in sample if path in VARIANTS or is_within(path, ("vars",))]
     for path in sorted(first, key=len):
@@ -47,18 +50,6 @@ def trial_spec(spec: Spec, sample: Mapping[str, Any]) -> Spec:
     # A choice of network may leave a variable without a use.
     used = {name: value for name, value in plain.vars.items() if name in plain.used_vars}
     return plain.model_copy(update={"vars": used})
-
-
-def _candidate_spec(spec: Spec, document: dict[str, Any], sample: Mapping[str, Any]) -> Spec:
-    """Applies the choices of `model: auto`, except to values that the spec states itself."""
-    document["train"]["time"] = None
-    optimizer = document["train"].get("optimizer", {})
-    for path, value in sample.items():
-        if path == "train.optimizer" and optimizer.get("name", "adamw") == value["name"]:
-            assign(document, path, value | optimizer)
-        elif path not in RECIPE or not spec.is_written(path):
-            assign(document, path, value)
-    return Spec.from_document(document)
 
 
 def spec_at(spec: Spec, epoch: int) -> Spec:

@@ -23,15 +23,6 @@ TIMED_EPOCHS = 1000
 """The most epochs of a run that states `train.time` and no `train.epochs`."""
 
 
-def fine_tuning_rates(has_batch_norm: bool) -> tuple[float, float]:
-    """Returns the default lr and layer decay with which Adam fine-tunes a pretrained backbone.
-
-    Batch norm keeps a large step from changing the scale of the features. A network without it,
-    such as a transformer or ConvNeXt, loses what it has learned at such a rate.
-    """
-    return (1e-3, 0.9) if has_batch_norm else (1e-4, 0.8)
-
-
 class Sgd(NamedVariant):
     """Trains by stochastic gradient descent with momentum."""
 

@@ -39,6 +39,10 @@ class DistributedContext:
         margins = sum(lengths[: self.rank]), sum(lengths[self.rank + 1 :])
         return self.all_reduce(F.pad(values, margins))
 
+    def all_agree(self, condition: bool) -> bool:
+        """Say whether a condition holds for every worker, so that all take the same branch."""
+        return not self.all_reduce(torch.tensor(int(not condition), device=self.device)).item()
+
     def broadcast(self, value: float) -> float:
         """Return the main worker's value, such as a time that all workers must go by."""
         if self.size == 1:

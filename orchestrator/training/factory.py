@@ -16,7 +16,7 @@ from orchestrator.devices.base import StepRunner
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError
 from orchestrator.models.backbones import preload_backbone
-from orchestrator.models.blocks import freeze
+from orchestrator.models.blocks import freeze, set_training_mode
 from orchestrator.models.build import (
     AveragingClassifier,
     build_network,
@@ -39,7 +39,7 @@ from orchestrator.training.distributed import DistributedContext, convert_sync_b
 from orchestrator.training.earlier_run import load_earlier_weights
 from orchestrator.training.evaluation import score, score_from_features
 from orchestrator.training.frozen import FrozenLayers
-from orchestrator.training.linear_probe import LinearProbe
+from orchestrator.training.linear_probe import LinearProbe, soften
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
 from orchestrator.training.plan import forward_passes
 from orchestrator.training.schedules import LRSchedule
@@ -130,6 +130,7 @@ class TrainerFactory:
                 validation_loader=self.validation_loader,
                 most_images=None if (images := spec.model.linear_probe) is True else images,
                 time_limit=time_limit,
+                keeps_head=bool(spec.model.from_run),
             )
         forward = frozen.rest_of(model) if frozen else model
         trainer = kind(
@@ -149,18 +150,15 @@ class TrainerFactory:
             seed=spec.seed,
             average=WeightAverage(model, decay) if (decay := train.weight_averaging) else None,
             step_runner=device.step_runner() if can_capture else StepRunner(),
-            trainable_blocks=blocks,
+            set_training_mode=partial(
+                set_training_mode,
+                trainable_blocks=blocks,
+                frozen_norms=spec.model.freeze_batch_norm,
+            ),
             later_work=partial(self._later_work, lr_schedule),
         )
         if start:
-            try:
-                trainer.restore(start)
-            except (RuntimeError, KeyError):
-                raise InputError(
-                    "the checkpoint does not fit spec.yaml; was that edited?"
-                ) from None
-            if epoch == self.span.first_epoch:  # The run was extended, so its schedule is new.
-                trainer.history = trainer.history.model_copy(update={"ended_at_step": None})
+            self._restore(trainer, start)
         return trainer
 
     def for_next_epoch(self, trainer: Trainer) -> Trainer:
@@ -173,6 +171,18 @@ class TrainerFactory:
         model = self.spec.model
         is_probe = bool(model.linear_probe) and epoch == 1
         return spec_at(self.spec, epoch), model.blocks_trained(epoch), is_probe
+
+    def _restore(self, trainer: Trainer, start: Checkpoint) -> None:
+        try:
+            trainer.restore(start)
+        except (RuntimeError, KeyError):
+            raise InputError("the checkpoint does not fit spec.yaml; was that edited?") from None
+        if trainer.epoch == self.span.first_epoch:  # The run was extended, so its schedule is new.
+            trainer.history = trainer.history.model_copy(update={"ended_at_step": None})
+        model = self.spec.model
+        is_unfreezing = trainer.epoch == model.head_epochs + 1 and model.trainable_blocks != 0
+        if model.linear_probe and is_unfreezing and not start.position.steps:
+            soften(trainer.model.get_submodule(self.plan.heads[0]))
 
     def _model(self, blocks: int | None, *, is_new: bool) -> nn.Module:
         model = build_network(self.plan, self.context.device)
@@ -194,13 +204,19 @@ class TrainerFactory:
         if blocks is None or (spec.data.augment and not is_probe):
             return None
         parts = model, self.plan, self.scaler, self.device, self.dataset.decoded
-        frozen = FrozenLayers.before(blocks, *parts)
         loaders = self.train_loader, self.validation_loader
+
+        def cached_before(blocks: int) -> FrozenLayers | None:
+            frozen = FrozenLayers.before(blocks, *parts)
+            return (
+                frozen if frozen and self.context.all_agree(frozen.fits_in_cache(loaders)) else None
+            )
+
+        frozen = FrozenLayers.before(0, *parts) if is_probe else cached_before(blocks)
         if frozen and not blocks and spec.model.trainable_blocks and not spec.data.augment:
             # Later epochs will cut the network earlier, so this pass fills their cache too.
-            earlier = FrozenLayers.before(spec.model.trainable_blocks, *parts)
-            frozen.earlier = earlier if earlier and earlier.fits_in_cache(loaders) else None
-        return frozen if is_probe or (frozen and frozen.fits_in_cache(loaders)) else None
+            frozen.earlier = cached_before(spec.model.trainable_blocks)
+        return frozen
 
     def _scheduled_span(self) -> ScheduleSpan:
         """A linear probe takes no steps, so the schedule begins after it."""

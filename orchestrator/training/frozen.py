@@ -75,6 +75,11 @@ class FrozenLayers(Callback):
         batch = self._cache.stack(fingerprints).to(self.device.torch_device)
         return batch.contiguous(memory_format=self._layout(batch)).float()
 
+    def has(self, loader: BatchLoader, positions: Indices) -> bool:
+        """Say whether the features of all these images are in the cache."""
+        fingerprints = self.fingerprints[loader.split.rows[positions]].tolist()
+        return all(each in self._cache for each in fingerprints)
+
     def rest_of(self, network: nn.Module) -> nn.Module:
         """Return the layers after the cut, of the network or of a copy with averaged weights."""
         return self.graph.between(network, self.cut)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampling import random_bits, stratified_order
-from orchestrator.tasks.base import Batch, RunningMetrics
+from orchestrator.tasks.base import Batch
 from orchestrator.training.callbacks import Callback
 from orchestrator.training.checkpoints import EpochPosition
 from orchestrator.training.frozen import FrozenLayers
@@ -24,11 +24,26 @@ from orchestrator.training.trainer import Trainer
 
 # They are tried in turn, each from the solution before it, until the validation loss rises.
 _L2_PENALTIES = [10 ** (-power / 2) for power in range(1, 11)]
+_KEPT_HEAD_PRIOR = 50
 _ITERATIONS = 25
 # The features are held in memory, and more images than this hardly improve a linear head.
 _MOST_IMAGES = 100_000
+# With fewer the model would be of no use, so these are taken even if the time is up.
+_LEAST_IMAGES, _LEAST_PER_CLASS = 100, 3
 # Under a time limit, this much is kept for the fit: a start, and some for each feature value.
 _FIT_SECONDS, _FIT_SECONDS_PER_VALUE = 0.3, 5e-8
+_SOFTENING = 0.3
+
+
+@torch.no_grad()
+def soften(head: nn.Module) -> None:
+    """Shrink a fitted head before the backbone trains, which changes none of its answers.
+
+    Where the images are alike, the fit has large weights. They would turn the first small changes
+    of the features into large errors, and much of a short run would go into undoing those.
+    """
+    for each in head.parameters():
+        each.mul_(_SOFTENING)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -41,6 +56,8 @@ class LinearProbe(Trainer):
     validation_loader: BatchLoader
     most_images: int | None = None
     time_limit: TimeLimit | None = None
+    keeps_head: bool = False
+    """Whether the head is trained already, so that the penalty is on moving away from it."""
 
     @torch.no_grad()
     def _train(self, started: float, callbacks: Sequence[Callback]) -> float:
@@ -52,7 +69,7 @@ class LinearProbe(Trainer):
         _, loss, correct = self.task.loss(self.head(batch.images), batch, 1)
         self.loss_sum += loss
         self.correct += correct
-        metrics: RunningMetrics = self.collect_metrics(batch.total)
+        metrics = self.collect_metrics(batch.total)
         self.position = EpochPosition(tally=metrics, seconds=time.perf_counter() - started)
         if self.average:
             self.average.update(step=0)
@@ -66,14 +83,16 @@ class LinearProbe(Trainer):
         order = stratified_order(labels, random_bits(len(labels), self.seed), offsets)
         order = order[: self.most_images or _MOST_IMAGES]
         parts, size = [], self.frozen.batch_size * self.context.size
+        least = max(_LEAST_IMAGES, _LEAST_PER_CLASS * len(offsets))
         for first in range(0, len(order), size):
-            chunk = order[first : first + size]
-            parts.append(loader.take(loader.own_part(chunk), self.frozen.features))
+            own = loader.own_part(chunk := order[first : first + size])
+            is_late = first >= least and self._is_late(self._fit_seconds())
+            if is_late and not self.context.all_agree(self.frozen.has(loader, own)):
+                break  # Features that are in the cache cost no time.
+            parts.append(loader.take(own, self.frozen.features))
             self.images_done += len(chunk)
             for callback in callbacks:
                 callback.on_step_end(self)
-            if self.images_done >= len(offsets) and self._is_late(self._fit_seconds()):
-                break
         features, own_labels = (torch.cat(each) for each in zip(*parts, strict=True))
         return Batch(features, own_labels, self.task.encode(own_labels), self.images_done)
 
@@ -84,13 +103,19 @@ class LinearProbe(Trainer):
         features = batch.images - mean
         size = (total(features.square().sum()) / batch.total / len(mean)).sqrt().clamp(min=1e-12)
         features /= size
-        weight = torch.zeros_like(self.head.weight, requires_grad=True)
-        bias = weight.new_zeros(len(weight), requires_grad=True)
+        start = {name: each * self.keeps_head for name, each in self.head.state_dict().items()}
+        start_logits = nn.functional.linear(batch.images, **start)
+        weight, bias = (torch.zeros_like(each, requires_grad=True) for each in start.values())
         best_loss, best = math.inf, dict[str, Tensor]()
-        for penalty in _L2_PENALTIES:
-            self._minimise(batch._replace(images=features), weight, bias, penalty)
+        # A head that is kept was fitted on more images than a few new ones should outweigh.
+        least = _KEPT_HEAD_PRIOR / batch.total if self.keeps_head else 0
+        for penalty in dict.fromkeys(max(each, least) for each in _L2_PENALTIES):
+            self._minimise(batch._replace(images=features), start_logits, weight, bias, penalty)
             scaled = weight / size
-            solution = {"weight": scaled, "bias": bias - scaled @ mean}
+            solution = {
+                "weight": start["weight"] + scaled,
+                "bias": start["bias"] + bias - scaled @ mean,
+            }
             self.head.load_state_dict(solution)
             loss = self.evaluate(self.model).loss
             if best and not loss < best_loss:
@@ -100,16 +125,19 @@ class LinearProbe(Trainer):
                 break
         self.head.load_state_dict(best)
 
-    def _minimise(self, batch: Batch, weight: Tensor, bias: Tensor, penalty: float) -> None:
+    def _minimise(
+        self, batch: Batch, start_logits: Tensor, weight: Tensor, bias: Tensor, penalty: float
+    ) -> None:
         solver = torch.optim.LBFGS(
             [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
         )
 
         def objective() -> Tensor:
             solver.zero_grad()
-            logits = nn.functional.linear(batch.images, weight, bias)
+            logits = start_logits + nn.functional.linear(batch.images, weight, bias)
             loss = self.task.loss(logits, batch, 1 / batch.total)[0]
-            loss = loss + penalty / self.context.size * weight.square().sum()
+            size = weight.square().sum() + self.keeps_head * bias.square().sum() / weight.shape[1]
+            loss = loss + penalty / self.context.size * size
             loss.backward()
             for each in (weight, bias):
                 assert each.grad is not None

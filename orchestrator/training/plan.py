@@ -60,9 +60,9 @@ def plan_trainable_model(
     """Plan the spec's model, or raise `SpecError` if it cannot train on this data and hardware."""
     model_plan = plan_model(spec.model, data.shape, len(data.classes))
     if spec.model.linear_probe:
-        from orchestrator.models.backbones import has_linear_head  # This imports PyTorch.
+        from orchestrator.models.backbones import structure_of  # This imports PyTorch.
 
-        if not has_linear_head(spec.model):
+        if not structure_of(spec.model).has_linear_head:
             advice = "it needs a backbone that ends in one dense layer; use model.freeze_epochs"
             raise SpecError("model.linear_probe", advice)
     _check_class_weights(spec, data)

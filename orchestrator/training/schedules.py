@@ -37,6 +37,10 @@ class LRSchedule:
         """Fit the schedule to so many steps in all, if the spec allows as many."""
         self.total = min(steps, self.most_steps)
 
+    def is_cut_short_by(self, epoch: int) -> bool:
+        """Say whether the schedule runs out within this epoch, and before the end of its span."""
+        return self.total <= self.steps_before(epoch + 1) and self.total < self.span_steps
+
     def lrs(self, epoch: int, step: int, count: int) -> list[float]:
         """Return the rates of up to `count` steps from `step` on, within the epoch and `total`."""
         first = self.steps_before(epoch)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,8 @@ from orchestrator.spec.train import Precision
 
 _SECONDS_FOR_A_BLOCK, _SECONDS_FOR_A_NETWORK = 0.12, 1
 _MOST_CALLS = 20
+# A batch is doubled for as long as that brings the time for an image below this fraction.
+_GAINING = 0.7
 # One block of ViT-S is timed on a 140-pixel image, and scaled to its 12 blocks at 224 pixels.
 _WIDTH, _HEADS, _TOKENS = 384, 6, 101
 _TO_WHOLE_NETWORK = 12 * 257 / _TOKENS * 1.1
@@ -83,15 +84,17 @@ def time_network(
 
 def seconds_per_image(work: Callable[[int], object], most_images: int, seconds: float) -> float:
     """Time `work` on ever larger batches, which are more efficient, for about so many seconds."""
-    end, images, fastest = time.perf_counter() + seconds, min(2, most_images), math.inf
-    work(images)
-    # Other processes, and the first call with a new shape, only ever make it slower.
-    for calls in count(1):
-        fastest = min(fastest, (took := _timed(work, images)) / images)
-        if (left := end - time.perf_counter()) < took or calls == _MOST_CALLS:
-            break
-        if left > 5 * took:
+    work(images := min(2, most_images))  # The first call loads the libraries of kernels.
+    end, fastest = time.perf_counter() + seconds, math.inf
+    for _ in range(_MOST_CALLS):
+        # Other processes, and the first call with a new shape, only ever make it slower.
+        took = _timed(work, images)
+        is_gaining, fastest = took / images < _GAINING * fastest, min(fastest, took / images)
+        left = end - time.perf_counter()
+        if left > 5 * took or (is_gaining and took < seconds / 2):
             images = min(2 * images, most_images)
+        elif left < took:
+            break
     return fastest
 
 

@@ -60,10 +60,9 @@ class TimeLimit(Callback):
         if self.is_final:
             self.validation_seconds = seconds
         done = schedule.steps_before(trainer.epoch + 1)
-        if schedule.total >= done and schedule.total:
-            more = self._steps_in(self.seconds_left(), schedule.steps_per_epoch)
-            # A schedule that has run out is not taken up again, as its rate would have to rise.
-            schedule.end_after(done + more * (schedule.total > done))
+        # A schedule that has run out is not taken up again, as its rate would have to rise.
+        if schedule.total > done:
+            schedule.end_after(done + self._steps_in(self.seconds_left(), schedule.steps_per_epoch))
 
     def _replan(self, trainer: Trainer, step: int, at_least: int) -> int:
         """End the schedule with the last step that fits, and return how many are left."""

@@ -12,7 +12,6 @@ from torch import nn
 from orchestrator.data.sampling import random_bits
 from orchestrator.devices.base import Device, StepRunner
 from orchestrator.devices.global_state import keep_freed_memory
-from orchestrator.models.blocks import set_training_mode
 from orchestrator.models.parameters import load_weights
 from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.runs.records.training import Epoch, History, Scores
@@ -56,8 +55,8 @@ class Trainer:
     forward: nn.Module | None = None
     """What a step calls in place of the model: its `DistributedDataParallel`, or its last layers
     if the loader gives the features of the frozen ones."""
-    trainable_blocks: int | None = None
-    """How many of the last blocks train. The others keep their batch-norm statistics."""
+    set_training_mode: Callable[[nn.Module], object] = nn.Module.train
+    """Prepares the model for steps. It may leave frozen layers in eval mode."""
     later_work: Callable[[int], float | None] = lambda epoch: None
     """Gives the work after an epoch as a multiple of that epoch's, for the console's time left."""
 
@@ -118,10 +117,9 @@ class Trainer:
             images=self.position.tally.images,
         )
         history = self.history.extended(epoch, validation, self.config.metric)
-        is_cut = schedule.span_steps > schedule.total <= schedule.steps_before(self.epoch + 1)
         facts = {
             "uncaptured": self.step_runner.fallback_reason,
-            "ended_at_step": schedule.total if is_cut else None,
+            "ended_at_step": schedule.total if schedule.is_cut_short_by(self.epoch) else None,
         }
         self.history = history.model_copy(update=facts)
         self.position = EpochPosition()
@@ -135,8 +133,9 @@ class Trainer:
         schedule, step, metrics = self.lr_schedule, self.position.steps, self.position.tally
         self.global_step = (self.epoch - 1) * schedule.steps_per_epoch + step
         self.images_done, batches = metrics.images, iter(self.loader(self.epoch, step))
-        set_training_mode(self.model, self.trainable_blocks)
-        lr = 0.0
+        self.set_training_mode(self.model)
+        # A smaller batch under `changes` counts the earlier epochs as more steps than they were.
+        schedule.total, lr = max(schedule.total, schedule.steps_before(self.epoch) + 1), 0.0
         while lrs := schedule.lrs(self.epoch, step, self.steps_between_metrics):
             # A checkpoint can come only between these blocks of steps. Each block is seeded by its
             # first step's number, so that a checkpoint needs no generator's state.

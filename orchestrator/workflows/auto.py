@@ -1,14 +1,54 @@
-"""Prepares a run with `model: auto`: it times the hardware, and fetches the candidates' weights."""
+"""Prepares a run's backbones: it fetches their weights, and chooses those of `model: auto`."""
 
 import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from orchestrator.data.decoding import OnProgress
-from orchestrator.errors import SpecError
+from orchestrator.errors import MissingWeightsError
 from orchestrator.launchers.base import Launcher
 from orchestrator.runs.records.run import Deadline, Placement, RunPlan
+from orchestrator.runs.records.search import AutoPlan
 from orchestrator.search.candidates import plan_auto
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
+
+# A failure that takes longer than this is a network that does not answer.
+_QUICK_FAILURE_SECONDS = 2
+
+
+@dataclass
+class WeightFetcher:
+    """Has the launcher download weights, and keeps count of what came of that."""
+
+    launcher: Launcher
+    on_progress: OnProgress
+    seconds: float = 0
+    """The time of the downloads that succeeded, which does not count against `train.time`."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """For each candidate without weights, why, and how to supply them."""
+    is_offline: bool = False
+
+    def fetch_all(self, models: Iterable[ModelSpec]) -> None:
+        """Fetch the weights that these models need, or raise `MissingWeightsError`."""
+        for model in (each for each in models if each.backbone and each.pretrained):
+            started = time.monotonic()
+            try:
+                self.launcher.fetch_weights(model, self.on_progress, offline=self.is_offline)
+            except MissingWeightsError:
+                self.is_offline |= time.monotonic() - started > _QUICK_FAILURE_SECONDS
+                raise
+            self.seconds += time.monotonic() - started
+
+    def fetch_candidates(self, auto: AutoPlan) -> bool:
+        """Fetch what can be had, and say whether that was every candidate's weights."""
+        names = [each.backbone for each in auto.candidates if each.backbone]
+        for name in names:
+            try:
+                self.fetch_all([ModelSpec(backbone=name)])
+            except MissingWeightsError as error:
+                self.missing[name] = error.reason
+        return self.missing.keys().isdisjoint(names)
 
 
 def with_candidates(
@@ -16,22 +56,14 @@ def with_candidates(
     plan: RunPlan,
     placement: Placement,
     deadline: Deadline | None,
-    launcher: Launcher,
-    on_progress: OnProgress,
+    weights: WeightFetcher,
 ) -> RunPlan:
     """Return the plan with the candidates whose weights are at hand, sized for the time left."""
-    speed, test_images = launcher.measure_speed(placement), plan.data.count("test") * spec.data.test
-    fetched, missing = set[str](), dict[str, str]()
+    speed = weights.launcher.measure_speed(placement)
+    test_images = plan.data.count("test") * spec.data.test
     while True:
-        # A download takes some of the time, so the candidates are sized again after each.
-        seconds = max(deadline.time - time.time(), 0) if deadline else None
-        auto = plan_auto(plan.data, speed, seconds, test_images, missing)
-        backbones = (each.backbone for each in auto.candidates if each.backbone)
-        if (name := next((each for each in backbones if each not in fetched), None)) is None:
-            auto = auto.model_copy(update={"missing_weights": list(missing.values())})
+        seconds = max(deadline.time + weights.seconds - time.time(), 0) if deadline else None
+        auto = plan_auto(plan.data, speed, seconds, test_images, weights.missing)
+        if weights.fetch_candidates(auto):
+            auto = auto.model_copy(update={"missing_weights": list(weights.missing.values())})
             return plan.model_copy(update={"auto": auto})
-        try:
-            launcher.fetch_weights(ModelSpec(backbone=name), on_progress)
-            fetched.add(name)
-        except SpecError as error:
-            missing[name] = error.problem.rpartition(" Or set ")[0]

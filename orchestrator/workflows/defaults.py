@@ -13,10 +13,17 @@ from orchestrator.spec.model import FINE_TUNING
 from orchestrator.spec.paths import assign
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import check_variations, searched_models
-from orchestrator.spec.train import TIMED_EPOCHS, fine_tuning_rates
+from orchestrator.spec.train import TIMED_EPOCHS
 
 # DINOv2's weights end with a short phase at 518 pixels, which costs seven times as much.
 _DINOV2_SIDE = 224
+_LR = "train.optimizer.lr"
+# Each pair is Adam's lr and the layer decay. docs/models.md has what they were measured on.
+_RATES_OF_A_TRANSFORMER, _RATES_WITH_BATCH_NORM, _OTHER_RATES = (
+    (2e-5, 0.8),
+    (5e-4, 0.9),
+    (1e-4, 0.8),
+)
 
 
 def with_defaults(spec: Spec) -> Spec:
@@ -25,12 +32,14 @@ def with_defaults(spec: Spec) -> Spec:
     if spec.train.time and not spec.is_search:
         values |= _open(spec, [("train.epochs", TIMED_EPOCHS)])
     if (draft := _with_values(spec, values)).model.is_fine_tuned:
-        values = _open(spec, _fine_tuning(draft)) | values
+        is_searched = spec.tune is not None and _LR in spec.tune.space
+        takes_default_lr = spec.is_open(_LR) and not is_searched
+        values = _open(spec, _fine_tuning(draft, takes_default_lr)) | values
     return _with_values(spec, values)
 
 
-def _fine_tuning(spec: Spec) -> Iterator[tuple[str, Any]]:
-    from orchestrator.models.backbones import has_batch_norm, has_linear_head  # It needs PyTorch.
+def _fine_tuning(spec: Spec, takes_default_lr: bool) -> Iterator[tuple[str, Any]]:
+    from orchestrator.models.backbones import structure_of  # It needs PyTorch.
 
     # A search over several backbones gets the values that suit them all.
     models = searched_models(spec)
@@ -39,14 +48,23 @@ def _fine_tuning(spec: Spec) -> Iterator[tuple[str, Any]]:
     yield "model.interpolation", "auto"
     if all("dinov2" in str(each.backbone) and "img_size" not in each.args for each in models):
         yield "model.input_size", _DINOV2_SIDE
-    lr, layer_decay = fine_tuning_rates(all(map(has_batch_norm, models)))
+    structures = list(map(structure_of, models))
+    if any(each.has_attention for each in structures):
+        lr, layer_decay = _RATES_OF_A_TRANSFORMER
+    elif all(each.has_batch_norm for each in structures):
+        lr, layer_decay = _RATES_WITH_BATCH_NORM
+    else:
+        lr, layer_decay = _OTHER_RATES
     yield "train.layer_decay", layer_decay
     if spec.train.optimizer.name in ("adam", "adamw"):
-        yield "train.optimizer.lr", lr
+        yield _LR, lr
+        # A higher rate of the spec's own may need batch norm to keep the features in scale.
+        if takes_default_lr and any(each.has_batch_norm for each in structures):
+            yield "model.freeze_batch_norm", True
     # A single epoch is left to the training that the spec asks for.
     is_head_only = spec.model.freeze_epochs > 0 or spec.model.trainable_blocks == 0
     if is_head_only or spec.train.epochs > 1:
-        if all(map(has_linear_head, models)):
+        if all(each.has_linear_head for each in structures):
             yield "model.linear_probe", True
         else:
             yield "model.freeze_epochs", 1

@@ -5,8 +5,7 @@ What needs PyTorch is imported late, because `check` and a cluster's head start 
 
 import platform
 import time
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,7 +17,7 @@ from orchestrator.data.dataset import DataSplits, split_up
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.run_images import dataset_of, record_images
 from orchestrator.data.seen_images import record_earlier_images, without_seen_images
-from orchestrator.errors import InputError, OrchestratorError, RunError, WriteError, explain
+from orchestrator.errors import InputError, RunError, explain
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.runs.folder import RunFolder
@@ -38,17 +37,17 @@ from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.spec.root import Spec, is_within
 from orchestrator.spec.space import planned_trials, searched_models
 from orchestrator.spec.tune import Pbt
-from orchestrator.storage.files import write_record, write_text
+from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import Location
 from orchestrator.storage.locks import writer_lock
 from orchestrator.training.plan import plan_run
-from orchestrator.workflows.auto import with_candidates
+from orchestrator.workflows.auto import WeightFetcher, with_candidates
 from orchestrator.workflows.estimate import with_estimate
 
 _MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 # Of `train.time`, this much is kept for errors in the estimates, and for the processes to end.
-_SPARE_FRACTION = 0.01
+_SPARE_FRACTION, _OVERRUN = 0.01, 0.05
 _CLOSING_SECONDS = {"process": 0.5, "ray_train": 2, "ray_tune": 2}
 
 
@@ -86,13 +85,13 @@ class TrainWorkflow:
         with origin.locating():
             plan = plan_run(spec, dataset)
             placement, published = self.launcher.prepare(spec, plan, out.parent if out else parent)
-            deadline = self._deadline(spec, plan, placement)
             with self.decoding() as on_progress:
+                weights = WeightFetcher(self.launcher, on_progress)
+                weights.fetch_all(searched_models(spec))
                 if spec.model.auto:
-                    plan = with_candidates(
-                        spec, plan, placement, deadline, self.launcher, on_progress
-                    )
-                self._fetch_weights(spec, on_progress)
+                    deadline = self._deadline(spec, plan, placement)
+                    plan = with_candidates(spec, plan, placement, deadline, weights)
+        deadline = self._deadline(spec, plan, placement, -weights.seconds)
         folder = RunFolder.create(out, spec.name, parent)
         with writer_lock(folder.path):
             folder.require_empty()
@@ -126,8 +125,7 @@ class TrainWorkflow:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
             budget = {} if trials is None else _more_trials(folder, trials)
             if epochs is not None or trials is not None:
-                train = folder.spec.train
-                budget |= {f"train.{key}": None for key in ("time", "steps") if getattr(train, key)}
+                budget |= _without_time_limit(folder, epochs)
             spec, origin = load_spec(folder.spec_file, {**overrides, **budget})
             if trials and planned_trials(spec) <= len(folder.trial_ids()):
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
@@ -135,8 +133,12 @@ class TrainWorkflow:
             with origin.locating():
                 placement, published = self.launcher.prepare(spec, plan, folder.path.parent)
                 with self.decoding() as on_progress:
-                    self._fetch_weights(spec, on_progress)
-            deadline = self._deadline(spec, plan, placement, _seconds_spent(folder))
+                    weights = WeightFetcher(self.launcher, on_progress)
+                    weights.fetch_all(searched_models(spec))
+                    if auto := folder.manifest().outline.auto:
+                        weights.fetch_candidates(auto)
+            spent = _seconds_spent(folder) - weights.seconds
+            deadline = self._deadline(spec, plan, placement, spent)
             reopen(folder, plan, placement, published, epochs, deadline)
             if trials:
                 folder.write_search_state(ended_by=None)
@@ -153,11 +155,6 @@ class TrainWorkflow:
                 return dataset_of(earlier, spec.data, on_progress)
             dataset = split_up(self.launcher.load_data(spec, on_progress), spec.data)
             return without_seen_images(dataset, spec.model) if spec.model.from_run else dataset
-
-    def _fetch_weights(self, spec: Spec, on_progress: OnProgress) -> None:
-        for model in searched_models(spec):
-            if model.backbone and model.pretrained:
-                self.launcher.fetch_weights(model, on_progress)
 
     def _deadline(
         self, spec: Spec, plan: RunPlan, placement: Placement, spent: float = 0
@@ -188,6 +185,18 @@ def _seconds_spent(folder: RunFolder) -> float:
     if folder.spec.has_trials:
         return folder.search_state().seconds
     return sum(epoch.seconds for epoch in folder.history().epochs)
+
+
+def _without_time_limit(folder: RunFolder, epochs: int | None) -> dict[str, Any]:
+    """Return the overrides that let a run be extended. New seeds get the earlier ones' epochs."""
+    train, values = folder.spec.train, dict[str, Any]()
+    if train.time:
+        values["train.time"] = None
+    if epochs and (train.time or train.steps):
+        values |= {"train.epochs": epochs, "train.steps": None}
+    elif train.time and not folder.spec.tune:
+        values["train.epochs"] = max([1, *(len(each.history.epochs) for each in folder.trials())])
+    return values
 
 
 def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
@@ -280,14 +289,15 @@ def _execute(folder: RunFolder, origin: SpecOrigin, launcher: Launcher) -> Resul
     except KeyboardInterrupt:
         result = gather_result(folder, "interrupted")
     except Exception as error:
-        message = _log_failure(error, folder)
-        result = gather_result(folder, "failed").model_copy(update={"error": message})
+        folder.log_unexpected(error)
+        result = gather_result(folder, "failed").model_copy(update={"error": explain(error)})
     findings = [
         each.model_copy(update={"place": Path(origin.file_and_line(each.path)).name})
         for each in result.diagnosis
     ]
     seconds = time.monotonic() - started
-    result = result.model_copy(update={"seconds": seconds, "diagnosis": findings})
+    notes = [*result.notes, *_overrun(folder)]
+    result = result.model_copy(update={"seconds": seconds, "diagnosis": findings, "notes": notes})
     with suppress(OSError):
         folder.clear_transients()
     try:
@@ -295,6 +305,17 @@ def _execute(folder: RunFolder, origin: SpecOrigin, launcher: Launcher) -> Resul
     except RunError as error:
         return result.model_copy(update={"status": "failed", "error": result.error or str(error)})
     return result
+
+
+def _overrun(folder: RunFolder) -> Iterator[str]:
+    """Say so if the run has taken clearly longer than it was given."""
+    with suppress(OSError, InputError):
+        deadline, limit = folder.manifest().attempts[-1].deadline, folder.spec.train.time
+        if deadline and limit and (late := time.time() - deadline.time) > _OVERRUN * limit + 2:
+            yield (
+                f"The run took about {late:.0f} s more than train.time. Reading the data, a little "
+                f"training and scoring cannot be cut; data.test: false skips the test."
+            )
 
 
 def _finalize(folder: RunFolder) -> Result:
@@ -310,11 +331,3 @@ def _attempt(placement: Placement, deadline: Deadline | None) -> Attempt:
             versions[package] = version(package)
     started = datetime.now().astimezone()
     return Attempt(started=started, placement=placement, versions=versions, deadline=deadline)
-
-
-def _log_failure(error: Exception, folder: RunFolder) -> str:
-    if not isinstance(error, OrchestratorError):
-        with suppress(OSError, WriteError):
-            folder.logs.mkdir(exist_ok=True)
-            write_text(folder.logs / "error.log", traceback.format_exc())
-    return explain(error)

@@ -64,12 +64,15 @@ def test_a_network_whose_own_code_drops_out_is_not_cut_for_training():
 def test_frozen_blocks_keep_their_batch_statistics_while_the_last_ones_train():
     network, plan = network_of("resnet18")
     freeze(network, plan.heads, 1)
-    set_training_mode(network, 1)
+    set_training_mode(network, 1, frozen_norms=False)
     before = {name: each.clone() for name, each in network.state_dict().items()}
     network(torch.randn(4, 3, 32, 32))
     changed = {name for name, each in network.state_dict().items() if not each.equal(before[name])}
     assert changed
     assert all(name.startswith("backbone.layer4.1.") for name in changed)
+    set_training_mode(network, 1, frozen_norms=True)
+    assert network.backbone.layer4[1].training
+    assert not any(each.training for each in network.modules() if isinstance(each, nn.BatchNorm2d))
 
 
 def test_each_block_moves_by_its_fraction_of_the_next_ones_rate():

@@ -119,3 +119,22 @@ def test_code_from_the_earlier_run_needs_trust(first):
     with pytest.raises(InputError, match="--trust-code"):
         check(continuing(own))
     assert not Path("executed").exists()
+
+    Path(own.path, "elsewhere.py").write_text("open('executed', 'w').close()\n")
+    card = own.path / "model.json"
+    card.write_text(card.read_text().replace("code/net.py", "elsewhere.py"))
+    with pytest.raises(InputError, match="--trust-code"):
+        check(continuing(own))
+    assert not Path("executed").exists()
+
+
+def test_a_few_new_pictures_adjust_the_earlier_head_and_do_not_replace_it(pretrained):
+    write_pictures(Path("digits"), 1500)
+    first = submit(tiny({"data": FOLDER, "model": {**pretrained, "trainable_blocks": 0}}))
+    write_pictures(Path("few"), 30, first=2000)
+    write_pictures(Path("new"), 500, first=3000)
+    data = {"source": "folder", "path": "few", "test_path": "new", "validation": 0.34}
+    second = submit(
+        continuing(first, {"data": data, "train.epochs": 1, "model.trainable_blocks": 0})
+    )
+    assert second.result.test.accuracy > first.evaluate("new").accuracy - 0.03

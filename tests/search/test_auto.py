@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import cli, supply_random_weights, untimed
+from helpers import cli, supply_random_weights, tiny, untimed
 from hypothesis import given
 from hypothesis import strategies as st
 from painted import RGB, paint, save, swatch
@@ -14,9 +14,13 @@ from orchestrator.errors import InputError
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.search import Stage, Trial
+from orchestrator.runs.records.training import Epoch, History
+from orchestrator.runs.results import rank_trials
 from orchestrator.search.candidates import BACKBONES, MOBILENET, plan_auto
 from orchestrator.search.runner import TrialRunner
 from orchestrator.spec.loading import load_spec
+from orchestrator.training.frozen import FrozenLayers
 from orchestrator.training.speed import Speed
 
 LAPTOP, GPU = Speed(0.02, 0.035), Speed(0.0002, 0.001)
@@ -131,7 +135,9 @@ def test_values_that_the_spec_states_go_before_autos(photos):
     stated = {"train.epochs": 2, "train.optimizer.lr": 0.005, "data.augment": ["flip"]}
     run = submit(init(photos, overrides=stated))
     best = load_spec(run.path / "best.yaml")[0]
-    assert (best.train.epochs, best.train.optimizer.lr) == (2, 0.005)
+    assert best.train.epochs <= 2
+    assert best.train.optimizer.lr == 0.005
+    assert run.trials[0].epochs == 1  # A head of the race is not fine-tuned.
     assert [each.kind for each in best.data.augment] == ["flip"]
     assert "batch_size" not in (run.path / "spec.yaml").read_text()
 
@@ -165,3 +171,24 @@ def test_naming_a_backbone_replaces_auto():
     paint("colours/{}")
     overrides = {"model.backbone": "timm/test_resnet", "model.input_size": 32}
     assert check("colours", overrides=overrides).parameters
+
+
+def test_a_head_that_starts_too_late_still_uses_every_image_in_the_cache(
+    pretrained, empty_cache, monkeypatch
+):
+    monkeypatch.setattr(FrozenLayers, "batch_size", 50)
+    spec = tiny({"model": {**pretrained, "trainable_blocks": 0}})
+    assert 100 <= submit(spec, overrides={"train.time": 0.001}).history[0].images < 540
+    submit(spec)
+    assert submit(spec, overrides={"train.time": 0.001}).history[0].images == 540
+
+
+def test_a_trial_of_the_race_wins_only_by_more_than_luck():
+    def trial(number, accuracy, handicap):
+        epoch = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy}
+        stage = Stage(candidate=0, name="race", handicap=handicap, shown={})
+        history = History(epochs=[epoch], best_epoch=1)
+        return Trial(id=number, status="finished", params={}, history=history, stage=stage)
+
+    assert rank_trials([trial(1, 0.92, 0.03), trial(2, 0.90, 0)], "accuracy")[0].id == 2
+    assert rank_trials([trial(1, 0.92, 0.03), trial(2, 0.60, 0)], "accuracy")[0].id == 1

@@ -4,7 +4,7 @@ import pytest
 from helpers import tiny
 from painted import paint
 
-from orchestrator import submit
+from orchestrator import resume, submit
 from orchestrator.runs.folder import RunFolder
 from orchestrator.spec.loading import load_spec
 
@@ -31,3 +31,8 @@ def test_a_search_starts_no_trial_once_its_time_is_up():
     assert len(run.trials) <= 4
     assert "(train.time)" in " ".join(run.result.notes)
     assert load_spec(run.path / "best.yaml")[0].train.time is None
+
+
+def test_seeds_that_join_a_timed_ensemble_train_as_long_as_the_others_did():
+    run = submit(tiny({"ensemble": 2, "train": {"time": "0.1s", "batch_size": 32}}))
+    assert [each.epochs for each in resume(run, trials=3).trials] == [1, 1, 1]

@@ -20,13 +20,14 @@ def filled(model, **sections):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "lr"), [("resnet18", 1e-3), ("timm/test_vit", 1e-4), ("timm/test_convnext", 1e-4)]
+    ("backbone", "lr"), [("resnet18", 5e-4), ("timm/test_vit", 2e-5), ("timm/test_convnext", 1e-4)]
 )
 def test_the_rate_suits_the_architecture(backbone, lr):
     spec = filled({"backbone": backbone})
     assert (spec.train.optimizer.lr, spec.model.linear_probe) == (lr, True)
     assert spec.train.layer_decay < 1
     assert spec.model.interpolation == "auto"
+    assert spec.model.freeze_batch_norm == (backbone == "resnet18")
 
 
 def test_what_the_spec_states_is_kept():
@@ -41,7 +42,7 @@ def test_what_the_spec_states_is_kept():
 
 def test_a_search_over_backbones_gets_the_rate_that_suits_them_all():
     tune = {"space": {"model.backbone": {"choice": ["resnet18", "timm/test_vit"]}}}
-    assert filled({"backbone": "resnet18"}, tune=tune).train.optimizer.lr == 1e-4
+    assert filled({"backbone": "resnet18"}, tune=tune).train.optimizer.lr == 2e-5
 
 
 def test_a_head_that_is_no_dense_layer_gets_a_frozen_epoch_instead():
@@ -86,7 +87,7 @@ def test_the_schedule_starts_after_the_head_and_a_run_can_be_extended(pretrained
     head, tuned = run.history
     assert head.lr == 0 < tuned.lr < 1e-5
     assert run.result.validation.accuracy >= head.val_accuracy > 0.7
-    assert RunFolder(run.path).spec.train.optimizer.lr == 1e-4
+    assert RunFolder(run.path).spec.train.optimizer.lr == 2e-5
     assert len(resume(run, epochs=3).history) == 3
 
 

@@ -116,3 +116,9 @@ def test_check_estimates_more_time_for_more_epochs_but_none_beyond_the_limit(mea
 
     assert estimate(epochs=1).seconds < estimate(epochs=100_000).seconds
     assert estimate(epochs=100_000, time=7).model_dump() == {"seconds": 7, "is_measured": measure}
+
+
+def test_a_smaller_batch_later_on_does_not_leave_an_epoch_without_a_step():
+    changes = [{"epoch": 3, "set": {"train.batch_size": 8}}]
+    history = trained({"train.steps": 50, "train.epochs": 9, "changes": changes}).history
+    assert [each.images for each in history.epochs] == [540, 540, 8]

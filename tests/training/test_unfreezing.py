@@ -12,7 +12,7 @@ def fine_tuning(pretrained):
     return {"model": {**pretrained, "freeze_epochs": 1}, "data.limit": 1000}
 
 
-def test_an_lr_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning):
+def test_an_lr_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning, pretrained):
     run = submit(tiny({**fine_tuning, "train.optimizer.lr": 0.2}))
     (finding,), (frozen, unfrozen) = run.result.diagnosis, run.history
     assert (finding.kind, finding.path) == ("forgetting", "train.optimizer.lr")
@@ -20,6 +20,9 @@ def test_an_lr_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning
     assert f"to {unfrozen.val_accuracy:.1%} in epoch 2" in finding.seen
     assert "from 0.2 to 3e-05" in finding.advice
     assert run.result.validation.accuracy == frozen.val_accuracy > 0.7
+
+    by_default = tiny({"model": pretrained, "data.limit": 1000, "train.optimizer.lr": 0.5})
+    assert [each.kind for each in submit(by_default).result.diagnosis] == ["forgetting"]
 
     advised = trained({**fine_tuning, "train.optimizer.lr": 3e-5}).history
     assert advised.findings == []

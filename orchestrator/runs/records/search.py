@@ -43,6 +43,8 @@ class Stage(Record):
     name: StageName
     round: int = 0
     """The round of the race, from 1."""
+    handicap: float = 0
+    """This is taken off its score in the ranking, as a small lead on few images is only luck."""
     shown: dict[str, Any]
     """The network, its input size and what is trained, as tables show them."""
 
@@ -72,6 +74,16 @@ class Trial(Record):
     """How many ordinary trials' memory this one needs."""
     stage: Stage | None = None
     """Under `model: auto`, what the trial is for."""
+
+    @property
+    def candidate(self) -> int:
+        """Under `model: auto`, the index of the trial's candidate."""
+        return self.stage.candidate if self.stage else 0
+
+    @property
+    def round(self) -> int:
+        """The round of the race that the trial is in, or 0 if it is in none."""
+        return self.stage.round if self.stage else 0
 
     @property
     def shown_params(self) -> dict[str, Any]:

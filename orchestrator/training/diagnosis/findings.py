@@ -97,7 +97,7 @@ class FindingFactory:
 
     def forgetting(self, history: History, step: int) -> Finding | None:
         """Explain a large and lasting fall in validation after unfreezing, if there was one."""
-        frozen = self.spec.model.freeze_epochs
+        frozen = self.spec.model.head_epochs
         if not 0 < frozen < len(history.epochs) or history.validation is None:
             return None
         counts = [count for count in history.validation.images_per_class() if count]
@@ -155,7 +155,7 @@ class FindingFactory:
 
     def _is_fine_tuning_fast(self) -> bool:
         model, optimizer = self.spec.model, self.spec.train.optimizer
-        is_unfrozen = model.freeze_epochs < self.spec.train.epochs
+        is_unfrozen = model.head_epochs < self.spec.train.epochs
         is_fast = optimizer.name != "sgd" and optimizer.lr > _FINE_TUNING_LR
         return self.model_plan.pretraining is not None and is_unfrozen and is_fast
 
