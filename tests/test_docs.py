@@ -20,7 +20,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "yaml")])
 def test_a_spec_in_the_docs_is_valid(text):
     Path("spec.yaml").write_text(text)
-    assert check("spec.yaml").parameters
+    plan = check("spec.yaml")
+    assert plan.parameters or plan.auto.candidates
 
 
 @pytest.mark.parametrize("name", [name for name in list_examples() if name.startswith("search")])

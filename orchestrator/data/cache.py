@@ -34,7 +34,8 @@ from orchestrator.storage.locks import LOCK_FILE, locked
 CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
 USUAL_SIDE = 224
 FEATURES = "features"
-"""Entries whose names begin so hold the outputs of frozen layers, and not a dataset."""
+"""Entries whose names begin so hold the outputs of frozen layers, in files that are named after
+the number of images in them."""
 _LAYOUT = 5
 _ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
 # These are applied after decoding.
@@ -121,10 +122,12 @@ def list_cache() -> list[CacheEntryInfo]:
         index = None
         with suppress(InputError):
             index = read_record(entry / INDEX_FILE, CacheEntryIndex)
-        is_features = entry.name.startswith(f"{FEATURES}-")
-        source = index.source if index else "frozen features" if is_features else "incomplete"
+        source, images = (index.source, index.count) if index else ("incomplete", 0)
+        if entry.name.startswith(f"{FEATURES}-"):
+            counts = (file.name.partition("-")[0] for file in entry.glob("*-*.safetensors"))
+            source, images = "frozen features", sum(map(int, filter(str.isdecimal, counts)))
         if size:
-            found.append(CacheEntryInfo(entry, source, index.count if index else 0, size))
+            found.append(CacheEntryInfo(entry, source, images, size))
     return found
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import textwrap
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from orchestrator.errors import MissingWeightsError, explain
 from orchestrator.storage.files import atomic_write
 
 _SILENCE_SECONDS = 30
+_LONGEST_CAUSE = 100
 _CHUNK_BYTES = _MEGABYTE = 10**6
 _SAFETENSORS = "model.safetensors"
 
@@ -51,8 +53,10 @@ class WeightsFile(ABC):
         size = ""
         with suppress(Exception):
             size = f" ({self._megabytes():,.0f} MB)"
-        problem = f"cannot get the weights of {self.name}{size}: {explain(cause)[:120]}"
-        return MissingWeightsError(f"{problem}\n{self._how_to_supply()}")
+        why = textwrap.shorten(explain(cause), _LONGEST_CAUSE).rstrip(".")
+        return MissingWeightsError(
+            f"cannot get the weights of {self.name}{size}: {why}. {self._how_to_supply()}"
+        )
 
     def _report(self, on_progress: OnProgress, done: float, total: float) -> None:
         megabytes = round(done / _MEGABYTE), max(round(max(total, done) / _MEGABYTE), 1)
@@ -121,7 +125,7 @@ class TimmFile(WeightsFile):
 
     def _download(self, on_progress: OnProgress) -> None:
         import timm
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
         from huggingface_hub.errors import RemoteEntryNotFoundError
         from tqdm import tqdm
 
@@ -137,6 +141,9 @@ class TimmFile(WeightsFile):
         # timm knows what to do for the few networks whose weights are elsewhere.
         with suppress(RemoteEntryNotFoundError):
             if self._repository:
+                # This fails at once without a network, where the download would retry for 23 s.
+                url = hf_hub_url(self._repository, _SAFETENSORS)
+                get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
                 hf_hub_download(self._repository, _SAFETENSORS, tqdm_class=Bar)
                 return
         timm.create_model(self.name, pretrained=True)

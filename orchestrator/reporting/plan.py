@@ -24,8 +24,10 @@ def show_plan(console: TextConsole, plan: RunPlan) -> None:
         console.show(
             rich_table(("Candidate", ">Input size", "Judged by"), candidate_rows(plan.auto))
         )
-        for why in plan.auto.missing_weights:
-            console.note(f"Going on without one backbone: {why}")
+        if missing := len(plan.auto.missing_weights):
+            console.note(
+                f"{counted(missing, 'candidate')} left out for lack of weights; see below."
+            )
     else:
         _show_layers(console, plan)
     if decisions := _describe_reading(data):

@@ -160,9 +160,7 @@ def _search_notes(folder: RunFolder, trials: list[Trial], winners: list[Trial]) 
         size = f"{len(winners)} of {spec.ensemble} members"
         yield f"The ensemble has {size}; the rest failed or made it worse."
     if auto := (plan := folder.manifest().outline).auto:
-        yield from (
-            f"model: auto went on without one backbone: {why}" for why in auto.missing_weights
-        )
+        yield from (f"A candidate was left out: {why}" for why in auto.missing_weights)
         if auto.validation_images < (held_out := plan.data.count("validation")):
             used = f"{auto.validation_images:,} of the {held_out:,} validation images"
             yield f"To save time, the trials were compared on {used}."

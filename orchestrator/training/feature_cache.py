@@ -70,7 +70,7 @@ class FeatureCache:
         fingerprints, self.unsaved = list(self.unsaved), {}
         if not fingerprints:
             return
-        file = self.folder / f"{secrets.token_hex(8)}.safetensors"
+        file = self.folder / f"{len(fingerprints)}-{secrets.token_hex(8)}.safetensors"
         tensors = {"fingerprints": torch.tensor(fingerprints), "features": self.stack(fingerprints)}
         with suppress(OSError, WriteError):
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -62,10 +62,13 @@ class LinearProbe(Trainer):
     @torch.no_grad()
     def _train(self, started: float, callbacks: Sequence[Callback]) -> float:
         # The validation images come first, as only the training images can give way to the time.
-        for _ in self.validation_loader.in_order(self.frozen.batch_size, self.frozen.features):
-            pass
+        loader = self.validation_loader
+        features, labels = loader.take(
+            loader.own_part(np.arange(len(loader.split))), self.frozen.features
+        )
+        held_out = Batch(features, labels, self.task.encode(labels), len(loader.split))
         batch = self._training_features(callbacks)
-        self._fit(batch)
+        self._fit(batch, held_out)
         _, loss, correct = self.task.loss(self.head(batch.images), batch, 1)
         self.loss_sum += loss
         self.correct += correct
@@ -96,7 +99,7 @@ class LinearProbe(Trainer):
         features, own_labels = (torch.cat(each) for each in zip(*parts, strict=True))
         return Batch(features, own_labels, self.task.encode(own_labels), self.images_done)
 
-    def _fit(self, batch: Batch) -> None:
+    def _fit(self, batch: Batch, held_out: Batch) -> None:
         """Solve on centred features of unit size, so that one range of penalties suits any."""
         total = self.context.all_reduce
         mean = total(batch.images.sum(dim=0)) / batch.total
@@ -117,7 +120,7 @@ class LinearProbe(Trainer):
                 "bias": start["bias"] + bias - scaled @ mean,
             }
             self.head.load_state_dict(solution)
-            loss = self.evaluate(self.model).loss
+            loss = total(self.task.loss(self.head(held_out.images), held_out, 1)[0]).item()
             if best and not loss < best_loss:
                 break
             best_loss, best = loss, solution

@@ -28,7 +28,7 @@ _COST_OF_A_HEAD = 0.005
 
 def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
     """Return the spec's images, decoded at a size that suits its model."""
-    return load_decoded(spec.data, _largest_side(spec), on_progress)
+    return load_decoded(spec.data, largest_side(spec), on_progress)
 
 
 def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan:
@@ -36,7 +36,7 @@ def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan
 
     Only a new run looks at `model.from_run`, as a stored one has weights of its own.
     """
-    data = summarise(dataset, _largest_side(spec))
+    data = summarise(dataset, largest_side(spec))
     if is_new and spec.model.from_run:
         # The weights expect pixels that are scaled as they were in that run.
         card = earlier_card(spec.model)
@@ -78,11 +78,15 @@ def _check_class_weights(spec: Spec, data: DataSummary) -> None:
         raise SpecError(f"train.class_weights.{unknown}", f"the data has no such class; {hint}")
 
 
-def _largest_side(spec: Spec) -> int:
+def largest_side(spec: Spec) -> int:
+    """Return the side to which pictures are shrunk, unless the spec gives their size."""
     if not spec.model.backbone or spec.data.size or spec.data.is_built_in:
         return USUAL_SIDE
     from orchestrator.models.backbones import backbone_side  # This imports PyTorch.
 
+    if spec.model.trainable_blocks is not None and not spec.data.augment:
+        # The pixels are read only once, so all input sizes can share one decoded copy.
+        return max(backbone_side(spec.model), USUAL_SIDE)
     # The smallest random crop should still have a pixel for each of the network's.
     area = math.prod(each.area for each in spec.data.augment if isinstance(each, Crop))
     return round(backbone_side(spec.model) * min(area**-0.5, _MOST_ENLARGED_FOR_CROPS))

@@ -24,6 +24,7 @@ from orchestrator.training.checkpoints import Checkpoint, read_tensors
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.evaluation import score_from_features
 from orchestrator.training.frozen import FrozenLayers
+from orchestrator.training.plan import largest_side
 
 _TRIALS_FOR_IMPORTANCES = 12
 
@@ -100,7 +101,7 @@ def _repeatable(spec: Spec, trial: Trial, folder: RunFolder) -> Spec:
     data = folder.manifest().outline.data
     if spec.model.linear_probe and (images := epochs[0].images) and images < data.count("train"):
         values["model.linear_probe"] = images
-    if trial.stage and not spec.data.is_built_in:
+    if trial.stage and not spec.data.is_built_in and largest_side(spec) != data.largest_side:
         values["data.size"] = list(data.shape[1:])  # It would otherwise follow the backbone.
     return trial_spec(spec, values).model_copy(update={"changes": spec.changes})
 

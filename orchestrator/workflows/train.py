@@ -48,7 +48,7 @@ _MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 # Of `train.time`, this much is kept for errors in the estimates, and for the processes to end.
 _SPARE_FRACTION, _OVERRUN = 0.01, 0.05
-_CLOSING_SECONDS = {"process": 0.5, "ray_train": 2, "ray_tune": 2}
+_CLOSING_SECONDS = {"process": 0.2, "ray_train": 2, "ray_tune": 2}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from helpers import cli, saved_epochs, tiny, tiny_file, wait_until, write_pictures
+from painted import paint
 
 from orchestrator import InputError, Job, list_jobs, resume, submit_job
 from orchestrator.launchers.ray.private import end_session, private_environment
@@ -147,3 +148,11 @@ def test_what_the_cluster_can_never_do_is_refused_in_one_line(address):
     done = cli("submit", tiny_file({"resources.device": "gpu"}), "--address", address)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert "asks for a GPU; the cluster can have 1 cores and no GPU" in done.stderr
+
+
+def test_a_folder_is_sent_without_a_spec_and_auto_does_without_the_weights(address):
+    paint("colours/{}", count=30)
+    overrides = {"train.time": "1h", "train.epochs": 3, "data.size": 8}
+    run = submit_job("colours", address, overrides=overrides).attach()
+    assert run.result.test.accuracy == 1
+    assert any("cannot get the weights" in (each.error or "") for each in run.trials)

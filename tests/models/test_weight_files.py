@@ -3,7 +3,6 @@
 import hashlib
 import os
 import threading
-from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -46,11 +45,10 @@ def server(monkeypatch):
 
 
 def test_timms_download_reports_its_progress(server, monkeypatch):
-    import huggingface_hub
-
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    download = partial(huggingface_hub.hf_hub_download, endpoint=server)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    template = server + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server)
     file, reports = TimmFile("resnet18.a1_in1k"), []
     file.download(lambda *report: reports.append(report))
     assert Path(file.path()).read_bytes() == CONTENT

@@ -59,7 +59,7 @@ def test_the_head_is_the_solution_of_penalised_logistic_regression(pretrained, m
     trainer = make_trainer({"model": {**pretrained, "linear_probe": 200}})
     fitted = []
     monkeypatch.setattr(
-        trainer.trainer, "_fit", lambda b, fit=trainer._fit: fit(fitted.append(b) or b)
+        trainer.trainer, "_fit", lambda *a, fit=trainer._fit: (fitted.append(a[0]), fit(*a))
     )
     trainer.run_epoch()
     features, labels = fitted[0].images.double().numpy(), fitted[0].labels.numpy()
