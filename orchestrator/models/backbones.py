@@ -12,7 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -22,7 +22,7 @@ from orchestrator.data.decoding import OnProgress
 from orchestrator.data.downloads import downloading
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK, seeded
 from orchestrator.errors import InputError, SpecError
-from orchestrator.models.blocks import BlockGraph
+from orchestrator.models.blocks import Structure
 from orchestrator.models.custom import as_spec_errors
 from orchestrator.models.parameters import backbone_heads, load_weights
 from orchestrator.models.plan import PixelStatistics
@@ -83,15 +83,6 @@ def _as_key(model: ModelSpec) -> str:
     return model.network_only().model_copy(update={"interpolation": None}).model_dump_json()
 
 
-class Structure(NamedTuple):
-    """The facts about a backbone that decide how it is best fine-tuned."""
-
-    has_batch_norm: bool
-    has_attention: bool
-    has_linear_head: bool
-    """Whether it ends in one dense layer, from which the rest can be cut off."""
-
-
 def structure_of(model: ModelSpec) -> Structure:
     """Looks at the backbone's layers, without drawing or loading its weights."""
     return _structure(_as_key(model.model_copy(update={"input_size": None})))
@@ -105,15 +96,7 @@ def _structure(model_json: str) -> Structure:
             network = _construct(model, _ANY_CLASSES, with_weights=False).network
     except Exception:  # A few constructors read the values of their tensors.
         network = _template(model_json, _ANY_CLASSES).network
-    graph = BlockGraph(network, heads := backbone_heads(network, _ANY_CLASSES))
-    layers = map(network.get_submodule, heads)
-    is_linear = all(isinstance(each, nn.Linear) and each.bias is not None for each in layers)
-    is_last = (cut := graph.cut(0)) is not None and [graph.only_layer_after(cut)] == heads
-    return Structure(
-        has_batch_norm=any(isinstance(each, nn.BatchNorm2d) for each in network.modules()),
-        has_attention=any("Attention" in type(each).__name__ for each in network.modules()),
-        has_linear_head=is_linear and is_last,
-    )
+    return Structure.of(network, backbone_heads(network, _ANY_CLASSES))
 
 
 def blank_backbone(model: ModelSpec, classes: int) -> Backbone:

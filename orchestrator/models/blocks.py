@@ -7,7 +7,7 @@ block, or a convolution or dense layer outside any of those.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from torch import fx, nn
 
@@ -102,6 +102,26 @@ class BlockGraph:
         """Names the layer that follows a cut, if it gives the network's output by itself."""
         layer, *rest = self.nodes[cut:]
         return str(layer.target) if layer.op == "call_module" and len(rest) == 1 else None
+
+
+class Structure(NamedTuple):
+    """The facts about a backbone that decide how it is best fine-tuned."""
+
+    has_batch_norm: bool
+    has_attention: bool
+    has_linear_head: bool
+    """Whether it ends in one dense layer, from which the rest can be cut off."""
+
+    @classmethod
+    def of(cls, network: nn.Module, heads: Sequence[str]) -> Self:
+        """Looks at a network's layers, which need no values."""
+        graph, head = BlockGraph(network, heads), network.get_submodule(heads[-1] if heads else "")
+        is_last = (cut := graph.cut(0)) is not None and [graph.only_layer_after(cut)] == heads
+        return cls(
+            has_batch_norm=any(isinstance(each, nn.BatchNorm2d) for each in network.modules()),
+            has_attention=any("Attention" in type(each).__name__ for each in network.modules()),
+            has_linear_head=is_last and isinstance(head, nn.Linear) and head.bias is not None,
+        )
 
 
 class _BlockTracer(fx.Tracer):

@@ -25,9 +25,7 @@ def show_plan(console: TextConsole, plan: RunPlan) -> None:
             rich_table(("Candidate", ">Input size", "Judged by"), candidate_rows(plan.auto))
         )
         if missing := len(plan.auto.missing_weights):
-            console.note(
-                f"{counted(missing, 'candidate')} left out for lack of weights; see below."
-            )
+            console.note(f"{counted(missing, 'candidate')} left out for lack of weights.")
     else:
         _show_layers(console, plan)
     if decisions := _describe_reading(data):

@@ -16,7 +16,6 @@ from orchestrator.search import recipes
 from orchestrator.search.candidates import (
     BACKBONES,
     PASSES_OF_A_STEP,
-    RACE_FRACTION,
     TRIAL_SECONDS,
     WORTHWHILE_EPOCHS,
 )
@@ -147,7 +146,9 @@ class AutoController(SearchController):
     def _last_block_count(self, candidate: Candidate) -> int:
         """Take a quarter or half of the blocks. It never changes, as it says what is cached."""
         one_pass = self.data.count("train") * candidate.forward_seconds
-        spare = (1 - RACE_FRACTION) * self.plan.seconds - one_pass - self._test_seconds(candidate)
+        spare = (
+            self.plan.seconds - self.plan.race_seconds - one_pass - self._test_seconds(candidate)
+        )
         whole_epochs = spare / (PASSES_OF_A_STEP * one_pass)
         if whole_epochs < _LEAST_EPOCHS / 4:
             return 0

@@ -1,7 +1,7 @@
 """Chooses the networks that `model: auto` tries, and the input size that the time allows each.
 
-The order of the candidates, and the fractions of the time below, are priors. docs/auto.md gives the
-measurements behind them, and the race corrects them on the user's own data.
+The order of the candidates, and the fractions of the time below, are priors. docs/performance.md
+gives the measurements behind them, and the race corrects them on the user's own data.
 """
 
 import math
@@ -41,7 +41,7 @@ BACKBONES = {each.name: each for each in (DINOV2_B, DINOV2_S, CONVNEXT, MOBILENE
 
 TRIAL_SECONDS = 1.0
 """What it takes to build a network and to store it."""
-RACE_FRACTION = 0.15
+_RACE_FRACTION = 0.15
 PASSES_OF_A_STEP = 4
 """A training step, with its update, takes about as long as this many frozen passes."""
 _USUAL_SIDE = 224
@@ -49,9 +49,11 @@ _USUAL_SIDE = 224
 _SMALL_SIDE = 64
 _TINY_SIDE = 16
 _ENOUGH_FROM_SCRATCH = 5_000
-# A larger input gains more than fine-tuning does up to this side, and less beyond it.
+# Up to this side, a larger input gains more than further training images do.
 _WORTHWHILE_SIDE = 168
-_FROZEN_FRACTION = 0.4
+# The frozen pass may take this much of the time for the sake of a larger input, and this much for a
+# larger network. What it leaves goes to the race and to fine-tuning.
+_FRACTION_FOR_INPUT, _FRACTION_FOR_NETWORK = 0.7, 0.4
 WORTHWHILE_EPOCHS = 3
 _VALIDATION_FRACTION = 0.06
 _LEAST_VALIDATION, _MOST_VALIDATION = 400, 2000
@@ -101,7 +103,7 @@ class _Planner:
             usual = self._sized(DINOV2_S, _WORTHWHILE_SIDE, starts_frozen=True)
             if is_small(data.shape):
                 usual = self._sized(CONVNEXT, _SMALL_SIDE, starts_frozen=False)
-            seconds = max(_SECONDS_WITHOUT_LIMIT, self._whole(usual) / _FROZEN_FRACTION)
+            seconds = max(_SECONDS_WITHOUT_LIMIT, self._whole(usual) / _FRACTION_FOR_NETWORK)
         self.seconds = seconds
 
     def plan(self, missing: Collection[str]) -> AutoPlan:
@@ -112,8 +114,15 @@ class _Planner:
         return AutoPlan(
             candidates=candidates,
             seconds=self.seconds,
+            race_seconds=self._race_seconds(candidates[0]),
             validation_images=min(validation, self.data.count("validation")),
         )
+
+    def _race_seconds(self, usual_winner: Candidate) -> float:
+        """The race must not take the time that the usual winner needs to see enough images."""
+        passes = 1 if usual_winner.starts_frozen else PASSES_OF_A_STEP
+        needed = self._seconds(usual_winner, passes * min(self.images, 3 * self.enough))
+        return max(min(_RACE_FRACTION * self.seconds, self.seconds - needed), 0)
 
     def _for_photos(self) -> Iterator[Candidate | None]:
         yield self._largest(DINOV2_B, self._leaves_time_to_fine_tune)
@@ -139,8 +148,11 @@ class _Planner:
     def _frozen(self, backbone: KnownBackbone, least_side: int = 0) -> Candidate | None:
         def fits(candidate: Candidate) -> bool:
             is_needed = candidate.side <= _WORTHWHILE_SIDE or backbone is MOBILENET
-            is_in_time = self._seconds(candidate, self.enough) <= (1 - RACE_FRACTION) * self.seconds
-            return self._leaves_time_to_fine_tune(candidate) or (is_needed and is_in_time)
+            is_in_time = (
+                self._seconds(candidate, self.enough) <= (1 - _RACE_FRACTION) * self.seconds
+            )
+            is_affordable = self._whole(candidate) <= _FRACTION_FOR_INPUT * self.seconds
+            return is_affordable or (is_needed and is_in_time)
 
         return self._largest(backbone, fits, least_side)
 
@@ -186,7 +198,7 @@ class _Planner:
         )
 
     def _leaves_time_to_fine_tune(self, candidate: Candidate) -> bool:
-        return self._whole(candidate) <= _FROZEN_FRACTION * self.seconds
+        return self._whole(candidate) <= _FRACTION_FOR_NETWORK * self.seconds
 
     def _whole(self, candidate: Candidate) -> float:
         """Estimate the time for one frozen pass over all images, or for a few epochs."""

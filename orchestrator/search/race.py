@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.search import AutoPlan, Trial
-from orchestrator.search.candidates import PASSES_OF_A_STEP, RACE_FRACTION, TRIAL_SECONDS
+from orchestrator.search.candidates import PASSES_OF_A_STEP, TRIAL_SECONDS
 from orchestrator.search.recipes import usual_epochs
 from orchestrator.spec.train import Metric
 
@@ -43,7 +43,7 @@ class Race:
         if round > 1 and self._round_images(round - 1) >= self.data.count("train"):
             return []
         spent = sum(self._seconds(each.candidate, each.round) for each in trials if each.round)
-        left, admitted = RACE_FRACTION * self.plan.seconds * self.slots - spent, list[int]()
+        left, admitted = self.plan.race_seconds * self.slots - spent, list[int]()
         for index in self.contenders(trials):
             if (seconds := self._seconds(index, round)) <= left or not admitted:
                 admitted.append(index)
@@ -77,9 +77,9 @@ class Race:
     def _survivors(self, trials: Sequence[Trial]) -> list[int]:
         """Keep the better half of a round, less those that are clearly behind.
 
-        A small round is noisy, so the others must beat the usual winner by a standard error.
+        A small round is noisy, so the others must beat the usual winner by two standard errors.
         """
-        noise = min(map(self.standard_error, trials))
+        noise = 2 * min(map(self.standard_error, trials))
         usual_winner = min(each.candidate for each in trials)
         scores = {
             each.candidate: self.score(each) - noise * (each.candidate != usual_winner)

@@ -1,6 +1,5 @@
 """Assembles a `Trainer` and all its parts from a spec."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import cast
@@ -41,15 +40,10 @@ from orchestrator.training.evaluation import score, score_from_features
 from orchestrator.training.frozen import FrozenLayers
 from orchestrator.training.linear_probe import LinearProbe, soften
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
-from orchestrator.training.plan import forward_passes
+from orchestrator.training.plan import forward_passes, later_work
 from orchestrator.training.schedules import LRSchedule
-from orchestrator.training.speed import seconds_per_image
 from orchestrator.training.time_limit import TimeLimit
 from orchestrator.training.trainer import Trainer
-
-# Storing the model and loading it back takes about this long, and this much for each parameter.
-_STORING_SECONDS, _STORING_SECONDS_PER_PARAMETER = 0.3, 2e-8
-_TIMING_FRACTION, _MOST_TIMING_SECONDS = 0.012, 0.6
 
 
 class TrainerFactory:
@@ -70,8 +64,7 @@ class TrainerFactory:
         deadline: Deadline | None = None,
     ) -> None:
         self.spec, self.dataset, self.data, self.context = spec, dataset, data, context
-        self.device, self.deadline = get_device(context.device, precision), deadline
-        self.started = time.time()
+        self.device = get_device(context.device, precision)
         self.span = span or ScheduleSpan(first_epoch=1, last_epoch=spec.train.epochs)
         self.train_loader, self.validation_loader = (
             BatchLoader(split, context.device, context.rank, context.size)
@@ -79,8 +72,7 @@ class TrainerFactory:
         )
         self.frozen: FrozenLayers | None = None
         """The layers whose outputs the latest trainer takes from the cache."""
-        self.scoring_seconds = 0.0
-        """The time to score one image exactly. It is measured only if there is a deadline."""
+        self.time_limit = TimeLimit(deadline, context) if deadline else None
 
     def build(self, start: Checkpoint | None = None) -> Trainer:
         """Return a trainer with new weights, or one that goes on from a checkpoint."""
@@ -94,15 +86,14 @@ class TrainerFactory:
         model = self._model(blocks, is_new=start is None)
         scaler = PixelScaler(spec.data.scaling, data.mean, data.std, plan.pretraining)
         self.scaler = scaler.to(context.device)
-        self.frozen = self._frozen_layers(model, spec, blocks, is_probe)
-        frozen, features = self.frozen, self.frozen.features if self.frozen else None
+        frozen = self.frozen = self._frozen_layers(model, spec, blocks, is_probe)
         preparation = BatchRecipe(
             train.batch_size,
             spec.data.augment,
             scaler,
             device.dtype,
             task.encode,
-            features,
+            features=frozen.features if frozen else None,
             is_made_square=bool(spec.model.backbone),
         )
 
@@ -116,24 +107,13 @@ class TrainerFactory:
         lr_schedule = LRSchedule(train, self._scheduled_span(), len(self.train_loader.split))
         probe = ActivationProbe(model, plan, spec.seed, self.train_loader, scaler, context)
         explainer, epochs = FindingFactory(spec, plan, data), start.history.epochs if start else []
-        time_limit = self._time_limit(model, epoch)
+        if self.time_limit:
+            self._prepare_time_limit(self.time_limit, model, epoch)
         monitor = Monitor(probe, explainer, task.baseline, lr_schedule, epochs)
         # A CUDA graph would replay one step's choices of the user's own Python for ever.
         can_capture = context.size == 1 and not spec.model.module
-        kind: Callable[..., Trainer] = Trainer
-        if is_probe and frozen:
-            kind = partial(
-                LinearProbe,
-                head=cast("nn.Linear", model.get_submodule(plan.heads[0])),
-                frozen=frozen,
-                train_loader=self.train_loader,
-                validation_loader=self.validation_loader,
-                most_images=None if (images := spec.model.linear_probe) is True else images,
-                time_limit=time_limit,
-                keeps_head=bool(spec.model.from_run),
-            )
         forward = frozen.rest_of(model) if frozen else model
-        trainer = kind(
+        trainer = (self._linear_probe(model) if is_probe else Trainer)(
             model,
             lambda epoch, skip: self.train_loader.shuffled(preparation, (spec.seed, epoch), skip),
             task,
@@ -146,7 +126,7 @@ class TrainerFactory:
             evaluate=evaluate,
             config=train,
             context=context,
-            callbacks=[each for each in (time_limit, frozen, monitor) if each],
+            callbacks=[each for each in (self.time_limit, frozen, monitor) if each],
             seed=spec.seed,
             average=WeightAverage(model, decay) if (decay := train.weight_averaging) else None,
             step_runner=device.step_runner() if can_capture else StepRunner(),
@@ -155,7 +135,7 @@ class TrainerFactory:
                 trainable_blocks=blocks,
                 frozen_norms=spec.model.freeze_batch_norm,
             ),
-            later_work=partial(self._later_work, lr_schedule),
+            later_work=lambda epoch: later_work(spec, plan, epoch, lr_schedule.epochs),
         )
         if start:
             self._restore(trainer, start)
@@ -207,10 +187,9 @@ class TrainerFactory:
         loaders = self.train_loader, self.validation_loader
 
         def cached_before(blocks: int) -> FrozenLayers | None:
-            frozen = FrozenLayers.before(blocks, *parts)
-            return (
-                frozen if frozen and self.context.all_agree(frozen.fits_in_cache(loaders)) else None
-            )
+            if (frozen := FrozenLayers.before(blocks, *parts)) is None:
+                return None
+            return frozen if self.context.all_agree(frozen.fits_in_cache(loaders)) else None
 
         frozen = FrozenLayers.before(0, *parts) if is_probe else cached_before(blocks)
         if frozen and not blocks and spec.model.trainable_blocks and not spec.data.augment:
@@ -223,50 +202,34 @@ class TrainerFactory:
         first = max(self.span.first_epoch, 1 + bool(self.spec.model.linear_probe))
         return self.span.model_copy(update={"first_epoch": first})
 
-    def _time_limit(self, model: nn.Module, epoch: int) -> TimeLimit | None:
-        if self.deadline is None:
-            return None
-        spec, context = self.settings[0], self.context
-        self.scoring_seconds = self.scoring_seconds or context.broadcast(
-            self._time_scoring(model, self.deadline)
+    def _linear_probe(self, model: nn.Module) -> Callable[..., Trainer]:
+        assert self.frozen  # Planning has refused a network that cannot be cut at its head.
+        images = self.spec.model.linear_probe
+        return partial(
+            LinearProbe,
+            head=cast("nn.Linear", model.get_submodule(self.plan.heads[0])),
+            frozen=self.frozen,
+            train_loader=self.train_loader,
+            validation_loader=self.validation_loader,
+            most_images=None if images is True else images,
+            time_limit=self.time_limit,
+            keeps_head=bool(self.spec.model.from_run),
         )
-        end = self.deadline.time - self.deadline.images_to_score * self.scoring_seconds
-        end -= _STORING_SECONDS + _STORING_SECONDS_PER_PARAMETER * self.plan.parameters
-        end -= max(end - self.started, 0) * (1 - self.deadline.fraction)
+
+    def _prepare_time_limit(self, time_limit: TimeLimit, model: nn.Module, epoch: int) -> None:
+        """Tell it what scoring costs, and what the steps and validations of the last epoch will."""
+        spec, loader = self.settings[0], self.train_loader
+        classifier = AveragingClassifier([(self.scaler, model)], spec.data.test_augment).eval()
+        with torch.no_grad(), self.device.exact_kernels(autotune=False):
+            time_limit.keep_time_for_scoring(
+                lambda images: classifier(loader.take(np.arange(images))[0]).sum().item(),
+                min(self.device.evaluation_batch_size(self.plan.widest), len(loader.split)),
+                self.plan.parameters,
+            )
         last_epoch = max(self.span.last_epoch, epoch)
-        step, validation = forward_passes(spec, self.plan, last_epoch)
-        seconds = self.scoring_seconds / context.size
-        return TimeLimit(
-            end,
-            context,
-            step_seconds=seconds * step * spec.train.batch_size,
-            validation_seconds=seconds * validation * len(self.validation_loader.split),
+        training, validation = forward_passes(spec, self.plan, last_epoch)
+        time_limit.expect(
+            passes_per_step=training * spec.train.batch_size,
+            passes_per_validation=validation * len(self.validation_loader.split),
             is_final=self._settings(epoch)[1:] == self._settings(last_epoch)[1:],
         )
-
-    @torch.no_grad()
-    def _time_scoring(self, model: nn.Module, deadline: Deadline) -> float:
-        seconds = min((deadline.time - time.time()) * _TIMING_FRACTION, _MOST_TIMING_SECONDS)
-        views, loader = self.spec.data.test_augment, self.train_loader
-        classifier = AveragingClassifier([(self.scaler, model)], views).eval()
-        most = min(self.device.evaluation_batch_size(self.plan.widest), len(loader.split))
-        with self.device.exact_kernels(autotune=False):
-            return seconds_per_image(
-                lambda images: classifier(loader.take(np.arange(images))[0]).sum().item(),
-                most,
-                seconds,
-            )
-
-    def _later_work(self, schedule: LRSchedule, epoch: int) -> float | None:
-        spec, head_epochs = self.settings[0], self.spec.model.head_epochs
-        last = schedule.span.first_epoch - 1 + schedule.total / schedule.steps_per_epoch
-        if epoch > head_epochs:
-            return last - epoch
-        now, frozen, unfrozen = (
-            forward_passes(spec, self.plan, each)[0]
-            for each in (epoch, head_epochs, head_epochs + 1)
-        )
-        if now < 1:
-            return None  # The speed of reading features says nothing about the later epochs.
-        frozen_epochs = min(head_epochs, last) - epoch
-        return (frozen_epochs * frozen + max(last - head_epochs, 0) * unfrozen) / now

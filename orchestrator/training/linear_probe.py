@@ -24,6 +24,7 @@ from orchestrator.training.trainer import Trainer
 
 # They are tried in turn, each from the solution before it, until the validation loss rises.
 _L2_PENALTIES = [10 ** (-power / 2) for power in range(1, 11)]
+# For a head that is trained already, the penalty is at least this divided by the new images.
 _KEPT_HEAD_PRIOR = 50
 _ITERATIONS = 25
 # The features are held in memory, and more images than this hardly improve a linear head.
@@ -110,7 +111,6 @@ class LinearProbe(Trainer):
         start_logits = nn.functional.linear(batch.images, **start)
         weight, bias = (torch.zeros_like(each, requires_grad=True) for each in start.values())
         best_loss, best = math.inf, dict[str, Tensor]()
-        # A head that is kept was fitted on more images than a few new ones should outweigh.
         least = _KEPT_HEAD_PRIOR / batch.total if self.keeps_head else 0
         for penalty in dict.fromkeys(max(each, least) for each in _L2_PENALTIES):
             self._minimise(batch._replace(images=features), start_logits, weight, bias, penalty)

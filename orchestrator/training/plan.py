@@ -121,6 +121,18 @@ def forward_passes(spec: Spec, model_plan: ModelPlan, epoch: int) -> tuple[float
     return (1 + 2 * trained, 1) if spec.data.augment else (3 * trained, trained)
 
 
+def later_work(spec: Spec, model_plan: ModelPlan, epoch: int, epochs: float) -> float | None:
+    """Return the work that follows an epoch as a multiple of that epoch's, if that can be told."""
+    if epoch > (head_epochs := spec.model.head_epochs):
+        return epochs - epoch
+    stages = epoch, head_epochs, head_epochs + 1
+    now, frozen, unfrozen = (forward_passes(spec, model_plan, each)[0] for each in stages)
+    if now < 1:
+        return None  # The speed of reading cached features says nothing about the later epochs.
+    frozen_epochs, unfrozen_epochs = min(head_epochs, epochs) - epoch, max(epochs - head_epochs, 0)
+    return (frozen_epochs * frozen + unfrozen_epochs * unfrozen) / now
+
+
 def least_bytes(model_plan: ModelPlan, images: int) -> int:
     """Return a lower bound on the memory for training with so many images in a pass."""
     return (

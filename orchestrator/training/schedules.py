@@ -29,6 +29,11 @@ class LRSchedule:
         """The step at which the warm-up ends, counted from the start of the run."""
         return round(self.train.schedule.warmup * self.total) - self.steps_before(1)
 
+    @property
+    def epochs(self) -> float:
+        """The epochs of the whole run, of which the last may be a fraction."""
+        return self.span.first_epoch - 1 + self.total / self.steps_per_epoch
+
     def steps_before(self, epoch: int) -> int:
         """Count the schedule's steps before an epoch."""
         return self.steps_per_epoch * (epoch - self.span.first_epoch)

@@ -1,6 +1,5 @@
 """Measures how fast a device is, for `model: auto`, for time limits and for `check`."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,10 +14,8 @@ from orchestrator.models.build import build_network
 from orchestrator.models.plan import ModelPlan
 from orchestrator.spec.train import Precision
 
-_SECONDS_FOR_A_BLOCK, _SECONDS_FOR_A_NETWORK = 0.12, 1
-_MOST_CALLS = 20
-# A batch is doubled for as long as that brings the time for an image below this fraction.
-_GAINING = 0.7
+_SECONDS_FOR_A_BLOCK, _SECONDS_FOR_A_NETWORK = 0.16, 1
+_FIRST_IMAGES, _GROWTH, _MOST_REPEATS = 4, 3, 2
 # One block of ViT-S is timed on a 140-pixel image, and scaled to its 12 blocks at 224 pixels.
 _WIDTH, _HEADS, _TOKENS = 384, 6, 101
 _TO_WHOLE_NETWORK = 12 * 257 / _TOKENS * 1.1
@@ -84,18 +81,16 @@ def time_network(
 
 def seconds_per_image(work: Callable[[int], object], most_images: int, seconds: float) -> float:
     """Time `work` on ever larger batches, which are more efficient, for about so many seconds."""
-    work(images := min(2, most_images))  # The first call loads the libraries of kernels.
-    end, fastest = time.perf_counter() + seconds, math.inf
-    for _ in range(_MOST_CALLS):
-        # Other processes, and the first call with a new shape, only ever make it slower.
+    images = min(_FIRST_IMAGES, most_images)
+    while True:
+        work(images)  # The first call with a new shape prepares kernels, and is given new memory.
         took = _timed(work, images)
-        is_gaining, fastest = took / images < _GAINING * fastest, min(fastest, took / images)
-        left = end - time.perf_counter()
-        if left > 5 * took or (is_gaining and took < seconds / 2):
-            images = min(2 * images, most_images)
-        elif left < took:
+        if images == most_images or _GROWTH * took > seconds / 2:
             break
-    return fastest
+        images = min(_GROWTH * images, most_images)
+    # Other processes only ever make a call slower, so the fastest one counts.
+    repeats = _MOST_REPEATS if took < seconds / 4 else int(took < seconds)
+    return min([took, *(_timed(work, images) for _ in range(repeats))]) / images
 
 
 def _timed(work: Callable[[int], object], images: int) -> float:

@@ -1,41 +1,63 @@
 """Fits the learning-rate schedule to `train.time`, so that the rate has decayed when time is up."""
 
 import time
+from collections.abc import Callable
 
+from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.training import Scores
 from orchestrator.tasks.base import RunningMetrics
 from orchestrator.training.callbacks import Callback
 from orchestrator.training.distributed import DistributedContext
+from orchestrator.training.speed import seconds_per_image
 from orchestrator.training.trainer import STEPS_BETWEEN_METRICS, Trainer
 
 # The plan is renewed after this fraction of the remaining steps, so it is exact towards the end.
 _REPLAN_FRACTION = 0.2
 _FIRST_STEPS = 2
+# Storing the model and loading it back takes about this long, and this much for each parameter.
+_STORING_SECONDS, _STORING_SECONDS_PER_PARAMETER = 0.2, 1.5e-8
+_TIMING_FRACTION, _MOST_TIMING_SECONDS = 0.025, 0.6
 
 
 class TimeLimit(Callback):
-    """Keeps the schedule as long as the steps and validations that fit before a Unix time.
+    """Keeps the schedule as long as the steps and validations that fit before a deadline.
 
-    `step_seconds` and `validation_seconds` are first guesses, which measurements replace. If later
-    epochs will be slower than this trainer's, `step_seconds` is for those, and `is_final` is false.
+    Call `keep_time_for_scoring` and `expect` before each trainer that it is given to.
     """
 
-    def __init__(
-        self,
-        deadline: float,
-        context: DistributedContext,
-        step_seconds: float,
-        validation_seconds: float,
-        *,
-        is_final: bool = True,
+    def __init__(self, deadline: Deadline, context: DistributedContext) -> None:
+        self.deadline, self.context = deadline, context
+        self.started, self.end = time.time(), deadline.time
+        self.pass_seconds = 0.0
+        """The time of one image's forward pass in fp32."""
+
+    def keep_time_for_scoring(
+        self, score: Callable[[int], object], batch_size: int, parameters: int
     ) -> None:
-        self.deadline, self.context, self.is_final = deadline, context, is_final
-        self.step_seconds, self.validation_seconds = step_seconds, validation_seconds
-        self.timed_steps, self.step, self.time = 0, 0, 0.0
+        """Time `score` on some images once, and end early enough to store and test the model."""
+        if self.pass_seconds:
+            return
+        seconds = min((self.end - time.time()) * _TIMING_FRACTION, _MOST_TIMING_SECONDS)
+        self.pass_seconds = self.context.broadcast(seconds_per_image(score, batch_size, seconds))
+        self.end -= self.deadline.images_to_score * self.pass_seconds
+        self.end -= _STORING_SECONDS + _STORING_SECONDS_PER_PARAMETER * parameters
+        self.end -= max(self.end - self.started, 0) * (1 - self.deadline.fraction)
+
+    def expect(
+        self, passes_per_step: float, passes_per_validation: float, *, is_final: bool
+    ) -> None:
+        """Take first guesses of the work, counted in forward passes of one image.
+
+        Measurements replace them, unless later epochs will be slower and so `is_final` is false.
+        """
+        seconds = self.pass_seconds / self.context.size
+        self.step_seconds = seconds * passes_per_step
+        self.validation_seconds = seconds * passes_per_validation
+        self.is_final, self.timed_steps, self.step, self.time = is_final, 0, 0, 0.0
 
     def seconds_left(self) -> float:
-        """Return the time until the deadline by the main worker's clock, so that all agree."""
-        return self.context.broadcast(self.deadline - time.time())
+        """Return the time that is left for training by the main worker's clock, so all agree."""
+        return self.context.broadcast(self.end - time.time())
 
     def on_epoch_start(self, trainer: Trainer) -> None:
         if not self.time:

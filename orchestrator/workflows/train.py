@@ -5,7 +5,7 @@ What needs PyTorch is imported late, because `check` and a cluster's head start 
 
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -42,13 +42,16 @@ from orchestrator.storage.locations import Location
 from orchestrator.storage.locks import writer_lock
 from orchestrator.training.plan import plan_run
 from orchestrator.workflows.auto import WeightFetcher, with_candidates
+from orchestrator.workflows.deadline import (
+    deadline_for,
+    overrun_notes,
+    seconds_spent,
+    without_time_limit,
+)
 from orchestrator.workflows.estimate import with_estimate
 
 _MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
-# Of `train.time`, this much is kept for errors in the estimates, and for the processes to end.
-_SPARE_FRACTION, _OVERRUN = 0.01, 0.05
-_CLOSING_SECONDS = {"process": 0.2, "ray_train": 2, "ray_tune": 2}
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,9 @@ class TrainWorkflow:
                 weights = WeightFetcher(self.launcher, on_progress)
                 weights.fetch_all(searched_models(spec))
                 if spec.model.auto:
-                    deadline = self._deadline(spec, plan, placement)
+                    deadline = deadline_for(spec, plan, placement, self.started)
                     plan = with_candidates(spec, plan, placement, deadline, weights)
-        deadline = self._deadline(spec, plan, placement, -weights.seconds)
+        deadline = deadline_for(spec, plan, placement, self.started, -weights.seconds)
         folder = RunFolder.create(out, spec.name, parent)
         with writer_lock(folder.path):
             folder.require_empty()
@@ -125,7 +128,7 @@ class TrainWorkflow:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
             budget = {} if trials is None else _more_trials(folder, trials)
             if epochs is not None or trials is not None:
-                budget |= _without_time_limit(folder, epochs)
+                budget |= without_time_limit(folder, epochs)
             spec, origin = load_spec(folder.spec_file, {**overrides, **budget})
             if trials and planned_trials(spec) <= len(folder.trial_ids()):
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
@@ -137,8 +140,8 @@ class TrainWorkflow:
                     weights.fetch_all(searched_models(spec))
                     if auto := folder.manifest().outline.auto:
                         weights.fetch_candidates(auto)
-            spent = _seconds_spent(folder) - weights.seconds
-            deadline = self._deadline(spec, plan, placement, spent)
+            spent = seconds_spent(folder) - weights.seconds
+            deadline = deadline_for(spec, plan, placement, self.started, spent)
             reopen(folder, plan, placement, published, epochs, deadline)
             if trials:
                 folder.write_search_state(ended_by=None)
@@ -156,47 +159,12 @@ class TrainWorkflow:
             dataset = split_up(self.launcher.load_data(spec, on_progress), spec.data)
             return without_seen_images(dataset, spec.model) if spec.model.from_run else dataset
 
-    def _deadline(
-        self, spec: Spec, plan: RunPlan, placement: Placement, spent: float = 0
-    ) -> Deadline | None:
-        if spec.train.time is None:
-            return None
-        # A cluster may first have had to start its nodes, which the user cannot plan for.
-        started = time.time() if placement.is_cluster else self.started
-        seconds = (
-            spec.train.time * (1 - _SPARE_FRACTION) - spent - _CLOSING_SECONDS[placement.runner]
-        )
-        members = spec.ensemble
-        scored = plan.data.count("test") * spec.data.test + plan.data.count("validation") * (
-            members > 1
-        )
-        return Deadline(time=started + seconds, images_to_score=members * scored)
-
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         """Change the spec of a finished run, for instance because its data has moved."""
         with writer_lock(folder.path):
             spec, origin = load_spec(folder.spec_file, overrides)
             _require_same_data_and_model(folder, self.plan(spec, origin, folder))
             folder.write_spec(spec)
-
-
-def _seconds_spent(folder: RunFolder) -> float:
-    """Return how much of `train.time` the earlier attempts have used for work that is kept."""
-    if folder.spec.has_trials:
-        return folder.search_state().seconds
-    return sum(epoch.seconds for epoch in folder.history().epochs)
-
-
-def _without_time_limit(folder: RunFolder, epochs: int | None) -> dict[str, Any]:
-    """Return the overrides that let a run be extended. New seeds get the earlier ones' epochs."""
-    train, values = folder.spec.train, dict[str, Any]()
-    if train.time:
-        values["train.time"] = None
-    if epochs and (train.time or train.steps):
-        values |= {"train.epochs": epochs, "train.steps": None}
-    elif train.time and not folder.spec.tune:
-        values["train.epochs"] = max([1, *(len(each.history.epochs) for each in folder.trials())])
-    return values
 
 
 def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
@@ -296,7 +264,7 @@ def _execute(folder: RunFolder, origin: SpecOrigin, launcher: Launcher) -> Resul
         for each in result.diagnosis
     ]
     seconds = time.monotonic() - started
-    notes = [*result.notes, *_overrun(folder)]
+    notes = [*result.notes, *overrun_notes(folder)]
     result = result.model_copy(update={"seconds": seconds, "diagnosis": findings, "notes": notes})
     with suppress(OSError):
         folder.clear_transients()
@@ -305,17 +273,6 @@ def _execute(folder: RunFolder, origin: SpecOrigin, launcher: Launcher) -> Resul
     except RunError as error:
         return result.model_copy(update={"status": "failed", "error": result.error or str(error)})
     return result
-
-
-def _overrun(folder: RunFolder) -> Iterator[str]:
-    """Say so if the run has taken clearly longer than it was given."""
-    with suppress(OSError, InputError):
-        deadline, limit = folder.manifest().attempts[-1].deadline, folder.spec.train.time
-        if deadline and limit and (late := time.time() - deadline.time) > _OVERRUN * limit + 2:
-            yield (
-                f"The run took about {late:.0f} s more than train.time. Reading the data, a little "
-                f"training and scoring cannot be cut; data.test: false skips the test."
-            )
 
 
 def _finalize(folder: RunFolder) -> Result:

@@ -27,7 +27,9 @@ def stages(accuracies, gains=None, slots=1, seconds=None):
         Candidate(backbone=each.name, side=each.sides[0], starts_frozen=True, **speeds)
         for each in (DINOV2_S, MOBILENET, CONVNEXT)
     ]
-    auto = AutoPlan(candidates=candidates, seconds=seconds or 300, validation_images=400)
+    auto = AutoPlan(
+        candidates=candidates, seconds=seconds or 300, race_seconds=45, validation_images=400
+    )
     folder, placement = (
         RunFolder.create(Path("run"), "run"),
         choose_placement(spec, plan.data, local_machine("cpu")),

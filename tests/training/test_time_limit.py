@@ -23,9 +23,8 @@ def on_a_clock(monkeypatch, seconds, step_seconds, changes=None):
     """Trains while only steps and scoring move the clock, and returns the rates and the time."""
     clock, lrs = SimpleNamespace(now=1000.0), []
     fake = SimpleNamespace(time=lambda: clock.now, perf_counter=lambda: clock.now)
-    for module in (factory, time_limit):
-        monkeypatch.setattr(module, "time", fake)
-    monkeypatch.setattr(factory, "seconds_per_image", lambda *_: SCORING)
+    monkeypatch.setattr(time_limit, "time", fake)
+    monkeypatch.setattr(time_limit, "seconds_per_image", lambda *_: SCORING)
     spec, _ = load_spec(tiny({"train.epochs": 1000, "train.schedule": "linear", **(changes or {})}))
     dataset, context = load_dataset(spec.data), DistributedContext(torch.device("cpu"))
     deadline = Deadline(time=clock.now + seconds, images_to_score=500)

@@ -127,6 +127,7 @@ class AutoPlan(Record):
     """The one that usually wins comes first."""
     seconds: float
     """The time that the candidates were sized for."""
+    race_seconds: float
     validation_images: int
     missing_weights: list[str] = []
     """For each backbone that had to be left out, why, and how to supply its weights."""
