@@ -18,12 +18,10 @@ from orchestrator.spec.train import TIMED_EPOCHS
 # DINOv2's weights end with a short phase at 518 pixels, which costs seven times as much.
 _DINOV2_SIDE = 224
 _LR = "train.optimizer.lr"
-# Each pair is Adam's lr and the layer decay. docs/models.md has what they were measured on.
-_RATES_OF_A_TRANSFORMER, _RATES_WITH_BATCH_NORM, _OTHER_RATES = (
-    (2e-5, 0.8),
-    (5e-4, 0.9),
-    (1e-4, 0.8),
-)
+# Each pair is Adam's lr and the layer decay. docs/performance.md has their results.
+_RATES_OF_A_TRANSFORMER = 2e-5, 0.8
+_RATES_WITH_BATCH_NORM = 5e-4, 0.9
+_OTHER_RATES = 1e-4, 0.8
 
 
 def with_defaults(spec: Spec) -> Spec:

@@ -52,6 +52,7 @@ def address(head_home):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}",
         "PYTHONPATH": f"{Path(__file__).parent}{os.pathsep}{env['PYTHONPATH']}",
         "XDG_STATE_HOME": str(head_home / "state"),  # The head trusts none of the user's code.
+        "HF_HUB_CACHE": str(head_home / "hub-cache"),  # It has no pretrained weights.
         "RAY_TRAIN_CALLBACKS": "ray_callbacks.TrainRecorder",
         "RAY_TUNE_CALLBACKS": "ray_callbacks.TuneRecorder",
         "RECEIVED_METRICS": str(head_home),
@@ -152,7 +153,7 @@ def test_what_the_cluster_can_never_do_is_refused_in_one_line(address):
 
 def test_a_folder_is_sent_without_a_spec_and_auto_does_without_the_weights(address):
     paint("colours/{}", count=30)
-    overrides = {"train.time": "1h", "train.epochs": 3, "data.size": 8}
+    overrides = {"train.time": "1h", "train.epochs": 3, "data.size": 16}
     run = submit_job("colours", address, overrides=overrides).attach()
     assert run.result.test.accuracy == 1
     assert any("cannot get the weights" in (each.error or "") for each in run.trials)
