@@ -51,19 +51,16 @@ def finalize(folder: RunFolder) -> Result:
 def _test(model: Predictor, result: Result, dataset: DataSplits) -> Scores:
     """Where only the head was trained, other runs share the test images' features, in fp32."""
     (scaler, network), *others = model.members
-    stored, context = model.plans[0].model, DistributedContext(model.device)
-    if not (
-        others or model.card.test_augment or stored.blocks_trained(result.best_epoch or 1) != 0
-    ):
-        device = get_device(model.device)
-        if frozen := FrozenLayers.before(
-            0, network, model.plans[0], scaler, device, dataset.decoded
-        ):
-            loader = BatchLoader(dataset.test, model.device)
-            scores = score_from_features(network, frozen, loader, model.task, context)
-            frozen.save()
-            return scores
-    return model.evaluate(dataset.test)
+    plan, device, frozen = model.plans[0], get_device(model.device), None
+    is_head_only = plan.model.blocks_trained(result.best_epoch or 1) == 0
+    if is_head_only and not others and not model.card.test_augment:
+        frozen = FrozenLayers.before(0, network, plan, scaler, device, dataset.decoded)
+    if frozen is None:
+        return model.evaluate(dataset.test)
+    loader, context = BatchLoader(dataset.test, model.device), DistributedContext(model.device)
+    scores = score_from_features(network, frozen, loader, model.task, context)
+    frozen.save()
+    return scores
 
 
 def _keep_best_trials(
