@@ -64,7 +64,7 @@ def _is_data(path: Location) -> TypeGuard[Path]:
         return False
     if not path.exists():
         return False  # Reading it as a spec says so, without loading NumPy.
-    from orchestrator.data.sources.reading import kind_of_file
+    from orchestrator.data.sources.kinds import kind_of_file
 
     if RunFolder(path).manifest_file.exists():
         raise InputError(f"{path} is a run; resume it, or submit the spec.yaml in it")

@@ -10,7 +10,8 @@ from orchestrator.data.cache import USUAL_SIDE
 from orchestrator.data.decoding import plan_decoding, survey
 from orchestrator.data.images import SourceContents
 from orchestrator.data.labels import find_classes
-from orchestrator.data.sources.reading import guess_data, read_own
+from orchestrator.data.sources.kinds import guess_data
+from orchestrator.data.sources.reading import read_own
 from orchestrator.errors import InputError
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import is_imbalanced

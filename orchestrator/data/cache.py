@@ -26,7 +26,7 @@ from orchestrator.data.images import DecodedData
 from orchestrator.data.sources.folder import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
 from orchestrator.errors import InputError, SpecError, WriteError
-from orchestrator.spec.data import DATA_PATHS, DataSpec
+from orchestrator.spec.data import DATA_PATHS, DataSpec, TaskChoice
 from orchestrator.storage.files import read_record, write_copy
 from orchestrator.storage.locations import Location, RemotePath, copy, locate, stamp
 from orchestrator.storage.locks import LOCK_FILE, locked
@@ -36,7 +36,7 @@ USUAL_SIDE = 224
 FEATURES = "features"
 """Entries whose names begin so hold the outputs of frozen layers, in files that are named after
 the number of images in them."""
-_LAYOUT = 5
+_LAYOUT = 6
 _ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
 # These are applied after decoding.
 _LATER = {
@@ -70,18 +70,21 @@ def cache_root() -> Path:
 
 
 def load_decoded(
-    data: DataSpec, largest_side: int = USUAL_SIDE, on_progress: OnProgress = quietly
+    data: DataSpec,
+    largest_side: int = USUAL_SIDE,
+    on_progress: OnProgress = quietly,
+    task: TaskChoice = "auto",
 ) -> DecodedData:
     """Returns the spec's data from the cache, and decodes it first if it is not there.
 
     `largest_side` bounds a size that the spec leaves open.
     """
     largest_side = USUAL_SIDE if data.size or data.is_built_in else largest_side
-    identity = _LAYOUT, largest_side, data.model_dump(exclude=_LATER), _stamps(data)
+    identity = _LAYOUT, largest_side, task, data.model_dump(exclude=_LATER), _stamps(data, task)
 
     def fill(entry: Path) -> None:
         with local_copy(data, entry) as local:
-            contents = read_source(local, entry / _SCRATCH)
+            contents = read_source(local, entry / _SCRATCH, task)
             write_entry(entry, contents, data, largest_side, on_progress)
 
     return cached(entry_key(data.source, identity), fill)
@@ -194,14 +197,14 @@ def local_copy(data: DataSpec, entry: Path) -> Iterator[DataSpec]:
         shutil.rmtree(scratch)
 
 
-def _stamps(data: DataSpec) -> object:
+def _stamps(data: DataSpec, task: TaskChoice) -> object:
     if (remotes := _remote_folders(data)) and data.source == "npz":
         return [stamp(locate(getattr(data, key))) for key in remotes]
     if remotes:
         return [_stamps_outside_runs(folder) for folder in remotes.values()]
     stamps = []
     try:
-        for file in source_files(data):
+        for file in source_files(data, task):
             with suppress(FileNotFoundError, NotADirectoryError):  # Decoding will name it.
                 stamps.append((file, (stat := os.stat(file)).st_size, stat.st_ctime_ns))  # noqa: PTH116
     except OSError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ Indices = NDArray[np.int64]
 SplitName = Literal["train", "test", "validation"]
 SPLITS: tuple[SplitName, ...] = get_args(SplitName)
 LEFT_OUT = -1
+Item = TypeVar("Item")
+Label = str | tuple[str, ...]
+"""A label as its source spells it: one value, or else a list or the cells of several columns."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class SourcePart:
     split: SplitName
     images: NDArray[Any] | list[Any]
     """Values (image, height, width, channel), or pictures, as a rule by their paths."""
-    labels: Sequence[str]
+    labels: Sequence[Label]
     names: Sequence[str]
     """How the user would find each image."""
     groups: Sequence[str] | None = None
@@ -40,7 +43,7 @@ class SourcePart:
 
     def _taken(self, rows: Indices, split: SplitName) -> "SourcePart":
 
-        def pick(items: Sequence[str]) -> list[str]:
+        def pick(items: Sequence[Item]) -> list[Item]:
             return [items[row] for row in rows]
 
         images = pick(self.images) if isinstance(self.images, list) else self.images[rows]
@@ -60,8 +63,10 @@ class SourceContents:
     reading: ReadOptions = field(default_factory=ReadOptions)
     files: list[str] = field(default_factory=list)
     """The tables inside a folder that were read, besides its pictures."""
+    label_columns: list[str] | None = None
+    """If each label is the cells of several columns, their names."""
 
-    def labels(self, split: SplitName | None = None) -> list[str]:
+    def labels(self, split: SplitName | None = None) -> list[Label]:
         """Returns the labels of one split, or of all images in their order."""
         return [label for p in self.parts if split in (None, p.split) for label in p.labels]
 

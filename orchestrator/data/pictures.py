@@ -42,9 +42,23 @@ _CHUNK_FILES = 32
 _settings_lock, _user_settings = threading.Lock(), ExitStack()
 _reading_threads: set[int] = set()
 
+
+class PackedPicture(NamedTuple):
+    """Locates a picture's bytes inside a larger file, such as a tar shard."""
+
+    file: str
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        """Returns the bytes that the picture's own file would have."""
+        with Path(self.file).open("rb", buffering=0) as opened:
+            return os.pread(opened.fileno(), self.size, self.offset)
+
+
 Answer = TypeVar("Answer")
-Picture = str | Image.Image
-"""A file's path or, from Python, an image that is open already."""
+Picture = str | PackedPicture | Image.Image
+"""A file's path, a part of a file or, from Python, an image that is open already."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +84,10 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def file_checksum(path: str) -> int:
+def file_checksum(path: str | PackedPicture) -> int:
     """Returns a file's CRC-32, or -1 if it cannot be read, which decoding goes on to report."""
     try:
-        return zlib.crc32(_small_file(path) or Path(path).read_bytes())
+        return zlib.crc32(_content(path) or Path(str(path)).read_bytes())
     except OSError:
         return -1
 
@@ -185,8 +199,13 @@ def _pillow_settings() -> Iterator[None]:
 
 
 def _are_large(paths: Sequence[Picture]) -> bool:
-    sample = (Path(p) for p in paths[:: max(1, len(paths) // 16)] if isinstance(p, str))
-    return any(file.is_file() and file.stat().st_size > _THREADED_BYTES for file in sample)
+    return any(_file_size(each) > _THREADED_BYTES for each in paths[:: max(1, len(paths) // 16)])
+
+
+def _file_size(picture: Picture) -> int:
+    if isinstance(picture, str):
+        return Path(picture).stat().st_size if Path(picture).is_file() else 0
+    return picture.size if isinstance(picture, PackedPicture) else 0
 
 
 def _or_reason(read: Callable[[Picture], Answer], path: Picture) -> Answer | UnreadablePicture:
@@ -195,9 +214,7 @@ def _or_reason(read: Callable[[Picture], Answer], path: Picture) -> Answer | Unr
     except UnidentifiedImageError:
         if str(path).lower().endswith(tuple(_UNREADABLE.split())):
             return UnreadablePicture("this format cannot be read; convert it to JPEG or PNG")
-        return UnreadablePicture(
-            "not a picture" if Path(str(path)).stat().st_size else "the file is empty"
-        )
+        return UnreadablePicture("not a picture" if _file_size(path) else "the file is empty")
     except Image.DecompressionBombError:
         return UnreadablePicture(f"it has more than {MAX_PIXELS:,} pixels")
     except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
@@ -211,13 +228,17 @@ def _opened(path: Picture) -> Iterator[Image.Image]:
     if isinstance(path, Image.Image):
         yield ImageOps.exif_transpose(path)
         return
-    content = _small_file(path)
-    with Image.open(path if content is None else BytesIO(content), formats=_FORMATS) as picture:
+    content = _content(path)
+    with Image.open(
+        str(path) if content is None else BytesIO(content), formats=_FORMATS
+    ) as picture:
         yield picture
 
 
-def _small_file(path: str) -> bytes | None:
-    """Returns None for a large file. For a small one, `open` would be a large cost."""
+def _content(path: str | PackedPicture) -> bytes | None:
+    """Returns None for a large file of its own. For a small one, `open` would be a large cost."""
+    if isinstance(path, PackedPicture):
+        return path.read()
     descriptor = os.open(path, os.O_RDONLY)
     try:
         size = os.fstat(descriptor).st_size

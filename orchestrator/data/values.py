@@ -88,7 +88,7 @@ def later_range(images: Values, trained: ReadOptions, what: str) -> Range:
         if span == UNIT and _share_within_unit(images):
             raise _mixed_ranges(found)
         span = BYTES
-    if span[1] > _SURELY_BYTES and is_within_unit and not _is_whole(images):
+    if span[1] > _SURELY_BYTES and is_within_unit and not is_whole(images):
         raise InputError(
             f"{found}, but the training images go from {span[0]:g} to {span[1]:g}. Store both "
             f"alike or, for predict and evaluate, add --set 'data.pixel_range=[0, 1]'"
@@ -126,36 +126,6 @@ def to_pixels(images: Values, span: Range, shape: Shape, data: DataSpec) -> Iter
         for image in block:
             picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
             yield fitted(picture, shape, data.resize, data.fourth_channel)[np.newaxis]
-
-
-def as_labels(values: Values, class_names: Sequence[str] | None, what: str) -> list[str]:
-    """Reads numbers, text or one-hot rows as one label for each image."""
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    elif values.ndim == 2 and values.dtype.kind in "biuf":
-        if not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
-            raise InputError(f"{what} is not one-hot; each image needs exactly one class")
-        values = values.argmax(axis=1)
-    if values.ndim != 1:
-        raise InputError(f"{what} is {format_shape(values.shape)}, not one label an image")
-    if values.dtype.kind in "SU":
-        return as_text(values)
-    if not _is_whole(values):
-        raise InputError(f"{what} has labels that are not whole numbers or text")
-    numbers: list[int] = values.astype(np.int64).tolist()
-    if class_names is None:
-        return list(map(str, numbers))
-    if min(numbers) < 0 or max(numbers) >= len(class_names):
-        raise InputError(f"{what}: some labels lie outside its {len(class_names)} classes")
-    return [class_names[number] for number in numbers]
-
-
-def as_text(values: Values) -> list[str]:
-    """Reads an array of text or bytes as a flat list of strings."""
-    each = values.ravel().tolist()
-    return [
-        item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in each
-    ]
 
 
 def _unfolded(
@@ -207,7 +177,7 @@ def _containing(span: Range, low: float, high: float, found: str) -> Range:
 
 
 def _require_bytes(images: Values, low: float, high: float, found: str) -> None:
-    if not (low >= 0 and high <= 255 + _SLACK and (high > _SURELY_BYTES or _is_whole(images))):
+    if not (low >= 0 and high <= 255 + _SLACK and (high > _SURELY_BYTES or is_whole(images))):
         raise InputError(
             f"{found}, which is neither 0 to 1 nor clearly 0 to 255; give the values of black and "
             f"white, as in data.pixel_range: [{math.floor(low)}, {math.ceil(high)}]"
@@ -226,7 +196,8 @@ def _mixed_ranges(found: str) -> InputError:
     )
 
 
-def _is_whole(values: Values) -> bool:
+def is_whole(values: Values) -> bool:
+    """Tells whether an array has no fractions."""
     return values.dtype.kind != "f" or bool((values % 1 == 0).all())
 
 

@@ -19,7 +19,8 @@ from orchestrator.data.labels import label_numbers
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.run_images import dataset_of, images_of
 from orchestrator.data.seen_images import seen_before
-from orchestrator.data.sources.reading import guess_data, read_own, source_digest
+from orchestrator.data.sources.kinds import guess_data
+from orchestrator.data.sources.reading import read_own, source_digest
 from orchestrator.errors import InputError, UnreadableError, some_of
 from orchestrator.inference.inputs import InputReader
 from orchestrator.inference.predictor import Predictor

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,8 @@ from orchestrator.data.decoding import decode
 from orchestrator.data.images import Pixels, SourcePart, TrainingReadOptions, numbered
 from orchestrator.data.pictures import Picture, UnreadablePicture, is_picture
 from orchestrator.data.run_images import read_options_of
-from orchestrator.data.sources.csv_reader import read_csv
 from orchestrator.data.sources.folder import walk
-from orchestrator.data.sources.idx import read_idx
-from orchestrator.data.sources.npz import read_npz
-from orchestrator.data.sources.reading import kind_of_file
+from orchestrator.data.sources.kinds import kind_of_file, read_unlabelled
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
@@ -96,7 +92,7 @@ class InputReader:
                         (SourcePart("test", images, [], numbered(name, len(images))), data)
                     )
                 else:
-                    found += [(part, data) for part in _parts(kind, Path(item), data, self.earlier)]
+                    found += [(part, data) for part in _parts(Path(item), data, self.earlier)]
         if not any(part.names for part, _ in found):
             raise InputError("there are no pictures to label")
         return found
@@ -139,11 +135,7 @@ def _batched(item: Values, summary: DataSummary) -> Values:
     return item[np.newaxis] if is_grey or has_channels or is_planar else item
 
 
-def _parts(kind: str, file: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
+def _parts(file: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
     if not file.is_file():
         raise InputError(f"there is no {file}")
-    if kind == "idx":
-        images = read_idx(file, 3)[..., np.newaxis]
-        return [SourcePart("test", images, [], numbered(file, len(images)))]
-    parts = (read_csv if kind == "csv" else read_npz)(file, data, earlier, labelled=False).parts
-    return [replace(part, labels=[]) for part in parts]
+    return read_unlabelled(file, data, earlier)

@@ -31,15 +31,18 @@ BuiltInName = Literal[
     "cifar100",
     "svhn",
 ]
-OwnName = Literal["folder", "csv", "npz", "idx"]
+OwnName = Literal["folder", "csv", "npz", "idx", "parquet", "webdataset", "archive"]
+TaskName = Literal["multiclass", "multilabel", "regression"]
+TaskChoice = Literal["auto", TaskName]
 Resize = Literal["stretch", "crop", "pad"]
 PixelOrder = Literal["interleaved", "planes"]
-FourthChannel = Literal["alpha", "drop"]
+FourthChannel = Literal["alpha", "drop", "band"]
 Scaling = Literal["auto", "unit", "center", "standardize"]
 
 DATA_PATHS = ("path", "test_path", "picture_folder")
 COLUMNS = ("label_column", "path_column", "group_column", "split_column")
 MAX_SIDE = 4096
+MAX_CHANNELS = 256
 Side = Annotated[Count, Field(le=MAX_SIDE)]
 
 
@@ -133,15 +136,17 @@ WrittenAugmentation = Annotated[Augmentation, *one_of(Augmentation, "transform")
 View = Flip | ShiftedViews
 WrittenView = Annotated[View, *one_of(View, "view")]
 
-ONLY_FOR = {
-    **dict.fromkeys(("test_path", "class_names"), get_args(OwnName)),
-    **dict.fromkeys(("layout", "exclude"), ("folder",)),
+_ONLY_FOR = {
+    **dict.fromkeys(("test_path", "class_names", "tag_separator"), get_args(OwnName)),
+    **dict.fromkeys(("layout", "exclude", "label_file", "label_pattern"), ("folder",)),
     "pixel_range": ("csv", "npz", "idx"),
     "pixel_order": ("csv", "npz"),
     **dict.fromkeys(("picture_folder", "column_order"), ("csv",)),
-    # A folder may have its labels in a metadata.csv.
-    **dict.fromkeys(COLUMNS, ("csv", "folder")),
+    # A folder may have its labels in a table.
+    **dict.fromkeys(COLUMNS, ("csv", "folder", "parquet", "webdataset")),
 }
+# An archive may hold any of the other sources.
+ONLY_FOR = {key: tuple(dict.fromkeys((*each, "archive"))) for key, each in _ONLY_FOR.items()}
 
 
 class DataSpec(Section):
@@ -158,7 +163,7 @@ class DataSpec(Section):
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = option(
         None, "A side, or [height, width]. Worked out unless given."
     )
-    channels: Literal[1, 3] | None = None
+    channels: Annotated[Count, Field(le=MAX_CHANNELS)] | None = None
     resize: Resize = "stretch"
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = option(
         None, "In arrays, the values of black and white."
@@ -168,10 +173,15 @@ class DataSpec(Section):
         None, "What orders a CSV's pixel columns. By default, their names."
     )
     bits: Annotated[Count, Field(le=31)] | None = option(None, "The bits that 16-bit pictures use.")
-    fourth_channel: FourthChannel | None = option(None, "Transparency, or a band to drop.")
+    fourth_channel: FourthChannel | None = option(None, "Transparency, or a band to keep or drop.")
     near_copies: bool = option(True, "Whether re-encoded and resized images count as copies too.")
     skip_unreadable: bool = False
-    label_column: Text | None = None
+    label_file: Text | None = option(None, "The table inside a folder that has the labels.")
+    label_pattern: Text | None = option(None, "A regex whose group is the label in a file's name.")
+    label_column: Text | Annotated[list[Text], Field(min_length=1)] | None = option(
+        None, "The column of the labels; or one column for each class, tag or number."
+    )
+    tag_separator: Text | None = option(None, "What stands between the tags in one label.")
     path_column: Text | None = None
     group_column: Text | Literal[False] | None = option(None, "Its groups each stay in one split.")
     split_column: Text | Literal[False] | None = None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
 from orchestrator.spec.base import Count, Section, SpecProblemsError, Text, Whole, option, problem
-from orchestrator.spec.data import DataSpec
+from orchestrator.spec.data import DataSpec, TaskChoice
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, evaluate_variable, find_variables, variable_name
 from orchestrator.spec.train import ResourcesSpec, TrainSpec
@@ -37,6 +37,7 @@ class Spec(Section):
     name: Text = option("run", "Defaults to the file's name.", max_length=100)
     seed: Whole = 0
     vars: dict[str, Any] = option({}, "Values to use as $name or 2 * $name.")
+    task: TaskChoice = option("auto", "auto is multiclass, unless the labels are sets of tags.")
     data: DataSpec
     model: ModelSpec
     train: TrainSpec = TrainSpec()

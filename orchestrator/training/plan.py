@@ -28,7 +28,7 @@ _COST_OF_A_HEAD = 0.005
 
 def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
     """Return the spec's images, decoded at a size that suits its model."""
-    return load_decoded(spec.data, largest_side(spec), on_progress)
+    return load_decoded(spec.data, largest_side(spec), on_progress, spec.task)
 
 
 def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan:

@@ -14,7 +14,7 @@ import numpy as np
 from orchestrator.data.downloads import downloading
 from orchestrator.data.images import SPLITS, LabelledImages, SourceContents, SourcePart, numbered
 from orchestrator.data.sources.idx import read_labelled
-from orchestrator.data.values import as_labels
+from orchestrator.data.sources.npz import as_labels
 from orchestrator.errors import InputError, SpecError
 from orchestrator.spec.data import DataSpec
 

@@ -16,7 +16,6 @@ from orchestrator.data.images import (
     numbered,
 )
 from orchestrator.data.sources.names import split_named
-from orchestrator.data.values import as_labels
 from orchestrator.errors import InputError
 
 _UNSIGNED_BYTE = 8
@@ -51,7 +50,7 @@ def read_pairs(path: Path) -> SourceContents:
                 f"{path} has several sets of {split} images; name one file in data.path"
             )
         read = read_labelled(images_file, labels_file)
-        labels = as_labels(read.labels, None, str(labels_file))
+        labels = list(map(str, read.labels.tolist()))
         parts[split] = SourcePart(
             split, read.images, labels, numbered(images_file.name, len(labels))
         )

@@ -3,6 +3,7 @@
 import re
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ from orchestrator.data.images import (
     numbered,
 )
 from orchestrator.data.sources.names import split_named
-from orchestrator.data.values import Values, as_images, as_labels, as_text
+from orchestrator.data.values import Values, as_images, is_whole
 from orchestrator.errors import InputError, some_of
+from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
 
@@ -72,6 +74,36 @@ def read_npz(
     notes = [f"Left out, as {why}: {some_of(unused)}."] if unused else []
     parts.sort(key=lambda part: list(usable).index(part.split))
     return SourceContents(parts, classes, notes, ReadOptions(pixel_order=order))
+
+
+def as_labels(values: Values, class_names: Sequence[str] | None, what: str) -> list[str]:
+    """Reads numbers, text or one-hot rows as one label for each image."""
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and values.dtype.kind in "biuf":
+        if not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
+            raise InputError(f"{what} is not one-hot; each image needs exactly one class")
+        values = values.argmax(axis=1)
+    if values.ndim != 1:
+        raise InputError(f"{what} is {format_shape(values.shape)}, not one label an image")
+    if values.dtype.kind in "SU":
+        return as_text(values)
+    if not is_whole(values):
+        raise InputError(f"{what} has labels that are not whole numbers or text")
+    numbers: list[int] = values.astype(np.int64).tolist()
+    if class_names is None:
+        return list(map(str, numbers))
+    if min(numbers) < 0 or max(numbers) >= len(class_names):
+        raise InputError(f"{what}: some labels lie outside its {len(class_names)} classes")
+    return [class_names[number] for number in numbers]
+
+
+def as_text(values: Values) -> list[str]:
+    """Reads an array of text or bytes as a flat list of strings."""
+    each = values.ravel().tolist()
+    return [
+        item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in each
+    ]
 
 
 def _load(file: Path) -> dict[str, Values]:

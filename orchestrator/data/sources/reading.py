@@ -1,7 +1,8 @@
-"""Reads whichever source a spec names, and tells which files it rests on."""
+"""Reads the source that a spec names, with its test set, and tells which files it rests on."""
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,45 +10,43 @@ import numpy as np
 
 from orchestrator.data.images import SPLITS, SourceContents, SourcePart, TrainingReadOptions
 from orchestrator.data.labels import find_classes, with_class_names
-from orchestrator.data.pictures import file_checksum, is_picture
+from orchestrator.data.pictures import file_checksum
 from orchestrator.data.sources.built_in import built_in_files, read_built_in
-from orchestrator.data.sources.csv_reader import names_pictures, read_csv
-from orchestrator.data.sources.folder import read_folder, walk
-from orchestrator.data.sources.idx import find_pairs, read_pairs
-from orchestrator.data.sources.npz import read_npz
+from orchestrator.data.sources.kinds import (
+    files_of,
+    known_files,
+    read_path,
+    read_unlabelled,
+    source_paths,
+)
 from orchestrator.errors import InputError, SpecError
 from orchestrator.runs.records.data import ReadOptions
-from orchestrator.spec.data import COLUMNS, DataSpec, OwnName
+from orchestrator.spec.data import COLUMNS, DataSpec, TaskChoice
 
 # These describe `data.path` alone. Its `test_path` follows them only where they fit.
 _OF_THE_MAIN_PATH = dict.fromkeys(("layout", "picture_folder", *COLUMNS))
 
 
-def source_files(data: DataSpec) -> list[str]:
+def source_files(data: DataSpec, task: TaskChoice = "auto") -> list[str]:
     """Lists the files that the data rests on. If none has changed, neither has the data."""
-    if data.is_built_in:
-        return list(map(str, built_in_files(data)))
-    paths = _paths(data)
-    if data.source == "idx":
-        return [str(file) for path in paths for pair in find_pairs(path) for file in pair]
-    if data.source == "npz" or (data.source == "csv" and not names_pictures(paths[0], data)):
-        return list(map(str, paths))
-    contents = read_own(data)
-    return [*contents.files, *_files(contents.parts)]
+    known = known_files(data)
+    return files_of(read_own(data, task=task)) if known is None else known
 
 
-def read_source(data: DataSpec, scratch: Path) -> SourceContents:
+def read_source(data: DataSpec, scratch: Path, task: TaskChoice = "auto") -> SourceContents:
     """Reads a built-in dataset or the user's own data. Downloads go into `scratch`."""
     if not data.is_built_in:
-        return read_own(data)
+        return read_own(data, task=task)
     contents = read_built_in(data, built_in_files(data), scratch)
     return replace(contents, reading=ReadOptions(class_names=contents.classes))
 
 
-def read_own(data: DataSpec, earlier: TrainingReadOptions | None = None) -> SourceContents:
+def read_own(
+    data: DataSpec, earlier: TrainingReadOptions | None = None, task: TaskChoice = "auto"
+) -> SourceContents:
     """Reads the user's own data. With `earlier`, it is new data for a model that is trained."""
-    path, *others = _paths(data)
-    main = with_class_names(_read(path, data, earlier), data, earlier)
+    path, *others = source_paths(data)
+    main = with_class_names(read_path(path, data, earlier), data, earlier)
     for other in others:
         if any(part.split == "test" for part in main.parts):
             raise SpecError("data.test_path", f"{data.path} has a test split already")
@@ -56,7 +55,7 @@ def read_own(data: DataSpec, earlier: TrainingReadOptions | None = None) -> Sour
         trained = TrainingReadOptions(reading, find_classes(main, str(path)), data.layout)
         unset = {key: None for key in _OF_THE_MAIN_PATH if getattr(data, key)}
         settings = data.model_copy(update=unset)
-        test = with_class_names(_read(other, settings, trained), settings, trained)
+        test = with_class_names(read_path(other, settings, trained), settings, trained)
         tests = [part for part in test.parts if part.split == "test"] or test.parts
         files = set(_files(tests))
         if 2 * len(files.intersection(_files(main.parts))) > len(files):
@@ -73,21 +72,18 @@ def read_own(data: DataSpec, earlier: TrainingReadOptions | None = None) -> Sour
 def all_images(data: DataSpec, earlier: TrainingReadOptions) -> Iterator[SourcePart]:
     """Yields every image that the source has now, whatever has become of its layout and labels."""
     parts: list[SourcePart] = []
-    folders = _paths(data) if data.source == "folder" else []
-    if not folders:
-        try:
+    if data.source == "csv":
+        with suppress(InputError):  # Its split column tells which folder each row's picture is in.
             parts = read_own(data, earlier).parts
-        except InputError:
-            if data.source != "csv":
-                raise
-            read = (read_csv(path, data, earlier, labelled=False) for path in _paths(data))
-            parts = [part for contents in read for part in contents.parts]
-        # A picture whose row was removed is most likely still beside the others.
-        folders = sorted(filter(Path.is_dir, {Path(file).parent for file in _files(parts)}))
+    parts = parts or [
+        p for path in source_paths(data) for p in read_unlabelled(path, data, earlier)
+    ]
     yield from parts
-    for folder in folders:
-        files = list(filter(is_picture, walk(str(folder))))
-        yield SourcePart("train", files, [], [file.removeprefix(f"{folder}/") for file in files])
+    if data.source == "csv":
+        # A picture whose row was removed is most likely still beside the others.
+        as_folder = data.model_copy(update={"source": "folder"})
+        for folder in sorted(filter(Path.is_dir, {Path(file).parent for file in _files(parts)})):
+            yield from read_unlabelled(folder, as_folder, earlier)
 
 
 def source_digest(contents: SourceContents) -> str:
@@ -103,42 +99,5 @@ def source_digest(contents: SourceContents) -> str:
     return digest.hexdigest()
 
 
-def guess_data(path: Path) -> dict[str, str]:
-    """Returns the `source` and `path` with which a spec would read a file or a folder."""
-    if not path.exists():
-        raise InputError(f"there is no {path}")
-    if not path.is_dir():
-        if kind := kind_of_file(path):
-            return {"source": kind, "path": str(path)}
-        raise InputError(f"{path} is not a folder of pictures, or a CSV, npz or IDX file")
-    return {"source": "idx" if any(path.glob("*images*idx3*")) else "folder", "path": str(path)}
-
-
-def kind_of_file(path: Path) -> OwnName | None:
-    """Tells the source that reads a file by its name, or returns None for a picture."""
-    by_suffix: dict[str, OwnName] = {".npz": "npz", ".csv": "csv", ".tsv": "csv"}
-    return "idx" if "idx3-ubyte" in path.name else by_suffix.get(path.suffix.lower())
-
-
 def _files(parts: list[SourcePart]) -> list[str]:
-    return [path for part in parts if isinstance(part.images, list) for path in part.images]
-
-
-def _paths(data: DataSpec) -> list[Path]:
-    named = {"data.path": data.path, "data.test_path": data.test_path}
-    paths = {key: Path(path) for key, path in named.items() if path}
-    for key, path in paths.items():
-        if not path.exists():
-            raise SpecError(key, f"there is no {path}")
-        if data.source != "idx" and path.is_dir() != (data.source == "folder"):
-            kind = "a folder" if path.is_dir() else "a file"
-            raise SpecError(key, f"{path} is {kind}, which source: {data.source} cannot read")
-    return list(paths.values())
-
-
-def _read(path: Path, data: DataSpec, earlier: TrainingReadOptions | None) -> SourceContents:
-    if data.source == "idx":
-        return read_pairs(path)
-    if data.source == "folder":
-        return read_folder(path, data, earlier)
-    return (read_csv if data.source == "csv" else read_npz)(path, data, earlier)
+    return files_of(SourceContents(parts))

@@ -54,7 +54,9 @@ class ReadOptions(Record):
     layout: str | None = None
     label_file: str | None = None
     """The file inside a folder that the labels were taken from."""
-    label_column: str | None = None
+    label_pattern: str | None = None
+    label_column: str | list[str] | None = None
+    tag_separator: str | None = None
     path_column: str | None = None
     group_column: str | None = None
     split_column: str | None = None
