@@ -76,6 +76,7 @@ def pytest_collection_modifyitems(items):
         "s3",
         "search",
         "stored_runs",
+        "tasks_on_ray",
     }
     for item in items:
         topic = item.path.stem.removeprefix("test_")

@@ -3,6 +3,7 @@
 import re
 import shlex
 import zlib
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,32 @@ def paint(pattern, count=6, colours=TWO):
     return files
 
 
+def glowing(levels, seed):
+    """A picture whose red, green and blue are as bright as these three levels from 0 to 1."""
+    noise = np.random.default_rng(seed).normal(0, 14, (8, 8, 3))
+    return (noise + 50 + 150 * np.array(levels)).clip(0, 255).astype(np.uint8)
+
+
+def tagged_pictures(count=96, folder="pictures", first=0):
+    """Writes pictures with every combination of the three colours, and returns their tags."""
+    tags = {}
+    for index in range(first, first + count):
+        flags = [index >> bit & 1 for bit in range(3)]
+        save(file := f"{folder}/{index}.png", glowing(flags, index))
+        tags[file] = sorted(compress(RGB, flags))
+    return tags
+
+
+def measured_pictures(count=120, folder="pictures", first=0):
+    """Writes pictures whose red shows a price near 5,000, and whose blue a mass under 0.01."""
+    numbers = {}
+    for index in range(first, first + count):
+        red, blue = np.random.default_rng([1, index]).random(2).tolist()
+        save(file := f"{folder}/{index}.png", glowing([red, 0, blue], index))
+        numbers[file] = round(4000 + 2000 * red, 1), round(blue / 100, 5)
+    return numbers
+
+
 def write_table(path, header, rows):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("".join(",".join(map(str, row)) + "\n" for row in [[header], *rows]))
@@ -60,7 +87,8 @@ def spec_for(path="data", **data):
 
 
 def dataset_at(path="data", overrides={}, **data):  # noqa: B006
-    return load_dataset(load_spec(spec_for(path, **data), overrides)[0].data)
+    spec, _ = load_spec(spec_for(path, **data), overrides)
+    return load_dataset(spec.data, spec.task)
 
 
 def run_on(path="data", **data):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.comparison import Comparison, compare_runs
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run
-from orchestrator.runs.predictions import Prediction
+from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
@@ -53,7 +53,7 @@ class Run:
 
     @property
     def history(self) -> list[Epoch]:
-        """The losses and accuracies of each epoch. For a search, they are the winning trial's."""
+        """The losses and metrics of each epoch. For a search, they are the winning trial's."""
         return self.result.history
 
     @property
@@ -63,8 +63,8 @@ class Run:
 
     def predict(
         self, inputs: "Input | Iterable[Input]", *, top: int = 1, overrides: Mapping[str, Any] = {}
-    ) -> list[Prediction]:
-        """Labels images, and returns a `Prediction` for each.
+    ) -> list[AnyPrediction]:
+        """Labels images, and returns a `Prediction`, `TagPrediction` or `ValuePrediction` for each.
 
         Args:
             inputs: Picture files, folders, CSV or npz files, Pillow images or arrays of images.

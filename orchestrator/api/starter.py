@@ -10,9 +10,11 @@ from orchestrator.data.cache import USUAL_SIDE
 from orchestrator.data.decoding import plan_decoding, survey
 from orchestrator.data.images import SourceContents
 from orchestrator.data.labels import find_classes
+from orchestrator.data.numeric_labels import MeasurementsError
 from orchestrator.data.sources.kinds import guess_data
 from orchestrator.data.sources.reading import read_own
 from orchestrator.errors import InputError
+from orchestrator.reporting.plan import describe_outputs
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import is_imbalanced
 from orchestrator.spec.data import DATA_PATHS
@@ -55,8 +57,9 @@ def write_starter(source: Location, overrides: Mapping[str, Any], out: Location 
             checked.model.from_run, file.parent.resolve()
         )
     about = f"{len(contents.labels('train')):,} training images of {format_shape(shape)}"
+    outputs = describe_outputs(contents.task, classes)
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_text(file, f"# A start for {about}, in {len(classes)} classes.\n{write_yaml(document)}")
+    write_text(file, f"# A start for {about}, with {outputs}.\n{write_yaml(document)}")
     return file
 
 
@@ -69,10 +72,15 @@ def _starter(source: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any]
     document: dict[str, Any] = {"data": guess_data(source), "model": "auto"}
     spec, origin = load_spec(document, overrides)
     with origin.locating():
-        contents = read_own(spec.data)
+        try:
+            contents = read_own(spec.data, task=spec.task)
+        except MeasurementsError:
+            contents = read_own(spec.data, task="regression")
+    if contents.task != "multiclass":
+        document = {"task": contents.task} | document
     counts = Counter(contents.labels("train"))
     if counts.total() < _FEW_IMAGES:
         document["data"] |= {"validation": 0.15, "test_share": 0.15}
-    if counts and is_imbalanced(counts.values()):
+    if contents.task == "multiclass" and counts and is_imbalanced(counts.values()):
         document["train"] = {"class_weights": "balanced", "metric": "balanced_accuracy"}
     return document, contents

@@ -15,7 +15,7 @@ from orchestrator.reporting.scores import show_evaluation
 from orchestrator.reporting.summary import describe_best_epoch, show_run
 from orchestrator.reporting.tables import runs_table, show_comparison
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
-from orchestrator.runs.predictions import Prediction
+from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.storage.locations import is_url
 
 RunPaths = Annotated[list[str], Argument(metavar="RUN...", help="Runs' folders.")]
@@ -110,7 +110,7 @@ def predict(
     if as_csv and as_json:
         raise InputError("choose one of --csv and --json")
 
-    def print_predictions(found: list[Prediction]) -> None:
+    def print_predictions(found: list[AnyPrediction]) -> None:
         if as_json:
             print_json(predictions.as_data(found))
         elif found:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from orchestrator.data.duplicates import connected
-from orchestrator.data.images import LEFT_OUT, SPLITS, Indices
+from orchestrator.data.images import LEFT_OUT, SPLITS, Indices, Labels
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.errors import AmbiguousError, InputError
 from orchestrator.runs.records.data import Audit, AuditFinding, ReadOptions
@@ -39,6 +39,13 @@ class DuplicateGroups:
             kept[rows] = np.where(splits[rows] == home, home, LEFT_OUT)
         return kept
 
+    def with_tags_joined(self, flags: Labels) -> Labels:
+        """Gives each copy the tags of all, since folders can tag a picture only by repeating it."""
+        joined = flags.copy()
+        for rows in self.sets:
+            joined[rows] = flags[rows].any(axis=0)
+        return joined
+
     def refuse_copied_class(
         self,
         names: Sequence[str],
@@ -54,7 +61,7 @@ class DuplicateGroups:
         )
         sizes = np.bincount(labels, minlength=len(classes))
         counts[(counts < _LEAST_COPIED) | (2 * counts <= sizes)] = 0
-        if not counts.any() or data.layout or data.source not in ("folder", "csv"):
+        if not counts.any() or data.layout or data.source in ("npz", "idx"):
             return
         name = classes[worst := int(counts.argmax())]
         rows = next(rows for rows in mixed if worst in labels[rows])
@@ -74,6 +81,7 @@ class DuplicateGroups:
             {
                 "leaves it out": [f"data.exclude={excluded}"],
                 "takes it as a class": [f"data.layout={reading.layout}"],
+                "takes the folders as tags": ["task=multilabel"],
             },
         )
 

@@ -11,10 +11,16 @@ import numpy as np
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.familiarity import usual_brightness
 from orchestrator.data.images import LEFT_OUT, SPLITS, DecodedData, Indices, LabelledImages
-from orchestrator.data.sampling import keys_by_name, stratified_split
+from orchestrator.data.sampling import (
+    keys_by_name,
+    random_bits,
+    strata,
+    stratified_split,
+    with_every_tag,
+)
 from orchestrator.errors import SpecError
-from orchestrator.runs.records.data import DataSummary
-from orchestrator.spec.data import DataSpec
+from orchestrator.runs.records.data import DataSummary, TargetScaling
+from orchestrator.spec.data import DataSpec, TaskChoice
 
 SplitRule = Callable[[Indices, int, int, Indices | None], tuple[Indices, Indices]]
 """Takes what `stratified_split` does, and answers as it does."""
@@ -60,7 +66,7 @@ class DataSplits:
     def with_validation_of(self, images: int) -> "DataSplits":
         """Keeps this many validation images, with the classes in proportion."""
         rows = self.validation.rows
-        kept = stratified_split(self.validation.pool.labels[rows], images, seed=0)[1]
+        kept = stratified_split(strata(self.validation.pool.labels[rows]), images, seed=0)[1]
         return replace(self, validation=replace(self.validation, rows=rows[kept]))
 
     def shortened(self, images: int) -> "DataSplits":
@@ -71,9 +77,9 @@ class DataSplits:
         return replace(self, train=train, validation=validation)
 
 
-def load_dataset(data: DataSpec) -> DataSplits:
+def load_dataset(data: DataSpec, task: TaskChoice = "auto") -> DataSplits:
     """Decodes and splits the spec's data."""
-    return split_up(load_decoded(data), data)
+    return split_up(load_decoded(data, task=task), data)
 
 
 def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None) -> DataSplits:
@@ -85,7 +91,7 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None
 
     def divide(rows: Indices, count: int, groups: Indices | None) -> tuple[Indices, Indices]:
         own_rule = rule or partial(stratified_split, keys=None if keys is None else keys[rows])
-        return own_rule(decoded.pool.labels[rows], count, data.split_seed, groups)
+        return own_rule(strata(decoded.pool.labels[rows]), count, data.split_seed, groups)
 
     def hold_out(rows: Indices, share: float, key: str) -> tuple[Indices, Indices]:
         count = max(1, round(len(rows) * share))
@@ -93,6 +99,9 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None
         if not len(stay):
             alike = " (copies, and the rows of a group, stay together)" * (count < len(rows))
             raise SpecError(key, f"leaves none of the {len(rows)} images to train on{alike}")
+        if decoded.task == "multilabel":
+            lots = random_bits(len(rows), data.split_seed) if keys is None else keys[rows]
+            stay, go = with_every_tag(decoded.pool.labels[rows], decoded.groups[rows], go, lots)
         return rows[stay], rows[go]
 
     if not len(test):
@@ -115,6 +124,7 @@ def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummar
     _, height, width, channels = dataset.train.pool.images.shape
     splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
     mean, std = _pixel_statistics(dataset.train)
+    is_regression = dataset.decoded.task == "regression"
     return DataSummary(
         source=dataset.source,
         digest=dataset.decoded.digest,
@@ -123,12 +133,10 @@ def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummar
         audit=dataset.decoded.audit,
         shape=(channels, height, width),
         classes=dataset.decoded.classes,
-        class_counts={
-            name: np.bincount(
-                split.pool.labels[split.rows], minlength=len(dataset.decoded.classes)
-            ).tolist()
-            for name, split in splits.items()
-        },
+        task=dataset.decoded.task,
+        class_counts={name: _class_counts(each, dataset.decoded) for name, each in splits.items()},
+        image_counts={name: len(split) for name, split in splits.items()},
+        target_scaling=_target_scaling(dataset.train) if is_regression else None,
         mean=mean,
         std=std,
         source_digest=dataset.decoded.source_digest,
@@ -136,6 +144,21 @@ def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummar
         reading=dataset.decoded.reading,
         usual_brightness=usual_brightness(dataset.train.pool.images, dataset.train.rows),
     )
+
+
+def _class_counts(split: Split, decoded: DecodedData) -> list[int]:
+    labels, outputs = split.pool.labels[split.rows], len(decoded.classes)
+    if decoded.task == "regression":
+        return [len(split)] * outputs
+    counts = labels.sum(axis=0) if labels.ndim == 2 else np.bincount(labels, minlength=outputs)
+    return list(map(int, counts))
+
+
+def _target_scaling(split: Split) -> TargetScaling:
+    values = split.pool.labels[split.rows]
+    # A target that never varies has nothing to standardise.
+    std = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1)
+    return TargetScaling(mean=values.mean(axis=0).tolist(), std=std.tolist())
 
 
 def _pixel_statistics(split: Split) -> tuple[list[float], list[float]]:

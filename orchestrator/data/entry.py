@@ -30,24 +30,28 @@ from orchestrator.data.images import (
     DecodedData,
     Indices,
     LabelledImages,
+    Labels,
     Pixels,
     SourceContents,
 )
-from orchestrator.data.labels import class_name, find_classes, label_numbers
+from orchestrator.data.labels import class_name, encode_labels, find_classes, label_ids
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.sources.reading import source_digest
 from orchestrator.errors import InputError, SpecError
 from orchestrator.runs.records.base import Record, format_shape
 from orchestrator.runs.records.data import Audit, ReadOptions
-from orchestrator.spec.data import DataSpec
+from orchestrator.spec.data import DataSpec, TaskName
 from orchestrator.spec.model import Shape
 from orchestrator.storage.files import atomic_write, read_record, write_record, write_text
 from orchestrator.storage.locations import Location
 
 PIXELS_FILE, INDEX_FILE = "pixels", "index.json"
 _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE = "columns.npy", "names", "identities.npy"
-_ASPECTS_FILE = "aspects.npy"
+_ASPECTS_FILE, _LABELS_FILE = "aspects.npy", "labels.npy"
 _BLOCK_BYTES = 1 << 24
+
+Columns = tuple[Labels, Indices, Indices]
+"""Each image's label, split and group."""
 
 
 class CacheEntryIndex(Record):
@@ -62,15 +66,16 @@ class CacheEntryIndex(Record):
     reading: ReadOptions | None = None
     source_digest: str | None = None
     checksum: int | None = None
+    task: TaskName = "multiclass"
 
 
 def entry_files(folder: Location) -> list[str]:
-    """Names the files that an entry has. Only the user's own data has identities and aspects.
+    """Names the files that an entry has. Only the user's own data has all of them.
 
     The index comes last, so a copy that is made in this order is whole once it has its index.
     """
-    names = PIXELS_FILE, _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE, _ASPECTS_FILE, INDEX_FILE
-    return [name for name in names if (folder / name).exists()]
+    names = PIXELS_FILE, _COLUMNS_FILE, _NAMES_FILE, _IDENTITIES_FILE, _ASPECTS_FILE, _LABELS_FILE
+    return [name for name in (*names, INDEX_FILE) if (folder / name).exists()]
 
 
 def read_entry(folder: Path) -> DecodedData | None:
@@ -79,7 +84,9 @@ def read_entry(folder: Path) -> DecodedData | None:
         if (index := read_record(folder / INDEX_FILE, CacheEntryIndex)) is None:
             return None
         pixels = map_pixels(folder / PIXELS_FILE, index.count, index.shape)
-        labels, splits, groups = columns = np.load(folder / _COLUMNS_FILE)
+        labels, splits, groups = np.load(folder / _COLUMNS_FILE)
+        labels = labels if index.task == "multiclass" else np.load(folder / _LABELS_FILE)
+        columns = labels, splits, groups
         aspects = np.load(file) if (file := folder / _ASPECTS_FILE).exists() else None
         if index.checksum is None:
             digest = _digest(
@@ -92,7 +99,7 @@ def read_entry(folder: Path) -> DecodedData | None:
         return None
     if not is_intact:
         return None
-    facts = index.digest, index.audit, folder, index.reading, index.source_digest
+    facts = index.digest, index.audit, folder, index.reading, index.source_digest, index.task
     return DecodedData(
         index.classes, LabelledImages(pixels, labels, aspects), splits, groups, *facts
     )
@@ -132,7 +139,7 @@ def write_entry(
             raise unreadable_error(skipped, len(names), data)
 
     pixels, rows = map_pixels(folder / PIXELS_FILE, len(kept), shape), kept.tolist()
-    names, labels = [names[row] for row in rows], label_numbers(contents.labels(), classes)[kept]
+    names, labels = [names[row] for row in rows], encode_labels(parts, classes, contents.task)[kept]
     splits = np.concatenate([np.full(len(p.labels), SPLITS.index(p.split)) for p in parts])[kept]
     groups, audit, files_digest = np.arange(len(kept)), None, None
     # A published dataset keeps its published splits, so that scores compare with others'.
@@ -149,11 +156,14 @@ def write_entry(
         copies = DuplicateGroups(
             find_copies(identities, near=data.near_copies), [named[row] or None for row in rows]
         )
-        copies.refuse_copied_class(names, labels, classes, data, reading)
-        audit = copies.audit(names, labels, splits, headers, skipped, contents.notes)
+        if contents.task == "multiclass":
+            copies.refuse_copied_class(names, labels, classes, data, reading)
+        elif contents.task == "multilabel" and not reading.label_column and reading.layout:
+            labels = copies.with_tags_joined(labels)
+        audit = copies.audit(names, label_ids(labels), splits, headers, skipped, contents.notes)
         files_digest = source_digest(contents)
         splits, groups = copies.without_leaks(splits), copies.groups
-    columns = np.stack([labels, splits, groups])
+    columns = labels, splits, groups
     index = CacheEntryIndex(
         source=what,
         classes=classes,
@@ -163,15 +173,19 @@ def write_entry(
         audit=audit,
         reading=reading,
         source_digest=files_digest,
+        task=contents.task,
     )
     finish_entry(folder, index, columns, names)
 
 
 def finish_entry(
-    folder: Path, index: CacheEntryIndex, columns: Indices, names: Sequence[str]
+    folder: Path, index: CacheEntryIndex, columns: Columns, names: Sequence[str]
 ) -> None:
-    """Writes all that follows the pixels. `columns` are the labels, splits and groups."""
-    _save(folder / _COLUMNS_FILE, columns)
+    """Writes all that follows the pixels."""
+    labels, splits, groups = columns
+    _save(folder / _COLUMNS_FILE, np.stack([label_ids(labels), splits, groups]))
+    if index.task != "multiclass":
+        _save(folder / _LABELS_FILE, labels)
     write_text(folder / _NAMES_FILE, "\0".join(names))
     write_record(folder / INDEX_FILE, index.model_copy(update={"checksum": _checksum(folder)}))
 
@@ -208,7 +222,7 @@ def _crc32(stamped_files: tuple[tuple[Path, int], ...]) -> int:
 
 
 def _digest(
-    pixels: Pixels, columns: Indices, classes: list[str], shape: Shape, *, is_own_data: bool
+    pixels: Pixels, columns: Columns, classes: list[str], shape: Shape, *, is_own_data: bool
 ) -> str:
     """Hashes the decoded data. Runs record this, so its order is part of their format."""
     labels, splits, groups = columns

@@ -1,7 +1,7 @@
 """Defines the forms that data takes: as a source gives it, and decoded."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.runs.records.data import Audit, ReadOptions
+from orchestrator.spec.data import TaskName
 
 Pixels = NDArray[np.uint8]
 Indices = NDArray[np.int64]
+Labels = NDArray[Any]
+"""For each image, the number of its class, or a row of flags for its tags, or of its numbers."""
 SplitName = Literal["train", "test", "validation"]
 SPLITS: tuple[SplitName, ...] = get_args(SplitName)
 LEFT_OUT = -1
@@ -38,10 +41,11 @@ class SourcePart:
             return [self]
         chosen = np.array(splits)
         return [
-            self._taken(np.flatnonzero(chosen == each), each) for each in SPLITS if each in splits
+            self.taken(np.flatnonzero(chosen == each), each) for each in SPLITS if each in splits
         ]
 
-    def _taken(self, rows: Indices, split: SplitName) -> "SourcePart":
+    def taken(self, rows: Indices, split: SplitName) -> "SourcePart":
+        """Returns some of the images, as a part of that split."""
 
         def pick(items: Sequence[Item]) -> list[Item]:
             return [items[row] for row in rows]
@@ -65,10 +69,20 @@ class SourceContents:
     """The tables inside a folder that were read, besides its pictures."""
     label_columns: list[str] | None = None
     """If each label is the cells of several columns, their names."""
+    task: TaskName = "multiclass"
+    """Once `with_task` has settled this, a label is a class, or a tuple of tags or of numbers."""
 
     def labels(self, split: SplitName | None = None) -> list[Label]:
         """Returns the labels of one split, or of all images in their order."""
         return [label for p in self.parts if split in (None, p.split) for label in p.labels]
+
+    def relabelled(self, new: Callable[[Any], Label]) -> "SourceContents":
+        """Returns a copy in which each distinct label has been passed through `new` once."""
+        labels = {label: new(label) for label in dict.fromkeys(self.labels())}
+        parts = [
+            replace(part, labels=[labels[each] for each in part.labels]) for part in self.parts
+        ]
+        return replace(self, parts=parts)
 
 
 class TrainingReadOptions(NamedTuple):
@@ -78,15 +92,16 @@ class TrainingReadOptions(NamedTuple):
     classes: list[str]
     stated_layout: str | None = None
     """The layout that the user chose for it, which goes before anything that is inferred."""
+    task: TaskName = "multiclass"
 
 
 @dataclass(frozen=True)
 class LabelledImages:
-    """Pairs decoded images with their class numbers."""
+    """Pairs decoded images with their labels."""
 
     images: Pixels
     """Image, height, width, channel."""
-    labels: Indices
+    labels: Labels
     aspects: NDArray[np.float32] | None = None
     """For the user's own data, the width over the height at which each image looks right."""
 
@@ -107,6 +122,7 @@ class DecodedData:
     """Its entry in the cache."""
     reading: ReadOptions | None = None
     source_digest: str | None = None
+    task: TaskName = "multiclass"
 
     def rows(self, split: SplitName) -> Indices:
         """Returns the rows that the source itself puts into a split."""

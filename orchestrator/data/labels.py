@@ -1,4 +1,4 @@
-"""Turns the labels, as a source spells them, into classes and their numbers."""
+"""Gives each class or tag one name, and turns the labels into the array that training takes."""
 
 import json
 import re
@@ -9,9 +9,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from orchestrator.data.images import SPLITS, Indices, SourceContents, TrainingReadOptions
+from orchestrator.data.images import (
+    SPLITS,
+    Indices,
+    Label,
+    Labels,
+    SourceContents,
+    SourcePart,
+    TrainingReadOptions,
+)
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
-from orchestrator.spec.data import DataSpec
+from orchestrator.spec.data import DataSpec, TaskName
 
 MAX_CLASSES = 5_000
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
@@ -26,11 +34,24 @@ def class_name(label: str) -> str:
     return unicodedata.normalize("NFC", label.encode(errors="replace").decode())
 
 
+def values_of(label: Label) -> tuple[str, ...]:
+    """Returns a label's class, tags or numbers as a tuple."""
+    return (label,) if isinstance(label, str) else label
+
+
+def distinct_values(labels: Iterable[Label]) -> set[str]:
+    """Returns every class, tag or number that occurs in the labels."""
+    return {value for label in set(labels) for value in values_of(label)}
+
+
 def with_class_names(
     contents: SourceContents, data: DataSpec, earlier: TrainingReadOptions | None = None
 ) -> SourceContents:
     """Replaces each label by the name of its class, so that one class has one spelling."""
-    spelt = {label: class_name(label) for label in {*contents.labels(), *(contents.classes or ())}}
+    if contents.task == "regression":
+        return contents
+    found = distinct_values([*contents.labels(), *(contents.classes or ())])
+    spelt = {label: class_name(label) for label in found}
     labels, naming = set(spelt.values()), data.class_names
     if naming is None and earlier and not contents.classes:
         naming = _inherited_naming(labels, earlier)
@@ -39,7 +60,7 @@ def with_class_names(
     if isinstance(stated := data.class_names, list) and (unnamed := others.difference(stated)):
         raise SpecError(
             "data.class_names",
-            f"names the labels 0 to {len(stated) - 1}, but not {_quoted(unnamed)}",
+            f"names the labels 0 to {len(stated) - 1}, but not {quoted(unnamed)}",
         )
     # A spreadsheet or pandas writes 1 as 1.0 as soon as its column has a gap.
     for number, spellings in _alike({*others, *(earlier.classes if earlier else ())}, _number):
@@ -47,30 +68,39 @@ def with_class_names(
         names |= {name: (*known, number)[0] for name in spellings if name not in known}
     if not earlier:
         _refuse_lookalikes({names.get(label, label) for label in others}, naming)
-        _refuse_missing_values(others if data.source == "csv" else set())
+        _refuse_missing_values(others if contents.reading.label_column else set())
 
     final = {label: names.get(name, name) for label, name in spelt.items()}
     in_order = contents.classes and [final[label] for label in contents.classes]
+
+    def renamed(label: Label) -> Label:
+        return final[label] if isinstance(label, str) else tuple(sorted({final[x] for x in label}))
+
     return replace(
-        contents,
-        parts=[replace(p, labels=[final[label] for label in p.labels]) for p in contents.parts],
+        contents.relabelled(renamed),
         classes=list(map(class_name, stated)) if isinstance(stated, list) else in_order,
         reading=contents.reading.updated(class_names=in_order or naming),
     )
 
 
 def find_classes(contents: SourceContents, what: str) -> list[str]:
-    """Returns the classes of the training split, and refuses any other in another split."""
-    found = {split: set(contents.labels(split)) for split in SPLITS}
-    if not found["train"]:
+    """Returns the classes, tags or targets of the training split, and refuses others elsewhere."""
+    if not (training := contents.labels("train")):
         raise InputError(f"{what} has no training images")
+    if contents.task != "multiclass" and len(set(training)) == 1:
+        raise InputError(
+            f"{what} gives every training image the same label, so there is nothing to learn"
+        )
+    if contents.task == "regression":
+        return contents.classes or []
+    found = {split: distinct_values(contents.labels(split)) for split in SPLITS}
     classes = list(dict.fromkeys(contents.classes or sorted(found["train"], key=naturally)))
     for split, names in found.items():
         if unknown := names.difference(classes):
             raise InputError(
-                f"{what}: the {split} split has classes that training lacks: {_quoted(unknown)}"
+                f"{what}: the {split} split has classes that training lacks: {quoted(unknown)}"
             )
-    if len(classes) < 2:
+    if len(classes) < 2 and contents.task == "multiclass":
         raise InputError(
             f"{what} has only the class '{classes[0]}'; a classifier needs two or more"
         )
@@ -79,19 +109,39 @@ def find_classes(contents: SourceContents, what: str) -> list[str]:
     return classes
 
 
-def label_numbers(labels: Sequence[str], classes: Sequence[str]) -> Indices:
-    """Gives each label the position of its class, and refuses a label that is no class."""
+def encode_labels(parts: Sequence[SourcePart], classes: Sequence[str], task: TaskName) -> Labels:
+    """Returns the labels of all parts as one array, and refuses a class or tag that is unknown."""
+    labels = [label for part in parts for label in part.labels]
+    if task == "regression":
+        return np.array(labels, np.float64)
     numbers = {name: index for index, name in enumerate(classes)}
-    if not (unknown := set(labels) - numbers.keys()):
-        return np.array([numbers[label] for label in labels], np.int64)
-    message = f"the model does not know the classes {_quoted(unknown)}; it has {some_of(classes)}"
+    if unknown := distinct_values(labels) - numbers.keys():
+        raise _unknown_classes(unknown, classes)
+    found = np.array([numbers[value] for label in labels for value in values_of(label)], np.int64)
+    if task == "multiclass":
+        return found
+    flags = np.zeros((len(labels), len(classes)), bool)
+    flags[np.repeat(np.arange(len(labels)), list(map(len, labels))), found] = True
+    return flags
+
+
+def label_ids(labels: Labels) -> Indices:
+    """Gives each image one number, which is the same for images with the same label."""
+    if labels.ndim == 1:
+        return labels
+    rows = np.ascontiguousarray(np.packbits(labels, axis=1) if labels.dtype == bool else labels)
+    return np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_inverse=True)[1]
+
+
+def _unknown_classes(unknown: Collection[str], classes: Sequence[str]) -> InputError:
+    message = f"the model does not know the classes {quoted(unknown)}; it has {some_of(classes)}"
     if all(_number(label).isdecimal() for label in unknown):
         example = json.dumps(sorted(classes)[:5], ensure_ascii=False)
         message += (
             f". Name the numbers from 0 upwards, in the order in which they were given out, as in "
             f"--set 'data.class_names={example[:-1]}{', ...' * (len(classes) > 5)}]'"
         )
-    raise InputError(message)
+    return InputError(message)
 
 
 def naturally(name: str) -> tuple[list[str | int], str]:
@@ -116,7 +166,7 @@ def _inherited_naming(labels: set[str], earlier: TrainingReadOptions) -> ClassNa
     names = _named(labels, naming)
     if names.keys() == labels and any(label != name for label, name in names.items()):
         raise AmbiguousError.between(
-            f"the labels {_quoted(labels)} are names of classes, and also labels that were "
+            f"the labels {quoted(labels)} are names of classes, and also labels that were "
             f"renamed for training.",
             {
                 "takes them as they are": ["data.class_names={}"],
@@ -155,7 +205,7 @@ def _refuse_missing_values(names: set[str]) -> None:
     if missing and all(_number(name).lstrip("-").isdecimal() for name in names - missing):
         kept = json.dumps({name: name for name in missing})
         raise InputError(
-            f"the label {_quoted(missing)} stands for a missing value. Remove or label those "
+            f"the label {quoted(missing)} stands for a missing value. Remove or label those "
             f"images or, if it is a class, add --set 'data.class_names={kept}'"
         )
 
@@ -172,5 +222,6 @@ def _number(label: str) -> str:
     return match[1] if (match := _WHOLE_NUMBER.fullmatch(label)) else label
 
 
-def _quoted(names: Collection[str]) -> str:
+def quoted(names: Collection[str]) -> str:
+    """Lists the first few labels for a message."""
     return some_of([f"'{name}'" for name in sorted(names, key=naturally)])

@@ -30,7 +30,7 @@ from orchestrator.data.entry import (
     read_identities,
     require_room,
 )
-from orchestrator.data.images import LEFT_OUT, DecodedData, Indices, TrainingReadOptions
+from orchestrator.data.images import LEFT_OUT, DecodedData, Indices, Labels, TrainingReadOptions
 from orchestrator.data.labels import class_name
 from orchestrator.data.pictures import UnreadablePicture
 from orchestrator.data.sampling import random_bits, stratified_order
@@ -55,7 +55,7 @@ class RunImageTable(NamedTuple):
     """Has a row for each image of the source, as it was when the run began."""
 
     identities: Identities
-    labels: Indices
+    labels: Labels
     splits: Indices
     aspects: NDArray[np.float32] | None = None
     """Earlier releases did not record them."""
@@ -127,7 +127,7 @@ def read_options_of(folder: RunFolder) -> TrainingReadOptions:
     """Tells how a run read its data, from its spec if it did not record that."""
     summary, data = folder.manifest().outline.data, folder.spec.data
     if summary.reading:
-        return TrainingReadOptions(summary.reading, summary.classes, data.layout)
+        return TrainingReadOptions(summary.reading, summary.classes, data.layout, summary.task)
     # The spec of such a run says 16 bits also where all its pictures had 8.
     is_dark = max(summary.mean) + 3 * max(summary.std) < 0.25
     known: dict[str, Any] = {
@@ -144,7 +144,8 @@ def read_options_of(folder: RunFolder) -> TrainingReadOptions:
 def _images_in(dataset: DataSplits) -> RunImageTable:
     pool, splits = dataset.decoded.pool, dataset.splits().astype("i1")
     identities = read_identities(dataset.decoded)
-    return RunImageTable(identities, pool.labels.astype("<i4"), splits, pool.aspects)
+    labels = pool.labels.astype("<i4") if pool.labels.ndim == 1 else pool.labels
+    return RunImageTable(identities, labels, splits, pool.aspects)
 
 
 def _recorded(folder: RunFolder) -> RunImageTable | None:
@@ -201,9 +202,7 @@ def _collect(
         )
     facts = summary.model_dump(include=set(CacheEntryIndex.model_fields))
     index = CacheEntryIndex.model_validate(facts | {"source": data.path, "count": count})
-    finish_entry(
-        entry, index, np.stack([recorded.labels, recorded.splits, np.arange(count)]), names
-    )
+    finish_entry(entry, index, (recorded.labels, recorded.splits, np.arange(count)), names)
 
 
 def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -> DecodedData:
@@ -212,7 +211,7 @@ def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -
     for settings in [{}] if data.is_built_in else _first_settings(data, summary.classes):
         try:
             decoded = load_decoded(
-                data.model_copy(update=settings), summary.largest_side, on_progress
+                data.model_copy(update=settings), summary.largest_side, on_progress, summary.task
             )
         except InputError as error:
             refusal = refusal or error

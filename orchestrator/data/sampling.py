@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.images import Indices
+from orchestrator.data.images import Indices, Labels
 
 _CLASS_LOTS = 1
 # It is too small to reorder anything but classes that tie.
@@ -19,6 +19,7 @@ _TIE_BREAK = 1e-7
 _SMALL_SHARE = 4
 _FEW_CLASSES = 5
 _MOST_EXCESS = 0.2
+_QUANTILES = 10
 
 
 def random_bits(count: int, *key: int) -> NDArray[np.uint64]:
@@ -39,6 +40,54 @@ def keys_by_name(names: Sequence[str], seed: int) -> NDArray[np.uint64]:
         earlier[stem] += 1  # Several folders may each have a file of this name.
         digests.append(hashlib.sha256(f"{seed}/{stem}/{earlier[stem]}".encode()).digest()[:8])
     return np.frombuffer(b"".join(digests), "<u8")
+
+
+def strata(labels: Labels) -> Indices:
+    """Gives each image a class to stratify by: its own, its rarest tag, or its number's decile."""
+    if labels.ndim == 1:
+        return labels
+    if labels.dtype != bool:
+        edges = np.quantile(labels[:, 0], np.arange(1, _QUANTILES) / _QUANTILES)
+        return np.asarray(np.searchsorted(edges, labels[:, 0]))
+    marks = _rarer_sides(labels)
+    from_rarest = marks[:, np.argsort(marks.sum(axis=0), kind="stable")]
+    return np.where(marks.any(axis=1), from_rarest.argmax(axis=1), marks.shape[1])
+
+
+def with_every_tag(
+    flags: Labels, groups: Indices, taken: Indices, keys: NDArray[np.uint64]
+) -> tuple[Indices, Indices]:
+    """Mends a split so that each tag that several groups have is on both of its sides.
+
+    It returns the positions that stay and those that are taken, of which there may be up to twice
+    as many as before.
+    """
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    marks = np.zeros((len(firsts), flags.shape[1]), bool)
+    marked_rows, marked_tags = _rarer_sides(flags).nonzero()
+    marks[members[marked_rows], marked_tags] = True
+    is_taken, sizes = np.isin(np.arange(len(firsts)), members[taken]), np.bincount(members)
+    totals, held_out, room = marks.sum(axis=0), marks[is_taken].sum(axis=0), len(taken)
+    for tag in np.argsort(totals, kind="stable"):
+        if 0 < held_out[tag] < totals[tag]:
+            continue
+        owners = np.flatnonzero(marks[:, tag])
+        owners = owners[np.argsort(keys[firsts[owners]])]
+        if held_out[tag]:  # Training comes first, also for a tag that only one group has.
+            movable = owners[: int(is_taken.sum() > 1)]
+        else:
+            are_last = (marks[owners] & (totals - held_out == 1)).any(axis=1)
+            movable = owners[~are_last & (sizes[owners] <= room)][: int((~is_taken).sum() > 1)]
+        for group in movable:
+            is_taken[group] = not is_taken[group]
+            step = 1 if is_taken[group] else -1
+            held_out, room = held_out + step * marks[group], room - step * sizes[group]
+    return np.flatnonzero(~is_taken[members]), np.flatnonzero(is_taken[members])
+
+
+def _rarer_sides(flags: Labels) -> Labels:
+    """Of a tag that most images have, it is the absence that is rare."""
+    return np.asarray(flags ^ (flags.mean(axis=0) > 0.5))
 
 
 def stratified_split(

@@ -14,8 +14,8 @@ from orchestrator.data.dataset import Split
 from orchestrator.data.decoding import decode, map_pixels, survey, write_pixels
 from orchestrator.data.duplicates import Identities, find_copies, identify
 from orchestrator.data.familiarity import are_unfamiliar
-from orchestrator.data.images import SPLITS, Indices, LabelledImages, SourceContents, SourcePart
-from orchestrator.data.labels import label_numbers
+from orchestrator.data.images import SPLITS, LabelledImages, Labels, SourceContents, SourcePart
+from orchestrator.data.labels import encode_labels, label_ids
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.run_images import dataset_of, images_of
 from orchestrator.data.seen_images import seen_before
@@ -98,7 +98,7 @@ def _decoded(
 ) -> Iterator[tuple[LabelledImages, Identities]]:
     """Decode to a file, since all images must be known before any is scored, and may be many."""
     summary, names = reader.summary, [name for p in parts for name in p.names]
-    labels = label_numbers([label for part in parts for label in part.labels], summary.classes)
+    labels = encode_labels(parts, summary.classes, summary.task)
     cache_root().mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=cache_root()) as scratch:
         blocks = decode(parts, summary.shape, data, reader.earlier.reading)
@@ -117,7 +117,7 @@ def _are_seen(
     folder: RunFolder,
     moved: DataSpec,
     identities: Identities,
-    labels: Indices,
+    labels: Labels,
     data: DataSpec,
     notes: list[str],
 ) -> NDArray[np.bool_]:
@@ -132,8 +132,12 @@ def _are_seen(
     is_known = np.isin(known.splits, _SEEN_SPLITS)
     both = np.concatenate([identities, known.identities[is_known]])
     new, seen = np.split(find_copies(both, near=data.near_copies), [len(identities)])
-    is_seen, classes = np.isin(new, seen), max(labels.max(), known.labels.max()) + 1
-    agree = np.isin(new * classes + labels, seen * classes + known.labels[is_known]).sum()
+    is_seen = np.isin(new, seen)
+    if folder.manifest().outline.data.task == "regression":
+        return is_seen  # Its numbers may just have been rounded otherwise.
+    ids = label_ids(np.concatenate([labels, known.labels[is_known]]))
+    pairs = np.concatenate([new, seen]) * (ids.max() + 1) + ids
+    agree = np.isin(pairs[: len(new)], pairs[len(new) :]).sum()
     if is_seen.sum() - agree >= max(agree, _LEAST_CONTRADICTED):
         raise InputError(
             f"{data.path} gives {is_seen.sum() - agree:,} images other labels than the run was "

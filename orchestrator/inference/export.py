@@ -47,7 +47,7 @@ class _Exported(nn.Module):
 
     def __init__(self, model: Predictor) -> None:
         super().__init__()
-        self.classifier, self.activation = model.classifier, model.task.activation
+        self.model, self.activation = model.model, model.task.activation
         for module in self.modules():
             if isinstance(module, PixelScaler | InputAdapter):
                 module.layout = torch.contiguous_format
@@ -55,7 +55,7 @@ class _Exported(nn.Module):
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.activation(self.classifier(images))
+        return self.activation(self.model(images))
 
 
 def export(folder: RunFolder, target: Location, format: str | None) -> None:
@@ -68,12 +68,14 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
             require_extra(package, "onnx", "exporting to ONNX")
     # There are two, as tracing changes the layout, and the check needs the run's own model.
     model, traced = (Predictor(folder, torch.device("cpu")) for _ in range(2))
-    size = sum(each.nbytes for each in model.classifier.state_dict().values())
+    size = sum(each.nbytes for each in model.model.state_dict().values())
     if suffix == "onnx" and size > _MOST_ONNX_BYTES:
         raise InputError(f"one ONNX file holds 2 GB, not {size / 1e9:.1f}; export to .pt2")
     card, generator = model.card, torch.Generator().manual_seed(0)
     metadata = {
+        "task": card.task,
         "classes": json.dumps(card.classes),
+        **({"thresholds": json.dumps(card.thresholds)} if card.thresholds else {}),
         "input_shape": json.dumps(card.shape),
         "input": "float32 (batch, channel, height, width); grey or RGB, from 0 to 255",
         "resize": card.resize,
@@ -92,8 +94,14 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
             node.meta.pop("stack_trace", None)  # It has this machine's paths.
         run = _WRITERS[suffix](program, metadata, draft)
         for images in checks:
-            if not (gap := (run(images) - model(images)).abs().max()) <= _TOLERANCE:
+            if not (gap := _gap(run(images), model(images), card)) <= _TOLERANCE:
                 raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
+
+
+def _gap(exported: Tensor, own: Tensor, card: ModelCard) -> float:
+    """Numbers are compared by their targets' spread, or by their own size if that is larger."""
+    unit = torch.tensor(card.target_scaling.std if card.target_scaling else 1.0)
+    return float(((exported - own).abs() / own.abs().maximum(unit)).max())
 
 
 def _preprocessing(card: ModelCard) -> str:
@@ -113,7 +121,8 @@ def _write_onnx(
 ) -> Runner:
     import onnxruntime  # It is an optional extra.
 
-    names = {"input_names": ["images"], "output_names": ["probabilities"]}
+    output = "values" if metadata["task"] == "regression" else "probabilities"
+    names = {"input_names": ["images"], "output_names": [output]}
     converted = torch.onnx.export(program, dynamic_shapes=({0: "batch"},), verbose=False, **names)  # type: ignore[arg-type]
     assert converted
     converted.model.metadata_props.update(metadata)

@@ -1,10 +1,10 @@
 """Makes the pictures of a run's report: samples, augmented samples, answers and mistakes."""
 
 import io
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -12,18 +12,23 @@ from orchestrator.data.dataset import DataSplits, Split
 from orchestrator.data.images import Indices
 from orchestrator.data.loader import BatchLoader, BatchRecipe
 from orchestrator.data.run_images import dataset_of
-from orchestrator.data.sampling import shuffled, stratified_split
+from orchestrator.data.sampling import shuffled, strata, stratified_split
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import best_device
 from orchestrator.errors import InputError
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.predictions import Gallery, GalleryImage
+from orchestrator.runs.predictions import Gallery, GalleryImage, TargetFit
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import UntrustedCodeError
+from orchestrator.spec.root import Spec
+from orchestrator.tasks import task_for_training
+from orchestrator.tasks.base import Task
 
 _COUNT = 24
+# A regression is plotted with this many images, for this many of its targets.
+_POINTS, _MOST_FITS = 300, 4
 _LARGEST_SIDE = 160
 _CPU = torch.device("cpu")
 
@@ -34,13 +39,12 @@ def make_gallery(folder: RunFolder) -> Gallery:
         dataset = dataset_of(folder)
     except InputError as error:
         return Gallery(absence=f"The pictures are left out, as the data cannot be read: {error}")
-    train = dataset.train
-    _, chosen = stratified_split(train.pool.labels[train.rows], _COUNT, seed=0)
-    rows = train.rows[chosen]
-    sample = Split(train.pool, rows[np.argsort(train.pool.labels[rows], kind="stable")])
-    gallery = Gallery(
-        samples=_shown(dataset, sample.rows), augmented=_augmented(folder, dataset, sample)
-    )
+    spec, train = folder.trained_spec(), dataset.train
+    task = task_for_training(spec.train, folder.manifest().outline.data)
+    kinds = strata(train.pool.labels[train.rows])
+    _, chosen = stratified_split(kinds, _COUNT, seed=0)
+    sample = Split(train.pool, train.rows[chosen[np.argsort(kinds[chosen], kind="stable")]])
+    gallery = Gallery(_shown(dataset, sample.rows, task), _augmented(spec, dataset, sample, task))
     result = read_result(folder)
     if result.validation is None:
         return gallery
@@ -52,57 +56,62 @@ def make_gallery(folder: RunFolder) -> Gallery:
         return gallery._replace(absence=f"The model's answers are left out, because {error}.")
     # A test set that was not scored is not looked at.
     split = dataset.test if result.test else dataset.validation
-    confidences, answers = _predict(model, split)
-    wrong = np.flatnonzero(answers != split.pool.labels[split.rows])
-
-    def answered(positions: Indices) -> list[GalleryImage]:
-        pictures = _shown(dataset, split.rows[positions])
-        return [
-            each._replace(answer=result.classes[answers[at]], confidence=float(confidences[at]))
-            for each, at in zip(pictures, positions, strict=True)
-        ]
-
-    mistakes = answered(wrong[np.argsort(-confidences[wrong])][:_COUNT])
-    return gallery._replace(answers=answered(shuffled(len(split), 0)[:_COUNT]), mistakes=mistakes)
+    return _with_answers(gallery, model, dataset, split)
 
 
 @keep_freed_memory()
-def _predict(model: Predictor, split: Split) -> tuple[NDArray[np.float64], Indices]:
-    """Return each image's confidence and predicted class."""
-    # A small tensor for each batch would fragment the heap, so the arrays are made beforehand.
-    confidences, answers, seen = np.empty(len(split)), np.empty(len(split), np.int64), 0
-    for pixels, _ in BatchLoader(split, model.device).in_order(model.batch_size):
-        best = model(pixels).cpu().max(dim=1)
+def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, split: Split) -> Gallery:
+    task, names, loader = model.task, model.card.classes, BatchLoader(split, model.device)
+    # A small tensor for each batch would fragment the heap, so the array is made beforehand.
+    errors, seen = np.empty(len(split)), 0
+    for pixels, labels in loader.in_order(model.batch_size):
         first, seen = seen, seen + len(pixels)
-        confidences[first:seen], answers[first:seen] = best.values.numpy(), best.indices.numpy()
-    return confidences, answers
+        errors[first:seen] = task.errors(model(pixels), labels).cpu().numpy()
+
+    def values_at(positions: Indices) -> Tensor:
+        blocks = np.array_split(positions, len(positions) // model.batch_size + 1)
+        return torch.cat([model(loader.take(each)[0]).cpu() for each in blocks if len(each)])
+
+    def answered(positions: Indices) -> Iterator[GalleryImage]:
+        values, pictures = values_at(positions), _shown(dataset, split.rows[positions], task)
+        for picture, at, row, answer in zip(
+            pictures, positions, values, task.decide(values), strict=True
+        ):
+            yield picture._replace(
+                answer=task.describe(answer, names),
+                confidence=float(row.max()) if task.has_accuracy else None,
+                is_wrong=errors[at] > 0 and model.card.task != "regression",
+            )
+
+    order, worst = shuffled(len(split), 0), np.argsort(-errors)[:_COUNT]
+    if len(worst := worst[errors[worst] > 0]):
+        gallery = gallery._replace(mistakes=list(answered(worst)))
+    if model.card.task == "regression":
+        true = split.pool.labels[split.rows[order[:_POINTS]]].T.tolist()
+        fits = map(TargetFit, names[:_MOST_FITS], true, values_at(order[:_POINTS]).T.tolist())
+        gallery = gallery._replace(fits=list(fits))
+    return gallery._replace(answers=list(answered(order[:_COUNT])))
 
 
-def _shown(dataset: DataSplits, rows: Indices) -> list[GalleryImage]:
+def _shown(dataset: DataSplits, rows: Indices, task: Task) -> list[GalleryImage]:
     pool, classes, names = dataset.decoded.pool, dataset.decoded.classes, dataset.decoded.names()
     images = torch.from_numpy(np.array(pool.images[rows])).permute(0, 3, 1, 2)
     return [
-        GalleryImage(_encoded(image), classes[pool.labels[row]], names[row])
-        for image, row in zip(images, rows, strict=True)
+        GalleryImage(_encoded(image), task.describe(label, classes), names[row])
+        for image, label, row in zip(images, torch.from_numpy(pool.labels[rows]), rows, strict=True)
     ]
 
 
-def _augmented(folder: RunFolder, dataset: DataSplits, sample: Split) -> list[GalleryImage]:
-    spec = folder.trained_spec()
+def _augmented(spec: Spec, dataset: DataSplits, sample: Split, task: Task) -> list[GalleryImage]:
     if not spec.data.augment:
         return []
     classes, unit = dataset.decoded.classes, PixelScaler("unit", [0], [1])
-    preparation = BatchRecipe(len(sample), spec.data.augment, unit, torch.float32, _no_targets)
+    preparation = BatchRecipe(len(sample), spec.data.augment, unit, torch.float32, task.encode)
     (batch,) = BatchLoader(sample, _CPU).shuffled(preparation, (spec.seed,))
-    order = batch.labels.argsort(stable=True)
     return [
-        GalleryImage(_encoded(batch.images[at] * 255), classes[batch.labels[at]], "")
-        for at in order
+        GalleryImage(_encoded(batch.images[at] * 255), task.describe(batch.labels[at], classes), "")
+        for at in np.argsort(strata(batch.labels.numpy()), kind="stable")
     ]
-
-
-def _no_targets(labels: Tensor) -> Tensor:
-    return torch.zeros(len(labels), 1)
 
 
 def _encoded(image: Tensor) -> bytes:

@@ -17,11 +17,11 @@ from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.inference.inputs import Input, InputReader
-from orchestrator.models.build import AveragingClassifier, build_network
+from orchestrator.models.build import AveragingModel, build_network
 from orchestrator.models.parameters import load_weights
 from orchestrator.models.plan import plan_model
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.predictions import ClassProbability, Prediction
+from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.runs.records.run import EnsembleMember, ModelCard
 from orchestrator.runs.records.training import Scores
 from orchestrator.runs.results import best_saved_trial, spec_of_trial
@@ -43,10 +43,13 @@ class SavedModel(NamedTuple):
     file: Location
 
 
-def store_model(folder: RunFolder, members: Sequence[tuple[Spec, Tensors]]) -> None:
+Members = Sequence[tuple[Spec, Tensors]]
+
+
+def store_model(folder: RunFolder, members: Members, validation: Scores | None) -> None:
     """Write one network, or the several of an ensemble, as the run's final model."""
-    card, weights = _combine(folder, members)
-    write_tensors(folder.weights_file, weights, {"format": "pt"})
+    card, weights, file = combine(folder, members, validation, folder.weights_file)
+    write_tensors(file, weights, {"format": "pt"})
     write_record(folder.card_file, card)
 
 
@@ -68,12 +71,15 @@ def read_best_model(folder: RunFolder) -> SavedModel:
     if result and result.status == "finished" and folder.card_file.exists():
         return read_final_model(folder)
     if (file := folder.checkpoint_file).exists():
-        return SavedModel(*_combine(folder, [(spec, Checkpoint.load(file).best_weights)]), file)
+        checkpoint = Checkpoint.load(file)
+        return combine(
+            folder, [(spec, checkpoint.best_weights)], checkpoint.history.validation, file
+        )
     while trial := best_saved_trial(folder, folder.trials()):
         file = folder.trial(trial.id).weights_file
         try:
             member = spec_of_trial(spec, trial), read_tensors(file)[0]
-            return SavedModel(*_combine(folder, [member]), file)
+            return combine(folder, [member], trial.history.validation, file)
         except InputError:
             # A running search deletes these weights as soon as another trial does better.
             if file.exists():
@@ -81,13 +87,17 @@ def read_best_model(folder: RunFolder) -> SavedModel:
     return read_final_model(folder)
 
 
-def _combine(
-    folder: RunFolder, members: Sequence[tuple[Spec, Tensors]]
-) -> tuple[ModelCard, Tensors]:
+def combine(
+    folder: RunFolder, members: Members, validation: Scores | None, file: Location
+) -> SavedModel:
+    """Make one model of the members. Their `validation` scores give any tags their thresholds."""
     data = folder.manifest().outline.data
     card = ModelCard(
+        task=data.task,
         shape=data.shape,
         classes=data.classes,
+        thresholds=validation.thresholds if validation else None,
+        target_scaling=data.target_scaling,
         mean=data.mean,
         std=data.std,
         resize=folder.spec.data.resize,
@@ -102,7 +112,7 @@ def _combine(
         for index, (_, weights) in enumerate(members)
         for name, tensor in weights.items()
     }
-    return card, tensors
+    return SavedModel(card, tensors, file)
 
 
 class Predictor:
@@ -119,7 +129,7 @@ class Predictor:
         if trained is None:
             require_trusted(folder.absolute(member.model) for member in card.members)
         self.folder, self.card, self.device = folder, card, device
-        self.task = task_for_prediction(card)
+        self.task = task_for_prediction(card, folder.spec.train.chosen_metric)
         self.plans = [
             plan_model(folder.absolute(member.model), card.shape, self.task.output_size)
             for member in card.members
@@ -134,9 +144,9 @@ class Predictor:
         self.batch_size = get_device(device).evaluation_batch_size(
             max(p.widest for p in self.plans)
         )
-        self.classifier = AveragingClassifier(self.members, card.test_augment).to(device).eval()
+        self.model = AveragingModel(self.members, card.test_augment, self.task).to(device).eval()
         try:
-            load_weights(self.classifier.networks, weights)
+            load_weights(self.model.networks, weights)
         except RuntimeError:
             raise InputError(f"{file} does not fit its network any more") from None
 
@@ -149,26 +159,24 @@ class Predictor:
     def __call__(self, pixels: Tensor) -> Tensor:
         """Return the task's outputs for floats of 0 to 255 (image, channel, height, width)."""
         with get_device(self.device).exact_kernels(autotune=False):
-            return self.task.activation(self.classifier(pixels))
+            return self.task.activation(self.model(pixels))
 
     @keep_freed_memory()
     def predict(
         self, inputs: Input | Iterable[Input], top: int = 1, overrides: Mapping[str, Any] = {}
-    ) -> list[Prediction]:
-        """Return each image's `top` classes. An `UnreadableError` holds the readable images'."""
+    ) -> list[AnyPrediction]:
+        """Return each image's prediction. An `UnreadableError` holds the readable images'."""
+        if top > 1 and self.card.task != "multiclass":
+            raise InputError(f"top is for classes; a {self.card.task} model gives all its outputs")
         problems: dict[str, str] = {}
-        predictions, classes = [], self.card.classes
+        predictions: list[AnyPrediction] = []
         blocks = self.reader.read(inputs, overrides, problems)
         for names, images in _rebatched(blocks, self.batch_size):
             pixels = torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2).float()
-            best = self(pixels).topk(min(max(top, 1), len(classes)))
+            found = self.task.predictions(names, self(pixels), self.card.classes, top)
             unfamiliar = are_unfamiliar(images, self.reader.summary).tolist()
-            rows = zip(names, best.values.tolist(), best.indices.tolist(), unfamiliar, strict=True)
-            for name, confidences, indices, is_unfamiliar in rows:
-                answers = list(
-                    map(ClassProbability, (classes[index] for index in indices), confidences)
-                )
-                predictions.append(Prediction(name, *answers[0], answers, is_unfamiliar))
+            for each, is_unfamiliar in zip(found, unfamiliar, strict=True):
+                predictions.append(each._replace(unfamiliar=True) if is_unfamiliar else each)
         if problems:
             raise UnreadableError(problems, predictions)
         return predictions
@@ -176,9 +184,9 @@ class Predictor:
     @keep_freed_memory()
     def evaluate(self, split: Split, members: int | None = None) -> Scores:
         """Score the model on a split, or score only the first so many `members` of an ensemble."""
-        classifier = AveragingClassifier(self.members[:members], self.card.test_augment)
+        model = AveragingModel(self.members[:members], self.card.test_augment, self.task)
         batches = BatchLoader(split, self.device).in_order(self.batch_size)
-        return score(classifier, batches, self.task, DistributedContext(self.device))
+        return score(model, batches, self.task, DistributedContext(self.device))
 
 
 def _rebatched(

@@ -44,7 +44,9 @@ def _write_events(folder: Location, epochs: Sequence[Epoch]) -> None:
     records: list[bytes] = []
     ended = time.time() - sum(epoch.seconds for epoch in epochs)
     for epoch in epochs:
-        values = [{"tag": tag, "simple_value": getattr(epoch, key)} for tag, key in _TAGS.items()]
+        scalars = {tag: getattr(epoch, key) for tag, key in _TAGS.items()}
+        scalars |= {f"{metric}/validation": value for metric, value in epoch.val_metrics.items()}
+        values = [{"tag": tag, "simple_value": x} for tag, x in scalars.items() if x is not None]
         ended += epoch.seconds
         event = Event(wall_time=ended, step=epoch.epoch, summary={"value": values})
         content = event.SerializeToString()

@@ -1,6 +1,5 @@
-"""Turns a `ModelPlan` of any kind into a network, and networks into a classifier."""
+"""Turns a `ModelPlan` of any kind into a network, and networks into one averaging model."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -17,6 +16,7 @@ from orchestrator.models.layers import initialise_layers, make_sequential
 from orchestrator.models.plan import ModelPlan
 from orchestrator.spec.data import View
 from orchestrator.spec.model import Shape
+from orchestrator.tasks.base import Task
 
 
 def build_network(model_plan: ModelPlan, device: torch.device) -> nn.Module:
@@ -90,26 +90,26 @@ class InputAdapter(nn.Module):
         return images.clone(memory_format=self.layout)
 
 
-class AveragingClassifier(nn.Module):
-    """Averages the probabilities that each network gives to each view of an image.
+class AveragingModel(nn.Module):
+    """Averages, as the task does that, what each network gives for each view of an image.
 
     Each member is a network, with the `PixelScaler` that comes before it.
     """
 
     def __init__(
-        self, members: Sequence[tuple[nn.Module, nn.Module]], views: Sequence[View]
+        self, members: Sequence[tuple[nn.Module, nn.Module]], views: Sequence[View], task: Task
     ) -> None:
         super().__init__()
         self.scalers = nn.ModuleList(scaler for scaler, _ in members)
         self.networks = nn.ModuleList(network for _, network in members)
-        self.views = views
+        self.views, self.task = views, task
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Maps float images of 0 to 255 (image, channel, height, width) to log-probabilities."""
+        """Maps float images of 0 to 255 (image, channel, height, width) to the task's outputs."""
         # An older run's module may squeeze away the batch axis of a single image.
-        answers = [
-            torch.atleast_2d(network(scaler(view))).log_softmax(dim=1)
+        logits = [
+            torch.atleast_2d(network(scaler(view)))
             for view in views_of(pixels, self.views)
             for scaler, network in zip(self.scalers, self.networks, strict=True)
         ]
-        return torch.stack(answers).logsumexp(dim=0) - math.log(len(answers))
+        return self.task.average(logits)

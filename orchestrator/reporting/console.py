@@ -119,6 +119,20 @@ def percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.2%}"
 
 
+def score(value: float | None, metric: str) -> str:
+    """Formats a metric's value. Those that run from 0 to 1 are percentages."""
+    if value is None:
+        return "-"
+    if metric in ("mae", "rmse"):
+        return measurement(value)
+    return format(value, {"loss": ".4f", "r2": ".3f", "threshold": ".3g"}.get(metric, ".2%"))
+
+
+def measurement(value: float) -> str:
+    """Formats a number of any unit with at least four digits that count."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
 def duration(seconds: float) -> str:
     """Formats a time as 0.25 s, 3 min 20 s or 2 h 5 min."""
     if seconds < 100:

@@ -174,7 +174,8 @@ class SearchView:
             manifest.attempts[-1].deadline,
         )
         self.starting = "Starting" if manifest.placement.runner == "process" else "Starting Ray"
-        self.metric, self.state = folder.spec.train.metric, folder.search_state()
+        self.metric, self.state = folder.spec.train.chosen_metric, folder.search_state()
+        self.task = manifest.outline.data.task
         self.running: list[Trial] = []
         self.watched: dict[int, WatchedRecord[Trial]] = {}
         self.leaders: list[Trial] = []
@@ -220,7 +221,7 @@ class SearchView:
                 text = f"Trial {trial.id}  epoch {progress.epoch}  {speed}"
                 rows.append((progress.images / self.images, text))
         ranked = rank_trials([*self.leaders, *self.running], self.metric)[:MAX_TRIALS_LISTED]
-        return Group("", leaderboard(ranked, self.metric, is_live=True), "", _bars(rows))
+        return Group("", leaderboard(ranked, self.task, self.metric, is_live=True), "", _bars(rows))
 
     def _read_trial(self, trial_id: int) -> Trial | None:
         record = WatchedRecord(self.folder.trial(trial_id).record_file, Trial)

@@ -1,13 +1,21 @@
 """Describes what is about to run: the data, the layers and the hardware."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from orchestrator.errors import some_of
-from orchestrator.reporting.console import TextConsole, counted, duration, rich_table, setting
+from orchestrator.reporting.console import (
+    TextConsole,
+    counted,
+    duration,
+    measurement,
+    rich_table,
+    setting,
+)
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import Audit, DataSummary, is_imbalanced
 from orchestrator.runs.records.run import Placement, RunPlan
 from orchestrator.runs.records.search import AutoPlan
+from orchestrator.spec.data import TaskName
 
 _MAX_CLASSES_LISTED = 30
 _MAX_EXAMPLES = 5
@@ -18,8 +26,8 @@ def show_plan(console: TextConsole, plan: RunPlan) -> None:
     """Prints the splits, the layer table, how the data was read, and any warnings about it."""
     data = plan.data
     counts = ", ".join(f"{data.count(split):,} {split}" for split in data.class_counts)
-    shape, classes = format_shape(data.shape), len(data.classes)
-    console.say((plan.name, "bold"), f" on {data.source} ({shape}, {classes} classes): {counts}")
+    shape, outputs = format_shape(data.shape), describe_outputs(data.task, data.classes)
+    console.say((plan.name, "bold"), f" on {data.source} ({shape}, {outputs}): {counts}")
     if plan.auto:
         console.show(
             rich_table(("Candidate", ">Input size", "Judged by"), candidate_rows(plan.auto))
@@ -32,6 +40,25 @@ def show_plan(console: TextConsole, plan: RunPlan) -> None:
         console.say(decisions)
     for warning in data_warnings(data):
         console.note(warning)
+
+
+def describe_outputs(task: TaskName, names: Sequence[str]) -> str:
+    """Says what a model predicts, as in "10 classes", "3 tags" or "regression of age"."""
+    if task == "regression":
+        return f"regression of {some_of(names)}"
+    return counted(len(names), "tag") if task == "multilabel" else f"{len(names)} classes"
+
+
+def output_rows(data: DataSummary) -> tuple[list[str], list[list[str]]]:
+    """Returns the headers and the cells of a table with a row for each class, tag or target."""
+    if scaling := data.target_scaling:
+        headers = ["Target", ">Training mean", ">Standard deviation"]
+        columns = [list(map(measurement, each)) for each in (scaling.mean, scaling.std)]
+    else:
+        kind = "Tag" if data.task == "multilabel" else "Class"
+        headers = [kind, *(f">{split.title()}" for split in data.class_counts)]
+        columns = [[f"{count:,}" for count in each] for each in data.class_counts.values()]
+    return headers, list(map(list, zip(data.classes, *columns, strict=True)))
 
 
 def _show_layers(console: TextConsole, plan: RunPlan) -> None:
@@ -72,10 +99,8 @@ def show_data(console: TextConsole, data: DataSummary) -> None:
     """Prints the images' sizes, the pixels' statistics, and each class's images by split."""
     for line in filter(None, (describe_sizes(data), describe_pixels(data))):
         console.say(line)
-    classes = rich_table(("Class", *(f">{split.title()}" for split in data.class_counts)))
-    rows = list(zip(data.classes, *data.class_counts.values(), strict=True))
-    for name, *counts in rows[:_MAX_CLASSES_LISTED]:
-        classes.add_row(name, *(f"{count:,}" for count in counts))
+    headers, rows = output_rows(data)
+    classes = rich_table(headers, rows[:_MAX_CLASSES_LISTED])
     if len(rows) > _MAX_CLASSES_LISTED:
         classes.add_row(f"and {len(rows) - _MAX_CLASSES_LISTED} more", style="dim")
     console.show(classes)
@@ -111,11 +136,12 @@ def describe_sizes(data: DataSummary) -> str | None:
 
 def data_warnings(data: DataSummary) -> Iterator[str]:
     """Yields a warning for each problem in the data, such as a missing class or a leak."""
+    kinds = "tags" if data.task == "multilabel" else "classes"
     for split, counts in data.class_counts.items():
         if absent := [name for name, count in zip(data.classes, counts, strict=True) if not count]:
-            how_many = f"{len(absent)} of the {len(counts)} classes"
+            how_many = f"{len(absent)} of the {len(counts)} {kinds}"
             yield f"{how_many} have no {split} image: {some_of(absent)}."
-    if is_imbalanced(counts := data.class_counts["train"]):
+    if data.task == "multiclass" and is_imbalanced(counts := data.class_counts["train"]):
         sizes = [each for each in zip(counts, data.classes, strict=True) if each[0]]
         (fewest, rarest), (most, commonest) = min(sizes), max(sizes)
         yield (

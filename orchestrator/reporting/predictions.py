@@ -3,24 +3,21 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from orchestrator.errors import one_line
-from orchestrator.reporting.console import plain_table
-from orchestrator.runs.predictions import Prediction
+from orchestrator.reporting.console import measurement, plain_table
+from orchestrator.runs.predictions import AnyPrediction, Prediction, TagPrediction, ValuePrediction
 
 # A spreadsheet would run such a cell as a formula, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@]")
 
 
-def as_table(predictions: Sequence[Prediction]) -> str:
+def as_table(predictions: Sequence[AnyPrediction]) -> str:
     """Formats one or more predictions as a table for the console."""
-    headers = ["Path", *("Label", ">Confidence") * len(predictions[0].top)]
-    rows = [
-        [each.path, *(text for label, p in each.top for text in (label, f"{p:.1%}"))]
-        for each in predictions
-    ]
+    headers = ["Path", *(header for header, _ in _table_cells(predictions[0]))]
+    rows = [[each.path, *(text for _, text in _table_cells(each))] for each in predictions]
     if any(each.unfamiliar for each in predictions):
         headers.append("Warning")
         for row, each in zip(rows, predictions, strict=True):
@@ -37,25 +34,52 @@ def describe_unfamiliar(count: int, total: int) -> str:
     )
 
 
-def as_csv(predictions: Sequence[Prediction]) -> str:
+def as_csv(predictions: Sequence[AnyPrediction]) -> str:
     """Formats one or more predictions as CSV that is safe to open in a spreadsheet."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    ends = ["", *(f"_{rank}" for rank in range(2, len(predictions[0].top) + 1))]
-    writer.writerow(["path", *(f"{name}{end}" for end in ends for name in ("label", "confidence"))])
+    writer.writerow(["path", *(_as_text(header) for header, _ in _csv_cells(predictions[0]))])
     for each in predictions:
-        cells = (cell for label, p in each.top for cell in (_as_text(label), f"{p:.6f}"))
-        writer.writerow([_as_text(each.path), *cells])
+        writer.writerow([_as_text(each.path), *(cell for _, cell in _csv_cells(each))])
     return text.getvalue()
 
 
-def as_data(predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
+def as_data(predictions: Sequence[AnyPrediction]) -> list[dict[str, Any]]:
     """Converts predictions to the dictionaries that `predict --json` prints."""
-    return [
-        {"path": each.path, "label": each.label, "confidence": each.confidence}
-        | {"unfamiliar": each.unfamiliar}
-        | ({"top": [answer._asdict() for answer in each.top]} if len(each.top) > 1 else {})
-        for each in predictions
-    ]
+    found = [each._asdict() for each in predictions]
+    for each in found:
+        if len(top := each.pop("top", ())) > 1:
+            each["top"] = [answer._asdict() for answer in top]
+    return found
+
+
+def _table_cells(prediction: AnyPrediction) -> Iterator[tuple[str, str]]:
+    """Yields the header and the text of each column after the path."""
+    match prediction:
+        case Prediction():
+            for label, confidence in prediction.top:
+                yield from (("Label", label), (">Confidence", f"{confidence:.1%}"))
+        case TagPrediction(_, labels, confidences):
+            yield "Tags", ", ".join(f"{tag} {confidences[tag]:.0%}" for tag in labels) or "-"
+        case ValuePrediction():
+            yield from ((f">{name}", measurement(x)) for name, x in _values(prediction).items())
+
+
+def _csv_cells(prediction: AnyPrediction) -> Iterator[tuple[str, str]]:
+    match prediction:
+        case Prediction():
+            for rank, (label, confidence) in enumerate(prediction.top, start=1):
+                end = f"_{rank}" if rank > 1 else ""
+                yield f"label{end}", _as_text(label)
+                yield f"confidence{end}", f"{confidence:.6f}"
+        case TagPrediction(_, labels, confidences):
+            yield "labels", _as_text(";".join(labels))
+            yield from ((f"confidence_{tag}", f"{x:.6f}") for tag, x in confidences.items())
+        case ValuePrediction():
+            yield from ((name, f"{x:.8g}") for name, x in _values(prediction).items())
+
+
+def _values(prediction: ValuePrediction) -> dict[str, float]:
+    return prediction.value if isinstance(prediction.value, dict) else {"value": prediction.value}
 
 
 def _as_text(cell: str) -> str:

@@ -1,13 +1,16 @@
-"""Shows how well a model did: its accuracy, its scores by class and its learning curves."""
+"""Shows how well a model did: its metrics, its scores by output and its learning curves."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.reporting.console import TextConsole, counted, percent, rich_table
+from orchestrator.reporting.console import TextConsole, counted, percent, rich_table, score
 from orchestrator.reporting.predictions import describe_unfamiliar
+from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.predictions import Evaluation
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.training import Epoch, Scores
@@ -21,25 +24,56 @@ _BLANK_BRAILLE = "\u2800"
 _STYLES = {"train": "blue", "validation": "yellow"}
 
 
-def describe_scores(scores: Scores, metric: Metric) -> tuple[tuple[str, str], str]:
-    """Returns the accuracy in bold, and the details that follow it, for `TextConsole.say`."""
-    wrong = round(scores.count * (1 - scores.accuracy))
-    details = f"  {wrong:,} of {counted(scores.count, 'image')} wrong, loss {scores.loss:.4f}"
-    if metric == "balanced_accuracy":
-        details += f", balanced accuracy {percent(scores.balanced_accuracy)}"
-    details += f"; 95% interval {describe_interval(interval(scores))}"
-    return (percent(scores.accuracy), "bold"), details
+def show_scores(console: TextConsole, title: str, scores: Scores, metric: Metric) -> None:
+    """Prints a split's scores after a title: one line for classes, or else one for each metric."""
+    if scores.accuracy is not None:
+        wrong = round(scores.count * (1 - scores.accuracy))
+        details = f"  {wrong:,} of {counted(scores.count, 'image')} wrong, loss {scores.loss:.4f}"
+        details += f"; 95% interval {describe_interval(interval(scores))}"
+        console.say(title, (percent(scores.accuracy), "bold"), details)
+        shown: list[Metric] = [] if metric in ("accuracy", "loss") else [metric]
+    else:
+        console.say(title, f"{counted(scores.count, 'image')}, loss {scores.loss:.4f}")
+        shown = list(scores.metrics)
+    for each in shown:
+        value = f"{metric_name(each):<4} {score(scores.value(each), each):>7}"
+        details = f"  95% interval {describe_interval(interval(scores, each), each)}"
+        if each in scores.baselines:
+            details += f"; {score(scores.baselines[each], each)} without looking at the image"
+        console.say(" " * len(title), (value, "bold" if each == metric else ""), details)
 
 
-def describe_interval(bounds: tuple[float, float] | None) -> str:
+def describe_interval(bounds: tuple[float, float] | None, metric: Metric = "accuracy") -> str:
     """Formats a confidence interval as "98.10 to 98.90%", and None as a dash."""
-    return f"{100 * bounds[0]:.2f} to {bounds[1]:.2%}" if bounds else "-"
+    low, high = (score(each, metric) for each in bounds or (None, None))
+    return f"{low.removesuffix('%')} to {high}" if bounds else "-"
+
+
+def output_rows(scores: Scores, names: list[str]) -> tuple[list[str], list[list[str]]]:
+    """Returns the headers, and a row for each tag or target. Of many, the weakest come first."""
+    columns = scores.per_output
+    headers = ["Tag" if scores.thresholds else "Target", *(f">{heading(key)}" for key in columns)]
+    rows = list(zip(names, *columns.values(), strict=True))
+    if len(rows) > _MAX_CLASSES:
+        rows.sort(key=lambda row: math.inf if row[1] is None else row[1])
+
+    def cell(key: str, value: float | None) -> str:
+        return f"{value:,.0f}" if key == "images" else score(value, key)
+
+    return headers, [[name, *map(cell, columns, values)] for name, *values in rows]
+
+
+def heading(metric: str) -> str:
+    """Spells a metric for the start of a title."""
+    name = metric_name(metric)
+    return name.capitalize() if name.islower() else name
 
 
 def show_evaluation(console: TextConsole, scores: Scores, result: Result) -> None:
     """Prints what `evaluate` found for the model of the run that has this `result`."""
     show_classes(console, scores, result.classes, "test")
-    console.say("Accuracy  ", *describe_scores(scores, result.metric))
+    title = "Accuracy  " if result.task == "multiclass" else "Scored    "
+    show_scores(console, title, scores, result.metric)
     if not isinstance(scores, Evaluation):
         return
     if scores.left_out:
@@ -53,6 +87,13 @@ def show_evaluation(console: TextConsole, scores: Scores, result: Result) -> Non
 
 def show_classes(console: TextConsole, scores: Scores, classes: list[str], split: str) -> None:
     """Prints precision and recall by class, then the confusion matrix or the commonest mistakes."""
+    if scores.per_output:
+        headers, cells = output_rows(scores, classes)
+        table = rich_table(headers, cells[:_MAX_CLASSES])
+        if (more := len(cells) - _MAX_CLASSES) > 0:
+            table.add_row(f"and {more:,} better ones", style="dim")
+        console.show(table)
+        return
     by_class, is_cut = class_scores(scores, classes), len(classes) > _MAX_CLASSES
     title = "Weakest classes" if is_cut else "Class"
     table = rich_table((title, ">Precision", ">Recall", f">{split.title()} images"))
@@ -84,31 +125,42 @@ def _matrix(confusion: list[list[int]], classes: list[str]) -> Table:
     return table
 
 
-def learning_curves(history: Sequence[Epoch], width: int) -> Table:
-    """Draws the loss and the accuracy of two or more epochs, side by side if they fit."""
+def learning_curves(history: Sequence[Epoch], width: int, metric: Metric = "accuracy") -> Table:
+    """Draws the loss and one metric of two or more epochs, side by side if they fit."""
     across = 2 if width >= 2 * (_MARGIN + 20) else 1
     columns = max(8, min(_MAX_COLUMNS, width // across - _MARGIN - 2))
-    charts = _chart(history, "loss", ".3g", columns), _chart(history, "accuracy", ".1%", columns)
+    ticks = ".3g" if metric == "r2" else ".1%"
+    charts = _chart(history, "loss", ".3g", columns), _chart(history, metric, ticks, columns)
     grid = Table.grid(padding=(0, 2))
     for first in range(0, 2, across):
         grid.add_row(*charts[first : first + across])
     return grid
 
 
-def _chart(history: Sequence[Epoch], metric: str, tick_format: str, columns: int) -> Text:
+def curves(history: Sequence[Epoch], metric: Metric) -> dict[str, list[float]]:
+    """Returns a metric by epoch for "train" and for "validation", where it was recorded."""
+    found = {
+        "train": [getattr(epoch, f"train_{metric}", None) for epoch in history],
+        "validation": [epoch.value(metric) for epoch in history],
+    }
+    return {split: cast("list[float]", each) for split, each in found.items() if None not in each}
+
+
+def _chart(history: Sequence[Epoch], metric: Metric, tick_format: str, columns: int) -> Text:
     from plotille import Canvas  # Only `show` needs it, and it takes 11 ms to import.
 
-    series = [[getattr(e, f"{split}_{metric}") for e in history] for split in ("train", "val")]
-    low, high = min(map(min, series)), max(map(max, series))
+    if not (series := curves(history, metric)):
+        return Text()
+    low, high = min(map(min, series.values())), max(map(max, series.values()))
     # A character has 2x4 dots. The canvas ends one dot past its last, which is thus put at 1.
     canvas = Canvas(columns, _ROWS, xmax=1 + 1 / (2 * columns - 1), ymax=1 + 1 / (4 * _ROWS - 1))
     xs = [index / (len(history) - 1) for index in range(len(history))]
-    for values, colour in zip(series, _STYLES.values(), strict=True):
+    for split, values in series.items():
         ys = (1 - (high - value) / (high - low or 1) for value in values)
         for start, end in pairwise(zip(xs, ys, strict=True)):
-            canvas.line(*start, *end, color=colour)
-    legend = ((f"  {split}", colour) for split, colour in _STYLES.items())
-    text = Text.assemble((f"{metric.title():>{_MARGIN - 2}}", "bold"), *legend, "\n")
+            canvas.line(*start, *end, color=_STYLES[split])
+    legend = ((f"  {split}", _STYLES[split]) for split in series)
+    text = Text.assemble((f"{heading(metric):>{_MARGIN - 2}}", "bold"), *legend, "\n")
     ticks = [format(high, tick_format), *[""] * (_ROWS - 2), format(low, tick_format)]
     for tick, dots in zip(ticks, canvas.plot().splitlines(), strict=True):
         text.append(f"{tick:>{_MARGIN - 2}} │", "dim")

@@ -5,15 +5,16 @@ from collections import Counter
 
 from orchestrator.reporting.console import TextConsole, command, duration, status
 from orchestrator.reporting.plan import describe_placement, show_plan
-from orchestrator.reporting.scores import describe_scores, learning_curves, show_classes
+from orchestrator.reporting.scores import learning_curves, show_classes, show_scores
 from orchestrator.reporting.tables import describe_params, history_table, leaderboard, short_names
 from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import TrialSummary
-from orchestrator.runs.records.training import Finding
+from orchestrator.runs.records.training import Finding, Scores
 from orchestrator.runs.results import rank_trials
 from orchestrator.spec.space import planned_trials
+from orchestrator.spec.train import METRICS
 from orchestrator.spec.tune import Pbt
 
 _MAX_FAILURES_LISTED = 3
@@ -27,7 +28,7 @@ def show_run(console: TextConsole, folder: RunFolder, result: Result) -> None:
     if result.history:
         console.show(history_table(result))
     if len(result.history) > 1:
-        console.print(learning_curves(result.history, console.width))
+        console.print(learning_curves(result.history, console.width, METRICS[result.task][0]))
     if scores := result.test or result.validation:
         show_classes(console, scores, result.classes, "test" if result.test else "validation")
     _show_outcome(console, folder, result)
@@ -59,7 +60,9 @@ def describe_best_epoch(result: Result) -> str:
 def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> None:
     if result.trials:
         ranked = rank_trials(folder.trials(), result.metric)
-        console.show(leaderboard(ranked, result.metric, is_live=result.status == "running"))
+        console.show(
+            leaderboard(ranked, result.task, result.metric, is_live=result.status == "running")
+        )
     took = f" after {duration(result.seconds)}" if result.seconds else ""
     console.say((result.name, "bold"), " ", status(result.status), took)
     if result.trials:
@@ -70,9 +73,9 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
             console.say("  Ensemble    trials ", ", ".join(map(str, result.members)))
         else:
             console.say(f"  Best model  {describe_best_epoch(result)}, by validation {metric}")
-        console.say("  Validation  ", *describe_scores(result.validation, result.metric))
+        show_scores(console, "  Validation  ", result.validation, result.metric)
     if result.test:
-        console.say("  Test        ", *describe_scores(result.test, result.metric))
+        show_scores(console, "  Test        ", result.test, result.metric)
     elif result.status == "finished":
         console.say("  Test        not scored, as data.test is false")
     for finding in result.diagnosis:
@@ -140,9 +143,17 @@ def _next_commands(folder: RunFolder, result: Result) -> list[str]:
         return [] if result.status == "running" else [command("resume", folder.path)]
     # Going on would fail again, but the epochs before the failure may hold a good model.
     saved = result.diagnosis[0].epoch - 1
-    if saved and result.validation and result.validation.loss < math.log(len(result.classes)) / 2:
+    if saved and result.validation and _is_good(result.validation, result):
         return [command("resume", folder.path, "--epochs", str(saved))]
     return []
+
+
+def _is_good(scores: Scores, result: Result) -> bool:
+    """Tells whether a model is at least halfway from guessing to being right."""
+    if result.task == "multiclass":
+        return scores.loss < math.log(len(result.classes)) / 2
+    main = METRICS[result.task][0]
+    return scores.objective(main) > (1 + scores.baselines.get(main, 1)) / 2
 
 
 def show_next(console: TextConsole, commands: list[str]) -> None:

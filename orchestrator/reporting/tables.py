@@ -13,6 +13,7 @@ from orchestrator.reporting.console import (
     percent,
     plain_table,
     rich_table,
+    score,
     setting,
     status,
 )
@@ -20,8 +21,9 @@ from orchestrator.reporting.scores import describe_interval
 from orchestrator.runs.comparison import Comparison, ComparisonRow, metric_name
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
-from orchestrator.runs.records.training import Epoch
-from orchestrator.spec.train import Metric
+from orchestrator.runs.records.training import Epoch, Scores
+from orchestrator.spec.data import TaskName
+from orchestrator.spec.train import METRICS, Metric
 from orchestrator.storage.locations import Location
 
 MAX_TRIALS_LISTED = 12
@@ -39,24 +41,38 @@ def epoch_line(epoch: Epoch, last_epoch: int | None, images: int) -> str:
     return (
         f"Epoch {epoch_number(epoch.epoch, last_epoch)}  "
         f"loss {epoch.train_loss:.4f}  val loss {epoch.val_loss:.4f}  "
-        f"val {percent(epoch.val_accuracy)}  "
+        f"val {_describe_validation(epoch)}  "
         f"{duration(epoch.seconds)}  {(epoch.images or images) / epoch.seconds:,.0f} images/s"
     )
 
 
+def _describe_validation(epoch: Epoch | None) -> str:
+    if epoch is None or epoch.val_accuracy is not None:
+        return percent(epoch.val_accuracy if epoch else None)
+    metrics = epoch.val_metrics.items()
+    return ", ".join(f"{metric_name(each)} {score(value, each)}" for each, value in metrics)
+
+
+def _shown_metrics(task: TaskName, metric: Metric) -> list[Metric]:
+    """Returns the task's main metric, and the one that chooses the model if that is another."""
+    return list(dict.fromkeys((METRICS[task][0], metric)))
+
+
 def history_table(result: Result) -> Table:
     """Builds the table of epochs. A long run shows only some, and always its best."""
-    headers = ">Epoch", ">Loss", ">Accuracy", ">Val loss", ">Val accuracy", ">LR", ">Time"
-    table = rich_table(headers)
+    metrics = [each for each in _shown_metrics(result.task, result.metric) if each != "loss"]
+    training = [">Accuracy"] if result.task == "multiclass" else []
+    validation = (f">Val {metric_name(each)}" for each in ("loss", *metrics))
+    table = rich_table((">Epoch", ">Loss", *training, *validation, ">LR", ">Time"))
     stride = math.ceil(len(result.history) / _MAX_EPOCHS_LISTED)
     always = (1, result.best_epoch, len(result.history))
     for epoch in (e for e in result.history if e.epoch % stride == 0 or e.epoch in always):
         table.add_row(
             str(epoch.epoch),
             f"{epoch.train_loss:.4f}",
-            percent(epoch.train_accuracy),
+            *(percent(epoch.train_accuracy) for _ in training),
             f"{epoch.val_loss:.4f}",
-            percent(epoch.val_accuracy),
+            *(score(epoch.value(each), each) for each in metrics),
             f"{epoch.lr:.2g}",
             duration(epoch.seconds),
             style="bold" if epoch.epoch == result.best_epoch else None,
@@ -66,8 +82,7 @@ def history_table(result: Result) -> Table:
 
 def trial_line(trial: Trial) -> str:
     """Formats the line that is printed when a trial ends."""
-    best = trial.history.best
-    outcome = trial.error or f"val {percent(best.val_accuracy if best else None)}"
+    outcome = trial.error or f"val {_describe_validation(trial.history.best)}"
     after = f" after epoch {len(trial.history.epochs)}" if trial.history.epochs else ""
     params = describe_params(trial.shown_params)
     return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({params})"
@@ -79,9 +94,9 @@ def describe_params(params: dict[str, Any]) -> str:
     return ", ".join(f"{name} {setting(value)}" for name, value in named)
 
 
-def leaderboard(ranked: Sequence[Trial], metric: Metric, *, is_live: bool) -> Table:
+def leaderboard(ranked: Sequence[Trial], task: TaskName, metric: Metric, *, is_live: bool) -> Table:
     """Builds the table of the best trials. Unless `is_live`, open ones count as interrupted."""
-    headers, rows = leaderboard_rows(ranked[:MAX_TRIALS_LISTED], metric, is_live=is_live)
+    headers, rows = leaderboard_rows(ranked[:MAX_TRIALS_LISTED], task, metric, is_live=is_live)
     table = rich_table(headers, ((number, status(state), *rest) for number, state, *rest in rows))
     if len(ranked) > MAX_TRIALS_LISTED:
         table.add_row("", f"and {len(ranked) - MAX_TRIALS_LISTED} more", style="dim")
@@ -89,11 +104,11 @@ def leaderboard(ranked: Sequence[Trial], metric: Metric, *, is_live: bool) -> Ta
 
 
 def leaderboard_rows(
-    ranked: Sequence[Trial], metric: Metric, *, is_live: bool, in_full: bool = False
+    ranked: Sequence[Trial], task: TaskName, metric: Metric, *, is_live: bool, in_full: bool = False
 ) -> tuple[list[str], list[list[str]]]:
     """Returns the leaderboard's headers and cells. `in_full` keeps error messages whole."""
     paths = list(dict.fromkeys(path for trial in ranked[:2] for path in trial.shown_params))
-    extra = [] if metric == "accuracy" else [f">Val {metric_name(metric)}"]
+    metrics = _shown_metrics(task, metric)
     named = (f">{name}" for name in short_names(paths))
 
     def row(trial: Trial) -> list[str]:
@@ -102,13 +117,13 @@ def leaderboard_rows(
             str(trial.id),
             "interrupted" if trial.status == "running" and not is_live else trial.status,
             str(len(trial.history.epochs)),
-            percent(best.val_accuracy if best else None),
-            *(f"{abs(best.objective(metric)):.4f}" if best else "-" for _ in extra),
+            *(score(best.value(each) if best else None, each) for each in metrics),
             *(setting(trial.shown_params.get(path, "-")) for path in paths),
             trial.error if in_full and trial.error else _trial_note(trial),
         ]
 
-    headers = [">Trial", "Status", ">Epochs", ">Val accuracy", *extra, *named, "Note"]
+    scores = (f">Val {metric_name(each)}" for each in metrics)
+    headers = [">Trial", "Status", ">Epochs", *scores, *named, "Note"]
     return headers, list(map(row, ranked))
 
 
@@ -141,8 +156,8 @@ def runs_table(runs: Iterable[tuple[Location, Result]]) -> str:
             str(path),
             result.status,
             str(len(result.history)) if result.trials is None else f"{len(result.trials)} trials",
-            percent(result.validation.accuracy if result.validation else None),
-            percent(result.test.accuracy if result.test else None),
+            _main_score(result.validation, result.task),
+            _main_score(result.test, result.task),
             f"{result.started.astimezone():%Y-%m-%d %H:%M}",
         )
         for path, result in runs
@@ -150,30 +165,33 @@ def runs_table(runs: Iterable[tuple[Location, Result]]) -> str:
     return plain_table(("Run", "Status", ">Epochs", ">Validation", ">Test", "Started"), rows)
 
 
+def _main_score(scores: Scores | None, task: TaskName) -> str:
+    main = METRICS[task][0]
+    name = f"{metric_name(main)} " if scores and task != "multiclass" else ""
+    return name + score(scores.value(main) if scores else None, main)
+
+
 def comparison_columns(comparison: Comparison) -> tuple[str, ...]:
-    """Returns the ranking's headers. A metric other than accuracy gets a column of its own."""
-    scores = [">Validation", ">Test"]
+    """Returns the ranking's headers. Any metric but accuracy is named in them."""
+    scores, main = [">Validation", ">Test"], METRICS[comparison.task][0]
     if comparison.metric != "accuracy":
-        scores = [f">Val {metric_name(comparison.metric)}", ">Val accuracy", ">Test accuracy"]
+        accuracy = [">Val accuracy"] if comparison.task == "multiclass" else []
+        scores = [f">Val {metric_name(comparison.metric)}", *accuracy, f">Test {metric_name(main)}"]
     return ">#", "Run", *scores, ">95% interval", ">Parameters", ">Time", "Note"
 
 
 def comparison_rows(comparison: Comparison) -> list[tuple[str, ...]]:
     """Returns the ranking's cells, with a row for each run."""
-
-    def own_column(score: float | None) -> list[str]:
-        if comparison.metric == "loss" and score is not None:
-            return [f"{score:.4f}"]
-        return [] if comparison.metric == "accuracy" else [percent(score)]
-
+    metric, main = comparison.metric, METRICS[comparison.task][0]
+    adds_accuracy = comparison.task == "multiclass" and metric != "accuracy"
     return [
         (
             str(rank),
             entry.path,
-            *own_column(entry.validation_score),
-            percent(entry.validation_accuracy),
-            percent(entry.test_accuracy),
-            describe_interval(entry.test_interval),
+            score(entry.validation_score, metric),
+            *[percent(entry.validation_accuracy)] * adds_accuracy,
+            score(entry.test_score, main),
+            describe_interval(entry.test_interval, main),
             f"{entry.parameters:,}",
             duration(entry.seconds),
             _entry_note(entry),

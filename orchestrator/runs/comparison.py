@@ -6,18 +6,23 @@ from collections.abc import Iterator
 from operator import or_
 from typing import Any
 
+from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.results import read_result
 from orchestrator.runs.statistics import interval, is_within_noise
+from orchestrator.spec.data import TaskName
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
-from orchestrator.spec.train import Metric
+from orchestrator.spec.train import METRICS, Metric
 
 _MAX_LAYER_ROWS = 4
 _ABSENT = "-"
+_SHORT_NAMES = {"mean_average_precision": "mAP", "r2": "R²"} | {
+    name: name.upper() for name in ("f1", "auc", "mae", "rmse")
+}
 _MIXED_METRICS = (
-    "The runs differ in train.metric ({metrics}), so they are ranked by validation accuracy. Each "
+    "The runs differ in train.metric ({metrics}), so they are ranked by validation {main}. Each "
     "run's best epoch was still chosen by its own metric."
 )
 _OTHER_DATA = (
@@ -46,7 +51,9 @@ class ComparisonRow(Record):
     """The value of the comparison's metric."""
     validation_accuracy: float | None
     test_accuracy: float | None
+    test_score: float | None
     test_interval: tuple[float, float] | None
+    """`test_score` is the task's main metric, such as the accuracy, and this is its interval."""
     parameters: int
     seconds: float
     is_comparable: bool
@@ -60,23 +67,27 @@ class ComparisonRow(Record):
 class Comparison(Record):
     """The ranking that `compare` returns, with `notes` on how far to trust it."""
 
+    task: TaskName
     metric: Metric
-    """What the runs are ranked by: their `train.metric`, or accuracy if they differ in that."""
+    """What the runs are ranked by: their `train.metric`, or the task's main one if that differs."""
     entries: list[ComparisonRow]
     """The best on validation data comes first."""
     notes: list[str]
 
 
-def metric_name(metric: Metric) -> str:
+def metric_name(metric: str) -> str:
     """Spells a metric for use in a sentence."""
-    return metric.replace("_", " ")
+    return _SHORT_NAMES.get(metric, metric.replace("_", " "))
 
 
 def compare_runs(folders: list[RunFolder]) -> Comparison:
     """Ranks one or more runs on validation data. The test scores play no part in that."""
     runs = [(folder, read_result(folder)) for folder in folders]
-    metrics = sorted({result.metric for _, result in runs})
-    metric: Metric = metrics[0] if len(metrics) == 1 else "accuracy"
+    task, *other_tasks = sorted({result.task for _, result in runs})
+    if other_tasks:
+        raise InputError(f"{task} runs and {other_tasks[0]} runs have no score in common")
+    metrics, main = sorted({result.metric for _, result in runs}), METRICS[task][0]
+    metric = metrics[0] if len(metrics) == 1 else main
     runs.sort(key=lambda run: -v.objective(metric) if (v := run[1].validation) else math.inf)
     (first_folder, first), differences = runs[0], _differences([folder for folder, _ in runs])
     entries: list[ComparisonRow] = []
@@ -95,10 +106,11 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
         entry = ComparisonRow(
             path=str(folder.path),
             status=result.status,
-            validation_score=getattr(validation, metric) if validation else None,
+            validation_score=validation.value(metric) if validation else None,
             validation_accuracy=validation.accuracy if validation else None,
             test_accuracy=test.accuracy if test else None,
-            test_interval=interval(test) if test else None,
+            test_score=test.value(main) if test else None,
+            test_interval=interval(test, main) if test else None,
             parameters=result.parameters,
             seconds=max(result.seconds or 0, spent),
             is_comparable=bool(is_comparable),
@@ -111,8 +123,8 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
         for text, others in remarks.items()
     ]
     if len(metrics) > 1:
-        notes.insert(0, _MIXED_METRICS.format(metrics=", ".join(metrics)))
-    return Comparison(metric=metric, entries=entries, notes=notes)
+        notes.insert(0, _MIXED_METRICS.format(metrics=", ".join(metrics), main=metric_name(main)))
+    return Comparison(task=task, metric=metric, entries=entries, notes=notes)
 
 
 def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | None:
@@ -155,7 +167,7 @@ def _whole_layers(model: ModelSpec) -> dict[str, Any]:
 
 
 def _other_values(folder: RunFolder, spec: Spec) -> dict[str, Any]:
-    document = spec.model_dump(exclude={"name", "vars", "tune"})
+    document = spec.model_dump(exclude={"name", "task", "vars", "tune"})
     document["model"] = folder.relative(spec.model).model_dump(exclude={"layers"})
     searched = {"tune.space": sorted(folder.spec.tune.space)} if folder.spec.tune else {}
     return {**dict(_flatten(document, "")), "ensemble": folder.spec.ensemble, **searched}

@@ -25,6 +25,29 @@ class Prediction(NamedTuple):
     """Whether the image is much brighter or darker than the training images, or its border is."""
 
 
+class TagPrediction(NamedTuple):
+    """The tags that a multi-label model gives one image."""
+
+    path: str
+    labels: list[str]
+    """The tags whose probability reaches their threshold, with the likeliest first."""
+    confidences: dict[str, float]
+    """The probability of every tag."""
+    unfamiliar: bool = False
+
+
+class ValuePrediction(NamedTuple):
+    """What a regression model predicts for one image, in the units of its labels."""
+
+    path: str
+    value: float | dict[str, float]
+    """One number or, if the model has several targets, a number for each one's name."""
+    unfamiliar: bool = False
+
+
+AnyPrediction = Prediction | TagPrediction | ValuePrediction
+
+
 class Evaluation(Scores):
     """The scores on other data than the run's own, with counts of the images to beware of."""
 
@@ -43,6 +66,15 @@ class GalleryImage(NamedTuple):
     name: str
     answer: str | None = None
     confidence: float | None = None
+    is_wrong: bool = False
+
+
+class TargetFit(NamedTuple):
+    """Some true values of one regression target, and the values that the model predicts."""
+
+    name: str
+    true: list[float]
+    predicted: list[float]
 
 
 class Gallery(NamedTuple):
@@ -52,5 +84,6 @@ class Gallery(NamedTuple):
     augmented: Sequence[GalleryImage] = ()
     answers: Sequence[GalleryImage] = ()
     mistakes: Sequence[GalleryImage] = ()
+    fits: Sequence[TargetFit] = ()
     absence: str | None = None
     """Why some or all of the pictures are left out."""

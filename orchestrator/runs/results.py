@@ -37,7 +37,7 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
     """Builds a result, without the error and the test scores that only a run's end can add."""
     spec, manifest, trials = folder.spec, folder.manifest(), folder.trials()
     if status == "finished":
-        winners = best_trials(trials, spec.train.metric, members or spec.ensemble)
+        winners = best_trials(trials, spec.train.chosen_metric, members or spec.ensemble)
     else:
         winners = [best] if (best := best_saved_trial(folder, trials)) else []
     # If every trial failed, the first one's findings say why.
@@ -71,7 +71,8 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
         notes=notes,
         diagnosis=history.findings,
         started=manifest.attempts[0].started,
-        metric=spec.train.metric,
+        task=manifest.outline.data.task,
+        metric=spec.train.chosen_metric,
         parameters=sum(each.parameters or 0 for each in winners) or manifest.outline.parameters,
         classes=manifest.outline.data.classes,
         best_epoch=history.best_epoch,
@@ -116,7 +117,7 @@ def best_saved_trial(folder: RunFolder, trials: Iterable[Trial]) -> Trial | None
         return trial.model_copy(update={"history": history})
 
     candidates = (as_saved(trial) for trial in trials if trial.status != "failed")
-    for trial in rank_trials(candidates, folder.spec.train.metric):
+    for trial in rank_trials(candidates, folder.spec.train.chosen_metric):
         if trial.history.validation and folder.trial(trial.id).weights_file.exists():
             return trial
     return None
@@ -131,6 +132,7 @@ def _summarise(trial: Trial, run_status: Status) -> TrialSummary:
         params=trial.params,
         epochs=len(trial.history.epochs),
         val_accuracy=best.val_accuracy if best else None,
+        val_metrics=best.val_metrics if best else {},
         error=trial.error,
         reason=trial.reason,
     )

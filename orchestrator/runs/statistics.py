@@ -4,8 +4,8 @@ import heapq
 import math
 from typing import NamedTuple
 
-from orchestrator.runs.records.training import Scores
-from orchestrator.spec.train import Metric
+from orchestrator.runs.records.training import Scores, as_objective
+from orchestrator.spec.train import LOWER_IS_BETTER, Metric
 
 _Z = 1.96  # For 95%.
 
@@ -39,9 +39,45 @@ def commonest_confusions(scores: Scores, names: list[str], most: int) -> list[tu
     return [(names[truth], names[predicted], images) for truth, predicted, images in commonest]
 
 
-def interval(scores: Scores) -> tuple[float, float]:
-    """Gives the 95% interval for the accuracy."""
-    return _wilson_interval(scores.accuracy, scores.count)
+def interval(scores: Scores, metric: Metric = "accuracy") -> tuple[float, float] | None:
+    """Gives the 95% interval for a metric, or None if what it needs was not recorded."""
+    if (value := scores.value(metric)) is None or metric in scores.intervals:
+        return scores.intervals.get(metric)
+    if metric == "accuracy":
+        return _wilson_interval(value, scores.count)
+    if metric == "balanced_accuracy":
+        # Every class weighs the same, so a small one adds much noise. This is Kish's effective
+        # sample size, which is the number of images if the classes are equally large.
+        sizes = [images for images in scores.images_per_class() if images]
+        return _wilson_interval(value, len(sizes) ** 2 / sum(1 / images for images in sizes))
+    if scores.loss_std is None:
+        return None
+    margin = _Z * scores.loss_std / math.sqrt(scores.count)
+    return value - margin, value + margin
+
+
+def interval_around(
+    value: float, standard_error: float, metric: Metric, images: int
+) -> tuple[float, float]:
+    """Gives the 95% interval for a metric that was measured on so many images."""
+    margin = _Z * standard_error
+    if metric == "r2":
+        # The unexplained fraction is a ratio of variances, whose logarithm is closer to normal.
+        low, high = _interval_of_a_positive(1 - value, margin)
+        return 1 - high, 1 - low
+    if metric in LOWER_IS_BETTER:
+        return _interval_of_a_positive(value, margin)
+    # A perfect score has no standard error, and is still no surer than its images allow.
+    variance = value * (1 - value)
+    return _wilson_interval(
+        value, variance / standard_error**2 if variance * margin > 0 else images
+    )
+
+
+def standard_error(scores: Scores, metric: Metric) -> float | None:
+    """Gives the standard error that the interval of one of `Scores.metrics` amounts to."""
+    bounds = scores.intervals.get(metric)
+    return (bounds[1] - bounds[0]) / (2 * _Z) if bounds else None
 
 
 def is_within_noise(better: Scores, worse: Scores, metric: Metric = "accuracy") -> bool | None:
@@ -49,27 +85,18 @@ def is_within_noise(better: Scores, worse: Scores, metric: Metric = "accuracy") 
 
     The two scores' own intervals are combined as in Newcombe's method.
     """
-    first, second = _objective_interval(better, metric), _objective_interval(worse, metric)
+    first, second = interval(better, metric), interval(worse, metric)
     if first is None or second is None:
         return None
     high, low = better.objective(metric), worse.objective(metric)
-    return high - low <= math.hypot(high - first[0], second[1] - low)
+    lowest = min(as_objective(each, metric) for each in first)
+    highest = max(as_objective(each, metric) for each in second)
+    return high - low <= math.hypot(high - lowest, highest - low)
 
 
-def _objective_interval(scores: Scores, metric: Metric) -> tuple[float, float] | None:
-    """Gives the 95% interval for a metric, signed so that more is better."""
-    if metric == "accuracy":
-        return interval(scores)
-    if metric == "balanced_accuracy":
-        # Every class weighs the same, so a small one adds much noise. This is Kish's effective
-        # sample size, which is the number of images if the classes are equally large.
-        sizes = [images for images in scores.images_per_class() if images]
-        effective = len(sizes) ** 2 / sum(1 / images for images in sizes)
-        return _wilson_interval(scores.balanced_accuracy, effective)
-    if scores.loss_std is None:
-        return None
-    margin = _Z * scores.loss_std / math.sqrt(scores.count)
-    return -scores.loss - margin, -scores.loss + margin
+def _interval_of_a_positive(value: float, margin: float) -> tuple[float, float]:
+    factor = math.exp(margin / value) if value > 0 else 1
+    return value / factor, value * factor
 
 
 def _wilson_interval(fraction: float, images: float) -> tuple[float, float]:

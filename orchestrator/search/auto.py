@@ -7,6 +7,7 @@ left, so a resumed run goes on where it was.
 import math
 import time
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from orchestrator.runs.folder import RunFolder
@@ -24,6 +25,7 @@ from orchestrator.search.executor import SlotPool, TrialRequest
 from orchestrator.search.race import Race
 from orchestrator.search.recipes import Recipe
 from orchestrator.spec.root import RECIPE
+from orchestrator.spec.train import METRICS
 
 # Fine-tuning for less than this fraction of an epoch is not worth starting.
 _LEAST_EPOCHS = 0.3
@@ -45,7 +47,7 @@ class AutoController(SearchController):
         super().__init__(folder, pool, make_pruner=None)
         assert self.manifest.outline.auto
         self.plan, self.data = self.manifest.outline.auto, self.manifest.outline.data
-        self.race = Race(self.plan, self.data, self.spec.train.metric, pool.slots)
+        self.race = Race(self.plan, self.data, self.spec.train.chosen_metric, pool.slots)
         self.deadline = self.manifest.attempts[-1].deadline
 
     @property
@@ -120,7 +122,9 @@ class AutoController(SearchController):
 
     def _can_gain(self, best: Trial) -> bool:
         assert best.history.best
-        mistakes = round((1 - best.history.best.val_accuracy) * self.plan.validation_images)
+        # Every task's main metric is 1 at best, and its shortfall is counted as accuracy's is.
+        shortfall = 1 - (best.history.best.value(METRICS[self.data.task][0]) or 0)
+        mistakes = round(shortfall * self.plan.validation_images)
         # A spec that states one epoch has had it, as the head takes the first.
         return self.spec.train.epochs > 1 and mistakes > (0 if self.deadline else _FEW_MISTAKES)
 
@@ -177,6 +181,12 @@ class AutoController(SearchController):
         trials = self.store.trials.values()
         return [each for each in trials if each.status == "finished" and not each.round]
 
+    def _race_handicap(self) -> float:
+        """MAE and RMSE are in the targets' own units, and the other metrics have none."""
+        scaling, has_unit = self.data.target_scaling, self.spec.train.metric in ("mae", "rmse")
+        unit = fmean(scaling.std) if scaling and has_unit else 1
+        return _RACE_HANDICAP * unit / math.sqrt(self.plan.validation_images)
+
     def _planned(self, index: int, name: StageName, recipe: Recipe, round: int = 0) -> Planned:
         """Leave out of a recipe what the spec states, except the epochs of a short trial."""
         params = {
@@ -193,7 +203,7 @@ class AutoController(SearchController):
             candidate=index,
             name=name,
             round=round,
-            handicap=_RACE_HANDICAP / math.sqrt(self.plan.validation_images) if round else 0,
+            handicap=self._race_handicap() if round else 0,
             shown={"network": candidate.name, "size": candidate.side, "trains": recipe.trains},
         )
         return stage, params

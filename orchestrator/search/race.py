@@ -70,6 +70,9 @@ class Race:
 
     def standard_error(self, trial: Trial) -> float:
         """Return roughly how far that score would vary with other validation images."""
+        assert trial.history.best
+        if (recorded := trial.history.best.val_standard_error) is not None:
+            return recorded
         score = abs(self.score(trial))
         spread = score if self.metric == "loss" else math.sqrt(score * (1 - score))
         return spread / math.sqrt(self.plan.validation_images)

@@ -66,15 +66,25 @@ def all_layers(candidate: Candidate, data: DataSummary, epochs: float) -> Recipe
             "train.batch_size": 2 * batch_size if epochs * images >= _LARGE_BATCH_IMAGES else 32,
             "train.optimizer": {"name": "muon", "lr": 0.01},
             "train.schedule": "linear",
-            "train.label_smoothing": 0.1,
+            "train.label_smoothing": 0.1 if data.task == "multiclass" else 0.0,
         }
     if epochs >= _EPOCHS_BEFORE_AUGMENTING:
-        # Only colour pictures of some size are taken for photos. A flip would spoil a character.
-        is_photo = data.shape[0] == 3 and not is_small(data.shape)
-        # The smallest crop has about as many pixels as the network takes.
-        area = round(min(max((candidate.side / max(data.shape[1:])) ** 2, 0.5), 0.8), 2)
-        params["data.augment"] = [{"crop": area}, "flip"] if is_photo else [{"translate": 0.07}]
+        params["data.augment"] = _augmentation(candidate, data)
     return Recipe(params, "all layers")
+
+
+def _augmentation(candidate: Candidate, data: DataSummary) -> list[Any]:
+    """Choose only changes that are likely to leave an image's label true."""
+    if data.task == "regression":
+        return []  # The number may be a position, a size, an angle or a brightness.
+    # Only colour pictures of some size are taken for photos. A flip would spoil a character.
+    if data.shape[0] != 3 or is_small(data.shape):
+        return [{"translate": 0.07}]
+    if data.task == "multilabel":
+        return ["flip"]  # A crop could cut off all that a tag stands for.
+    # The smallest crop has about as many pixels as the network takes.
+    area = round(min(max((candidate.side / max(data.shape[1:])) ** 2, 0.5), 0.8), 2)
+    return [{"crop": area}, "flip"]
 
 
 def briefly(candidate: Candidate, data: DataSummary, images: int) -> Recipe:

@@ -36,7 +36,7 @@ class Sampler:
         if self._can_learn_from(trials):
             from orchestrator.search.optuna_study import next_sample  # Optuna loads slowly.
 
-            suggested = next_sample(self.tune, self.spec.train.metric, trials, point, random)
+            suggested = next_sample(self.tune, self.spec.train.chosen_metric, trials, point, random)
             if repr(suggested) not in self.seen:
                 return suggested
         for attempt in range(_REDRAWS):

@@ -64,7 +64,7 @@ class PbtScheduler:
     """
 
     def __init__(self, spec: Spec, tune: TuneSpec, options: Pbt) -> None:
-        self.seed, self.metric, self.space = spec.seed, spec.train.metric, tune.space
+        self.seed, self.metric, self.space = spec.seed, spec.train.chosen_metric, tune.space
         self.quantile, interval = options.quantile, options.interval
         automatic = max(1, spec.train.epochs // _GENERATIONS)
         self.interval = automatic if interval == "auto" else interval

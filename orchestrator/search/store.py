@@ -19,7 +19,7 @@ class TrialStore:
     """Holds the trials' records, and deletes the weights and checkpoints that no trial needs."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.metric = folder, folder.spec.train.metric
+        self.folder, self.metric = folder, folder.spec.train.chosen_metric
         self.trials = {trial.id: trial for trial in folder.trials()}
         self.open = {each.id for each in self.trials.values() if each.status == "running"}
         self.best = best_trials(self.trials.values(), self.metric, folder.spec.ensemble)
@@ -91,7 +91,7 @@ class Budget:
 
     def observe(self, trial: Trial) -> None:
         """Note whether this trial has reached the target, or the end of `train.time`."""
-        metric, best = self.folder.spec.train.metric, trial.history.best
+        metric, best = self.folder.spec.train.chosen_metric, trial.history.best
         # A population's trials each have their part of the time, and end by themselves.
         is_open_ended = self.tune and not isinstance(self.tune.scheduler, Pbt)
         if is_open_ended and self.deadline and trial.history.epochs:

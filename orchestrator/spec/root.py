@@ -32,7 +32,7 @@ class EpochOverride(Section):
 
 
 class Spec(Section):
-    """Describes an image-classification experiment: its data, its model and its training."""
+    """Describes an experiment on images: its task, its data, its model and its training."""
 
     name: Text = option("run", "Defaults to the file's name.", max_length=100)
     seed: Whole = 0

@@ -12,6 +12,7 @@ from orchestrator.spec.base import SpecProblemsError
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, look_up
 from orchestrator.spec.root import VARIABLE_PARTS, VARIANTS, Spec, is_within
+from orchestrator.spec.train import LOWER_IS_BETTER
 from orchestrator.spec.tune import MAX_TRIALS, Choice, Pbt, Range, TuneSpec
 
 Sample = dict[str, Any]
@@ -158,7 +159,7 @@ def _check_space(spec: Spec, tune: TuneSpec) -> None:
 def _check_budget(spec: Spec, tune: TuneSpec) -> None:
     if spec.ensemble > 1 and spec.ensemble > (trials := planned_trials(spec)):
         raise SpecError("ensemble", f"is more than the search's {trials} trials")
-    if tune.target and tune.target > 1 and spec.train.metric != "loss":
+    if tune.target and tune.target > 1 and spec.train.metric not in LOWER_IS_BETTER:
         raise SpecError("tune.target", f"accuracy runs from 0 to 1; write {tune.target / 100:g}")
 
 

@@ -15,8 +15,26 @@ from orchestrator.spec.base import (
     option,
     problem,
 )
+from orchestrator.spec.data import TaskName
 
-Metric = Literal["accuracy", "balanced_accuracy", "loss"]
+Metric = Literal[
+    "accuracy",
+    "balanced_accuracy",
+    "f1",
+    "auc",
+    "mean_average_precision",
+    "r2",
+    "mae",
+    "rmse",
+    "loss",
+]
+METRICS: dict[TaskName, tuple[Metric, ...]] = {
+    "multiclass": ("accuracy", "balanced_accuracy", "f1", "auc", "loss"),
+    "multilabel": ("mean_average_precision", "f1", "auc", "loss"),
+    "regression": ("r2", "mae", "rmse", "loss"),
+}
+"""The metrics that each task has. The first is its main one."""
+LOWER_IS_BETTER = ("loss", "mae", "rmse")
 Precision = Literal["fp32", "bf16", "fp16"]
 
 TIMED_EPOCHS = 1000
@@ -138,8 +156,15 @@ class TrainSpec(Section):
     weight_averaging: float | None = option(None, "A running average's decay a step.", gt=0, lt=1)
     diagnose: bool = option(True, "Stop and explain a run that cannot learn.")
     early_stopping: EarlyStopping | None = None
-    metric: Metric = option("accuracy", "Picks the best epoch and trial, on validation.")
+    metric: Literal["auto", Metric] = option(
+        "auto", "Picks the best epoch and trial, on validation."
+    )
     precision: Literal["auto"] | Precision = "auto"
+
+    @property
+    def chosen_metric(self) -> Metric:
+        """Returns `metric`. A run replaces auto by its task's main metric before it trains."""
+        return "accuracy" if self.metric == "auto" else self.metric
 
     @model_validator(mode="after")
     def _passes_have_images(self) -> Self:

@@ -1,7 +1,7 @@
 """Classification with exactly one class for each image."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,23 +9,32 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestrator.runs.predictions import ClassProbability, Prediction
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.training import MAX_MATRIX_CLASSES, ClassCounts, Scores
 from orchestrator.spec.train import TrainSpec
-from orchestrator.tasks.base import Baseline, Batch, Collective, Metrics, Task
+from orchestrator.tasks.base import Baseline, Batch, Collective, Metrics, RowBuffer, Task
+from orchestrator.tasks.metrics import MacroAverage, Measured, auc, with_intervals
 
 _MOST_CONFUSIONS = 1000
+# AUC needs every image's score for every class, so with more classes it must be asked for.
+_MOST_CLASSES_WITH_AUC = 100
 
 
 class Multiclass(Task):
     """Cross-entropy with label smoothing and class weights, given the images in each class."""
+
+    has_accuracy = True
 
     def __init__(
         self,
         class_counts: Sequence[int],
         smoothing: float = 0,
         weights: NDArray[np.float64] | None = None,
+        *,
+        needs_auc: bool = False,
     ) -> None:
+        self.has_auc = needs_auc or len(class_counts) <= _MOST_CLASSES_WITH_AUC
         classes = self.output_size = len(class_counts)
         weights = np.ones(classes) if weights is None else weights
         # An image's target has the first value in all other classes, and the second in its own.
@@ -50,11 +59,35 @@ class Multiclass(Task):
         plain_loss = F.nll_loss(log_probs.detach(), batch.labels, reduction="sum")
         return loss, plain_loss, (logits.argmax(dim=1) == batch.labels).sum()
 
+    def average(self, logits: Sequence[Tensor]) -> Tensor:
+        """Return the logarithms of the mean probabilities."""
+        log_probs = torch.stack([each.log_softmax(dim=1) for each in logits])
+        return log_probs.logsumexp(dim=0) - math.log(len(logits))
+
     def metrics(self, device: torch.device) -> Metrics:
-        return _ConfusionMetrics(self.output_size, device)
+        return _ConfusionMetrics(self.output_size, device, self.has_auc)
 
     def activation(self, outputs: Tensor) -> Tensor:
         return outputs.exp()
+
+    def decide(self, values: Tensor) -> Tensor:
+        return values.argmax(dim=1)
+
+    def errors(self, values: Tensor, labels: Tensor) -> Tensor:
+        confidences, answers = values.max(dim=1)
+        return confidences * (answers != labels)
+
+    def describe(self, label: Tensor, names: Sequence[str]) -> str:
+        return names[int(label)]
+
+    def predictions(
+        self, paths: Sequence[str], values: Tensor, names: Sequence[str], top: int
+    ) -> Iterator[Prediction]:
+        best = values.topk(min(max(top, 1), len(names)))
+        rows = zip(paths, best.indices.tolist(), best.values.tolist(), strict=True)
+        for path, indices, confidences in rows:
+            answers = list(map(ClassProbability, (names[each] for each in indices), confidences))
+            yield Prediction(path, *answers[0], answers)
 
 
 def class_weights(train: TrainSpec, data: DataSummary) -> NDArray[np.float64]:
@@ -70,30 +103,32 @@ def class_weights(train: TrainSpec, data: DataSummary) -> NDArray[np.float64]:
 class _ConfusionMetrics(Metrics):
     """Its time and memory grow with the images and with the classes, but not with their square."""
 
-    def __init__(self, classes: int, device: torch.device) -> None:
-        self.classes, self.count = classes, 0
+    def __init__(self, classes: int, device: torch.device, has_auc: bool) -> None:
+        self.classes = classes
         # The sum of the losses, and the sum of their squares.
         self.sums = torch.zeros(2, dtype=torch.float64, device=device)
-        # Each image's cell of the confusion matrix, counted row by row. They share one buffer, as
-        # a small tensor for each batch would fragment the heap, and memory would keep growing.
-        self.cells = torch.zeros(0, dtype=torch.int64, device=device)
+        # Each image's cell of the confusion matrix, counted row by row.
+        self.cells = RowBuffer(1, torch.int64, device)
+        self.outputs = RowBuffer(classes, torch.float32, device) if has_auc else None
 
     def update(self, outputs: Tensor, labels: Tensor) -> None:
         losses = F.nll_loss(outputs, labels, reduction="none").double()
         self.sums += torch.stack([losses.sum(), losses.square().sum()])
-        first, self.count = self.count, self.count + len(labels)
-        if self.count > len(self.cells):
-            self.cells = F.pad(self.cells, (0, self.count))
-        self.cells[first : self.count] = labels.long() * self.classes + outputs.argmax(dim=1)
+        self.cells.add((labels.long() * self.classes + outputs.argmax(dim=1))[:, None])
+        if self.outputs:
+            self.outputs.add(outputs)
 
     def compute(self, all_reduce: Collective, all_gather: Collective) -> Scores:
-        cells, classes = all_gather(self.cells[: self.count]).cpu(), self.classes
+        cells, classes = self.cells.gathered(all_gather)[:, 0], self.classes
         loss, mean_square = (each / len(cells) for each in all_reduce(self.sums).tolist())
         per_class = _count_per_class(cells, classes)
         recalls = torch.tensor(per_class.correct).double() / torch.tensor(per_class.images)
         matrix = None
         if classes <= MAX_MATRIX_CLASSES:
             matrix = cells.bincount(minlength=classes**2).view(classes, classes).tolist()
+        truths, answers = np.divmod(cells.numpy(), classes)
+        columns = self.outputs.gathered(all_gather).numpy().T if self.outputs else ()
+        aucs = MacroAverage(auc(truths == index, each) for index, each in enumerate(columns))
         return Scores(
             accuracy=sum(per_class.correct) / len(cells),
             balanced_accuracy=float(recalls.nanmean()),
@@ -102,7 +137,20 @@ class _ConfusionMetrics(Metrics):
             count=len(cells),
             confusion=matrix,
             per_class=None if matrix else per_class,
+            **with_intervals({"f1": _macro_f1(truths, answers, per_class), "auc": aucs.mean()}),
         )
+
+
+def _macro_f1(
+    truths: NDArray[np.int64], answers: NDArray[np.int64], counts: ClassCounts
+) -> Measured:
+    """An image bears on only two classes, so this needs no row of all classes for each image."""
+    totals = np.add(counts.images, counts.answers)
+    classes, totals = np.count_nonzero(totals), totals.clip(min=1)
+    scores = 2 * np.array(counts.correct) / totals
+    influences = (2 * (truths == answers) - scores[truths]) / totals[truths]
+    influences -= scores[answers] / totals[answers]
+    return Measured(float(scores.sum() / classes), influences / classes)
 
 
 def _count_per_class(cells: Tensor, classes: int) -> ClassCounts:

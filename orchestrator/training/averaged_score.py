@@ -32,7 +32,7 @@ class AveragedWeightsScore(Callback):
 
     def objective(self) -> float:
         """Return the better of the epoch's own validation objective and that of the average."""
-        metric = self.trainer.config.metric
+        metric = self.trainer.config.chosen_metric
         plain = self.trainer.history.epochs[-1].objective(metric)
         if self.average is None or self.snapshots < 2:
             return plain

@@ -1,7 +1,5 @@
 """Starts a network from the weights of the run that `model.from_run` names."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import nn
 
@@ -11,17 +9,19 @@ from orchestrator.models.build import build_network
 from orchestrator.models.parameters import load_weights
 from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.earlier import earlier_card, earlier_run
+from orchestrator.runs.records.data import DataSummary
 from orchestrator.training.checkpoints import read_tensors
 
 
-def require_fitting_weights(plan: ModelPlan, classes: Sequence[str]) -> None:
+def require_fitting_weights(plan: ModelPlan, data: DataSummary) -> None:
     """Raise `SpecError` if the earlier run's weights are damaged, or are for another network."""
-    load_earlier_weights(build_network(plan, torch.device("cpu")), plan, classes)
+    load_earlier_weights(build_network(plan, torch.device("cpu")), plan, data)
 
 
-def load_earlier_weights(network: nn.Module, plan: ModelPlan, classes: Sequence[str]) -> None:
+def load_earlier_weights(network: nn.Module, plan: ModelPlan, data: DataSummary) -> None:
     """Load them into an initialised network. In the head, only a new class keeps its fresh row."""
-    folder, earlier_classes = earlier_run(plan.model), earlier_card(plan.model).classes
+    folder, card, classes = earlier_run(plan.model), earlier_card(plan.model), data.classes
+    earlier_classes = card.classes if card.task == data.task else []
     tensors = read_tensors(folder.weights_file)[0]
     stored = {name[2:]: each for name, each in tensors.items() if name.startswith("0.")}
     earlier_rows = {name: row for row, name in enumerate(earlier_classes)}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from orchestrator.data.loader import BatchLoader
 from orchestrator.devices.hardware import get_device
-from orchestrator.models.build import AveragingClassifier
+from orchestrator.models.build import AveragingModel
 from orchestrator.runs.records.training import Scores
 from orchestrator.tasks.base import Task
 from orchestrator.training.distributed import DistributedContext
@@ -38,5 +38,5 @@ def score_from_features(
     context: DistributedContext,
 ) -> Scores:
     """Score a network whose `frozen` layers run only for the images that the cache lacks."""
-    classifier = AveragingClassifier([(nn.Identity(), frozen.rest_of(network))], views=())
-    return score(classifier, loader.in_order(frozen.batch_size, frozen.features), task, context)
+    model = AveragingModel([(nn.Identity(), frozen.rest_of(network))], (), task)
+    return score(model, loader.in_order(frozen.batch_size, frozen.features), task, context)

@@ -17,12 +17,13 @@ from orchestrator.errors import InputError
 from orchestrator.models.backbones import preload_backbone
 from orchestrator.models.blocks import freeze, set_training_mode
 from orchestrator.models.build import (
-    AveragingClassifier,
+    AveragingModel,
     build_network,
     initialise,
 )
 from orchestrator.models.plan import plan_model
 from orchestrator.models.tracing import require_reliable_predictions
+from orchestrator.runs.earlier import earlier_card
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Deadline, ScheduleSpan
 from orchestrator.runs.records.training import Scores
@@ -30,6 +31,7 @@ from orchestrator.spec.root import Spec
 from orchestrator.spec.space import spec_at
 from orchestrator.spec.train import Precision
 from orchestrator.tasks import task_for_training
+from orchestrator.tasks.base import Task
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.diagnosis.findings import FindingFactory
 from orchestrator.training.diagnosis.monitor import Monitor
@@ -102,13 +104,13 @@ class TrainerFactory:
             if frozen and not views:
                 return score_from_features(network, frozen, loader, task, context)
             batches = loader.in_order(device.evaluation_batch_size(plan.widest))
-            return score(AveragingClassifier([(scaler, network)], views), batches, task, context)
+            return score(AveragingModel([(scaler, network)], views, task), batches, task, context)
 
         lr_schedule = LRSchedule(train, self._scheduled_span(), len(self.train_loader.split))
-        probe = ActivationProbe(model, plan, spec.seed, self.train_loader, scaler, context)
+        probe = ActivationProbe(model, plan, task, spec.seed, self.train_loader, scaler, context)
         explainer, epochs = FindingFactory(spec, plan, data), start.history.epochs if start else []
         if self.time_limit:
-            self._prepare_time_limit(self.time_limit, model, epoch)
+            self._prepare_time_limit(self.time_limit, model, task, epoch)
         monitor = Monitor(probe, explainer, task.baseline, lr_schedule, epochs)
         # A CUDA graph would replay one step's choices of the user's own Python for ever.
         can_capture = context.size == 1 and not spec.model.module
@@ -161,7 +163,9 @@ class TrainerFactory:
             trainer.history = trainer.history.model_copy(update={"ended_at_step": None})
         model = self.spec.model
         is_unfreezing = trainer.epoch == model.head_epochs + 1 and model.trainable_blocks != 0
-        if model.linear_probe and is_unfreezing and not start.position.steps:
+        # Smaller logits name the same class, but would give other tags and other numbers.
+        may_soften = model.linear_probe and self.data.task == "multiclass"
+        if may_soften and is_unfreezing and not start.position.steps:
             soften(trainer.model.get_submodule(self.plan.heads[0]))
 
     def _model(self, blocks: int | None, *, is_new: bool) -> nn.Module:
@@ -172,7 +176,7 @@ class TrainerFactory:
             require_reliable_predictions(self.plan)
             initialise(model, self.plan, self.spec.seed)
             if self.spec.model.from_run:
-                load_earlier_weights(model, self.plan, self.data.classes)
+                load_earlier_weights(model, self.plan, self.data)
         if blocks is not None:
             freeze(model, self.plan.heads, blocks)
         return model
@@ -204,7 +208,8 @@ class TrainerFactory:
 
     def _linear_probe(self, model: nn.Module) -> Callable[..., Trainer]:
         assert self.frozen  # Planning has refused a network that cannot be cut at its head.
-        images = self.spec.model.linear_probe
+        spec = self.spec.model
+        images = spec.linear_probe
         return partial(
             LinearProbe,
             head=cast("nn.Linear", model.get_submodule(self.plan.heads[0])),
@@ -213,16 +218,18 @@ class TrainerFactory:
             validation_loader=self.validation_loader,
             most_images=None if images is True else images,
             time_limit=self.time_limit,
-            keeps_head=bool(self.spec.model.from_run),
+            keeps_head=bool(spec.from_run) and earlier_card(spec).task == self.data.task,
         )
 
-    def _prepare_time_limit(self, time_limit: TimeLimit, model: nn.Module, epoch: int) -> None:
+    def _prepare_time_limit(
+        self, time_limit: TimeLimit, model: nn.Module, task: Task, epoch: int
+    ) -> None:
         """Tell it what scoring costs, and what the steps and validations of the last epoch will."""
         spec, loader = self.settings[0], self.train_loader
-        classifier = AveragingClassifier([(self.scaler, model)], spec.data.test_augment).eval()
+        scored = AveragingModel([(self.scaler, model)], spec.data.test_augment, task).eval()
         with torch.no_grad(), self.device.exact_kernels(autotune=False):
             time_limit.keep_time_for_scoring(
-                lambda images: classifier(loader.take(np.arange(images))[0]).sum().item(),
+                lambda images: scored(loader.take(np.arange(images))[0]).sum().item(),
                 min(self.device.evaluation_batch_size(self.plan.widest), len(loader.split)),
                 self.plan.parameters,
             )

@@ -1,4 +1,4 @@
-"""Fits a backbone's new head to its frozen features, by regularised logistic regression.
+"""Fits a backbone's new head to its frozen features, by regularised linear or logistic regression.
 
 A head that already fits sends only small gradients into the backbone, so fine-tuning it afterwards
 keeps what pretraining has taught (Kumar et al., 2022).
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.data.loader import BatchLoader
-from orchestrator.data.sampling import random_bits, stratified_order
+from orchestrator.data.sampling import random_bits, strata, stratified_order
 from orchestrator.tasks.base import Batch
 from orchestrator.training.callbacks import Callback
 from orchestrator.training.checkpoints import EpochPosition
@@ -82,7 +82,7 @@ class LinearProbe(Trainer):
     def _training_features(self, callbacks: Sequence[Callback]) -> Batch:
         """Take the images in an order of which every beginning has each class in proportion."""
         loader, split = self.train_loader, self.train_loader.split
-        labels = split.pool.labels[split.rows]
+        labels = strata(split.pool.labels[split.rows])
         offsets = np.zeros(labels.max() + 1)
         order = stratified_order(labels, random_bits(len(labels), self.seed), offsets)
         order = order[: self.most_images or _MOST_IMAGES]
@@ -140,7 +140,7 @@ class LinearProbe(Trainer):
             logits = start_logits + nn.functional.linear(batch.images, weight, bias)
             loss = self.task.loss(logits, batch, 1 / batch.total)[0]
             size = weight.square().sum() + self.keeps_head * bias.square().sum() / weight.shape[1]
-            loss = loss + penalty / self.context.size * size
+            loss = loss + penalty * self.task.penalty_scale / self.context.size * size
             loss.backward()
             for each in (weight, bias):
                 assert each.grad is not None

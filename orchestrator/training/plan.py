@@ -10,13 +10,13 @@ from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
 from orchestrator.models.plan import ModelPlan, plan_model
 from orchestrator.runs.earlier import earlier_card
-from orchestrator.runs.records.data import DataSummary
-from orchestrator.runs.records.run import RunPlan
+from orchestrator.runs.records.data import DataSummary, TargetScaling
+from orchestrator.runs.records.run import ModelCard, RunPlan
 from orchestrator.spec.base import suggest
 from orchestrator.spec.data import Crop
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import spec_at
-from orchestrator.spec.train import TrainSpec
+from orchestrator.spec.train import METRICS, TrainSpec
 
 # These hold the weights, gradients, best weights, and the optimizer's state with its saved copy.
 _BYTES_PER_PARAMETER = 20
@@ -40,15 +40,18 @@ def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan
     if is_new and spec.model.from_run:
         # The weights expect pixels that are scaled as they were in that run.
         card = earlier_card(spec.model)
-        data = data.model_copy(update={"mean": card.mean, "std": card.std})
+        scaling = _inherited_scaling(data, card)
+        data = data.model_copy(
+            update={"mean": card.mean, "std": card.std, "target_scaling": scaling}
+        )
     if spec.model.auto:
-        _check_class_weights(spec, data)
+        _require_fit_for_task(spec.train, data)
         return RunPlan(name=spec.name, data=data, layers=[], parameters=0)
     model_plan = plan_trainable_model(spec, data)
     if is_new and spec.model.from_run:
         from orchestrator.training.earlier_run import require_fitting_weights  # It needs PyTorch.
 
-        require_fitting_weights(model_plan, data.classes)
+        require_fitting_weights(model_plan, data)
     return RunPlan(
         name=spec.name, data=data, layers=model_plan.rows, parameters=model_plan.parameters
     )
@@ -65,17 +68,36 @@ def plan_trainable_model(
         if not structure_of(spec.model).has_linear_head:
             advice = "it needs a backbone that ends in one dense layer; use model.freeze_epochs"
             raise SpecError("model.linear_probe", advice)
-    _check_class_weights(spec, data)
+    _require_fit_for_task(spec.train, data)
     for epoch in (1, *(change.epoch for change in spec.changes)):
         _check_norms(model_plan, spec_at(spec, epoch).train, data.count("train"), workers, device)
     return model_plan
 
 
-def _check_class_weights(spec: Spec, data: DataSummary) -> None:
-    weights = spec.train.class_weights
+def _inherited_scaling(data: DataSummary, card: ModelCard) -> TargetScaling | None:
+    """A target that the earlier run had keeps its scaling, as it keeps its row of the head."""
+    own, earlier = data.target_scaling, card.target_scaling
+    if not (own and earlier):
+        return own
+    pairs = dict(zip(data.classes, zip(own.mean, own.std, strict=True), strict=True))
+    pairs |= zip(card.classes, zip(earlier.mean, earlier.std, strict=True), strict=True)
+    mean, std = zip(*(pairs[name] for name in data.classes), strict=True)
+    return TargetScaling(mean=list(mean), std=list(std))
+
+
+def _require_fit_for_task(train: TrainSpec, data: DataSummary) -> None:
+    if train.metric not in ("auto", *(metrics := METRICS[data.task])):
+        raise SpecError("train.metric", f"the {data.task} task has only {', '.join(metrics)}")
+    for key in ("class_weights", "label_smoothing") if data.task == "regression" else ():
+        if getattr(train, key):
+            raise SpecError(f"train.{key}", "is for classes and tags, and not for regression")
+    weights = train.class_weights
     if isinstance(weights, dict) and (unknown := min(weights.keys() - data.classes, default=None)):
         hint = suggest(unknown, data.classes)
         raise SpecError(f"train.class_weights.{unknown}", f"the data has no such class; {hint}")
+    counts, images = data.class_counts["validation"], data.count("validation")
+    if train.metric == "auc" and not any(0 < count < images for count in counts):
+        raise SpecError("train.metric", "AUC needs validation images with different labels")
 
 
 def largest_side(spec: Spec) -> int:

@@ -15,6 +15,7 @@ from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.models.parameters import load_weights
 from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.runs.records.training import Epoch, History, Scores
+from orchestrator.runs.statistics import standard_error
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Batch, RunningMetrics, Task
 from orchestrator.training.callbacks import Callback
@@ -110,13 +111,15 @@ class Trainer:
             seconds=time.perf_counter() - started,
             lr=last_lr,
             train_loss=self.position.tally.loss,
-            train_accuracy=self.position.tally.accuracy,
+            train_accuracy=self.position.tally.accuracy if self.task.has_accuracy else None,
             val_loss=validation.loss,
             val_accuracy=validation.accuracy,
             val_balanced_accuracy=validation.balanced_accuracy,
+            val_metrics=validation.metrics,
+            val_standard_error=standard_error(validation, self.config.chosen_metric),
             images=self.position.tally.images,
         )
-        history = self.history.extended(epoch, validation, self.config.metric)
+        history = self.history.extended(epoch, validation, self.config.chosen_metric)
         facts = {
             "uncaptured": self.step_runner.fallback_reason,
             "ended_at_step": schedule.total if schedule.is_cut_short_by(self.epoch) else None,
@@ -252,6 +255,8 @@ def is_done(history: History, span: ScheduleSpan, train: TrainSpec) -> bool:
     to_beat, waited = -math.inf, 0
     for epoch in history.epochs[span.first_epoch - 1 :]:
         waited += 1
-        if (objective := epoch.objective(train.metric)) > to_beat + train.early_stopping.min_delta:
+        if (
+            objective := epoch.objective(train.chosen_metric)
+        ) > to_beat + train.early_stopping.min_delta:
             to_beat, waited = objective, 0
     return waited >= train.early_stopping.patience

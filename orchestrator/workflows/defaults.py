@@ -9,11 +9,12 @@ from typing import Any
 
 from orchestrator.errors import SpecError
 from orchestrator.runs.earlier import earlier_card, earlier_run
+from orchestrator.spec.data import TaskName
 from orchestrator.spec.model import FINE_TUNING
 from orchestrator.spec.paths import assign
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import check_variations, searched_models
-from orchestrator.spec.train import TIMED_EPOCHS
+from orchestrator.spec.train import METRICS, TIMED_EPOCHS
 
 # DINOv2's weights end with a short phase at 518 pixels, which costs seven times as much.
 _DINOV2_SIDE = 224
@@ -34,6 +35,14 @@ def with_defaults(spec: Spec) -> Spec:
         takes_default_lr = spec.is_open(_LR) and not is_searched
         values = _open(spec, _fine_tuning(draft, takes_default_lr)) | values
     return _with_values(spec, values)
+
+
+def with_metric(spec: Spec, task: TaskName) -> Spec:
+    """Return the spec with `train.metric: auto` settled, which takes the data's task."""
+    if spec.train.metric != "auto":
+        return spec
+    train = spec.train.model_copy(update={"metric": METRICS[task][0]})
+    return spec.model_copy(update={"train": train})
 
 
 def _fine_tuning(spec: Spec, takes_default_lr: bool) -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,7 @@ from orchestrator.data.run_images import dataset_of
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import RunError
-from orchestrator.inference.predictor import Predictor, read_final_model, store_model
+from orchestrator.inference.predictor import Predictor, combine, read_final_model, store_model
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
@@ -20,6 +20,7 @@ from orchestrator.runs.results import best_trials, gather_result, spec_of_trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import trial_spec
 from orchestrator.spec.tune import Pbt
+from orchestrator.tasks import task_for_training
 from orchestrator.training.checkpoints import Checkpoint, read_tensors
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.evaluation import score_from_features
@@ -38,7 +39,8 @@ def finalize(folder: RunFolder) -> Result:
         result = _keep_best_trials(folder, trials, dataset.validation, device)
         result = result.model_copy(update={"importances": _importances(spec, trials)})
     else:
-        store_model(folder, [(spec, Checkpoint.load(folder.checkpoint_file).best_weights)])
+        checkpoint = Checkpoint.load(folder.checkpoint_file)
+        store_model(folder, [(spec, checkpoint.best_weights)], checkpoint.history.validation)
         result = gather_result(folder, "finished")
     if not spec.data.test:
         return result
@@ -66,7 +68,7 @@ def _test(model: Predictor, result: Result, dataset: DataSplits) -> Scores:
 def _keep_best_trials(
     folder: RunFolder, trials: list[Trial], validation: Split, device: torch.device
 ) -> Result:
-    spec, metric = folder.spec, folder.spec.train.metric
+    spec, metric = folder.spec, folder.spec.train.chosen_metric
     winners = best_trials(trials, metric, spec.ensemble)
     if not winners:
         raise RunError(f"every trial failed. Trial {trials[0].id}: {trials[0].error}")
@@ -75,17 +77,17 @@ def _keep_best_trials(
         for trial in winners
     ]
     folder.write_spec(_repeatable(members[0][0], winners[0], folder), folder.best_spec_file)
-    store_model(folder, members)
     count, scores = len(members), winners[0].history.validation
     assert scores
     if count > 1:
         # Seeds are equals, but a search's weaker trials can drag its winner down.
         least = scores.objective(metric) if spec.tune else -math.inf
-        model = Predictor(folder, device, read_final_model(folder))
+        model = Predictor(folder, device, combine(folder, members, None, folder.weights_file))
+        # As in training, this task chooses any thresholds on the validation images.
+        model.task = task_for_training(spec.train, folder.manifest().outline.data)
         while (scores := model.evaluate(validation, count)).objective(metric) < least and count > 1:
             count -= 1
-        if count < len(members):
-            store_model(folder, members[:count])
+    store_model(folder, members[:count], scores)
     return gather_result(folder, "finished", count).model_copy(update={"validation": scores})
 
 
@@ -112,4 +114,4 @@ def _importances(spec: Spec, trials: list[Trial]) -> dict[str, float] | None:
         return None
     from orchestrator.search.optuna_study import importances  # Optuna loads slowly.
 
-    return importances(tune, spec.train.metric, trials)
+    return importances(tune, spec.train.chosen_metric, trials)

@@ -48,6 +48,7 @@ from orchestrator.workflows.deadline import (
     seconds_spent,
     without_time_limit,
 )
+from orchestrator.workflows.defaults import with_metric
 from orchestrator.workflows.estimate import with_estimate
 
 _MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
@@ -83,6 +84,7 @@ class TrainWorkflow:
         if out:
             RunFolder(out).require_empty()
         dataset = self._load_dataset(spec, origin)
+        spec = with_metric(spec, dataset.decoded.task)
         # While this is held, planning and training share it instead of building their own.
         _backbone = self.launcher.preload_backbone(spec, len(dataset.decoded.classes))
         with origin.locating():

@@ -81,9 +81,10 @@ def test_a_missing_value_among_numbers_is_no_class(rows, missing):
     assert "stands for a missing value" in str(refusal())
 
 
-def test_several_rows_for_each_picture_are_refused(rows):
+def test_several_rows_for_each_picture_are_refused_as_classes(rows):
     write_table("list.csv", "path,label", [*rows, *((path, "blue") for path, _ in rows[:20])])
-    assert "exactly one class" in str(refusal())
+    with pytest.raises(InputError, match="exactly one class"):
+        dataset_at("list.csv", {"task": "multiclass"})
 
 
 def write_namesakes(table, folder, shift):

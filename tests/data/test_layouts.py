@@ -103,8 +103,9 @@ def test_a_class_that_is_a_copy_of_the_others_is_refused(top):
         shutil.copy(file, f"{top}/everything/{colour}{Path(file).name}")
     error = refusal()
     assert "20 of the 20 images of the class 'everything'" in str(error)
-    left_out, kept = (dataset_at(overrides=each).decoded.classes for each in offered(error))
-    assert (left_out, kept) == (["green", "red"], ["everything", "green", "red"])
+    left_out, kept, tags = (dataset_at(overrides=each).decoded for each in offered(error))
+    assert (left_out.classes, kept.classes) == (["green", "red"], ["everything", "green", "red"])
+    assert tags.pool.labels.sum(axis=0).tolist() == [40, 20, 20]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,9 @@ class Page(HTMLParser):
 
 def test_evaluate_gives_the_printed_score_after_a_move_and_scores_other_data(home):
     run = load_run(home / "run")
-    assert json.loads(cli("evaluate", run.path, "--json").stdout) == run.result.test.model_dump()
+    assert json.loads(cli("evaluate", run.path, "--json").stdout) == run.result.test.model_dump(
+        mode="json"
+    )
     assert run.evaluate(home / "pictures") == run.result.test
     # Most of a copy's pictures were trained on too.
     assert run.evaluate(shutil.copytree(home / "pictures", "copy")) == run.result.test

@@ -48,7 +48,10 @@ def test_known_classes_keep_their_rows_of_the_head_and_a_new_class_gets_its_own(
     plan = plan_model(model, (1, 28, 28), 4)
     initialise(network := build_network(plan, torch.device("cpu")), plan, seed=0)
     fresh, stored = network.dense1.weight.clone(), load_file(first.path / "model.safetensors")
-    load_earlier_weights(network, plan, ["new", "2", "other", "0"])
+    data = RunFolder(first.path).manifest().outline.data
+    load_earlier_weights(
+        network, plan, data.model_copy(update={"classes": ["new", "2", "other", "0"]})
+    )
     assert network.conv1.weight.equal(stored["0.conv1.weight"])
     assert network.dense1.weight[[1, 3]].equal(stored["0.dense1.weight"][[2, 0]])
     assert network.dense1.weight[[0, 2]].equal(fresh[[0, 2]])

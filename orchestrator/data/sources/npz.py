@@ -4,11 +4,13 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from orchestrator.data.images import (
+    Label,
     SourceContents,
     SourcePart,
     SplitName,
@@ -56,7 +58,7 @@ def read_npz(
         what, how = f"{file}: {roles['images']}", data.model_copy(update={"pixel_order": order})
         images, found = as_images(arrays[roles["images"]], how, what, earlier)
         order = order or found
-        labels = [""] * len(images)
+        labels: Sequence[Label] = [""] * len(images)
         if labelled:
             labels = as_labels(arrays[roles["labels"]], classes, f"{file}: {roles['labels']}")
         if len(labels) != len(images):
@@ -73,23 +75,36 @@ def read_npz(
     why = "they are not named as a split's images and labels, like x_test and y_test"
     notes = [f"Left out, as {why}: {some_of(unused)}."] if unused else []
     parts.sort(key=lambda part: list(usable).index(part.split))
-    return SourceContents(parts, classes, notes, ReadOptions(pixel_order=order))
+    columns = _column_names(parts, classes, file) if labelled else None
+    return SourceContents(parts, classes, notes, ReadOptions(pixel_order=order), [], columns)
 
 
-def as_labels(values: Values, class_names: Sequence[str] | None, what: str) -> list[str]:
-    """Reads numbers, text or one-hot rows as one label for each image."""
+def _column_names(parts: list[SourcePart], names: list[str] | None, file: Path) -> list[str] | None:
+    """Names the columns of labels that are rows. One-hot rows may stand beside class numbers."""
+    if not (widths := {len(p.labels[0]) for p in parts if isinstance(p.labels[0], tuple)}):
+        return None
+    columns = names or list(map(str, range(max(widths))))
+    if widths != {len(columns)}:
+        raise InputError(
+            f"{file}: each row of labels needs {len(columns)} values, not {min(widths)}"
+        )
+    for index, part in enumerate(parts):
+        if isinstance(part.labels[0], str):
+            rows = [tuple(str(int(each == name)) for name in columns) for each in part.labels]
+            parts[index] = replace(part, labels=rows)
+    return columns
+
+
+def as_labels(values: Values, class_names: Sequence[str] | None, what: str) -> Sequence[Label]:
+    """Reads numbers or text as a label for each image, and rows of several as tuples."""
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
-    elif values.ndim == 2 and values.dtype.kind in "biuf":
-        if not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
-            raise InputError(f"{what} is not one-hot; each image needs exactly one class")
-        values = values.argmax(axis=1)
+    if values.ndim == 2 and values.dtype.kind in "biuf":
+        return list(map(tuple, (values + 0).astype(str).tolist()))
     if values.ndim != 1:
-        raise InputError(f"{what} is {format_shape(values.shape)}, not one label an image")
-    if values.dtype.kind in "SU":
-        return as_text(values)
-    if not is_whole(values):
-        raise InputError(f"{what} has labels that are not whole numbers or text")
+        raise InputError(f"{what} is {format_shape(values.shape)}, not one label or row an image")
+    if values.dtype.kind in "SU" or not is_whole(values):
+        return as_text(values.astype(str) if values.dtype.kind == "f" else values)
     numbers: list[int] = values.astype(np.int64).tolist()
     if class_names is None:
         return list(map(str, numbers))

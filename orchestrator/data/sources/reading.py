@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.data.images import SPLITS, SourceContents, SourcePart, TrainingReadOptions
+from orchestrator.data.label_kinds import with_task
 from orchestrator.data.labels import find_classes, with_class_names
 from orchestrator.data.pictures import file_checksum
 from orchestrator.data.sources.built_in import built_in_files, read_built_in
@@ -37,6 +38,8 @@ def read_source(data: DataSpec, scratch: Path, task: TaskChoice = "auto") -> Sou
     """Reads a built-in dataset or the user's own data. Downloads go into `scratch`."""
     if not data.is_built_in:
         return read_own(data, task=task)
+    if task not in ("auto", "multiclass"):
+        raise SpecError("task", f"{data.source} has one class for each image")
     contents = read_built_in(data, built_in_files(data), scratch)
     return replace(contents, reading=ReadOptions(class_names=contents.classes))
 
@@ -46,16 +49,18 @@ def read_own(
 ) -> SourceContents:
     """Reads the user's own data. With `earlier`, it is new data for a model that is trained."""
     path, *others = source_paths(data)
-    main = with_class_names(read_path(path, data, earlier), data, earlier)
+    main = _read_labelled(path, data, task, earlier)
     for other in others:
         if any(part.split == "test" for part in main.parts):
             raise SpecError("data.test_path", f"{data.path} has a test split already")
         folder = data.picture_folder or main.reading.picture_folder
         reading = main.reading.updated(picture_folder=folder)
-        trained = TrainingReadOptions(reading, find_classes(main, str(path)), data.layout)
+        trained = TrainingReadOptions(
+            reading, find_classes(main, str(path)), data.layout, main.task
+        )
         unset = {key: None for key in _OF_THE_MAIN_PATH if getattr(data, key)}
         settings = data.model_copy(update=unset)
-        test = with_class_names(read_path(other, settings, trained), settings, trained)
+        test = _read_labelled(other, settings, task, trained)
         tests = [part for part in test.parts if part.split == "test"] or test.parts
         files = set(_files(tests))
         if 2 * len(files.intersection(_files(main.parts))) > len(files):
@@ -97,6 +102,13 @@ def source_digest(contents: SourceContents) -> str:
             for image in np.array_split(part.images, len(part.images) // 1024 + 1):
                 digest.update(np.ascontiguousarray(image).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def _read_labelled(
+    path: Path, data: DataSpec, task: TaskChoice, earlier: TrainingReadOptions | None
+) -> SourceContents:
+    contents = with_task(read_path(path, data, earlier), data, str(path), task, earlier)
+    return with_class_names(contents, data, earlier)
 
 
 def _files(parts: list[SourcePart]) -> list[str]:

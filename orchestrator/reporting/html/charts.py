@@ -9,10 +9,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
 from PIL import Image
 
+from orchestrator.errors import printable
 from orchestrator.reporting.console import setting
+from orchestrator.reporting.scores import curves, heading
 from orchestrator.runs.comparison import metric_name
+from orchestrator.runs.predictions import TargetFit
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.spec.train import Metric
@@ -50,7 +54,7 @@ class _Chart:
             axes = figure.add_subplot(xlabel=x, ylabel=y)
             if x == "Epoch":
                 axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            if "accuracy" in y.lower():
+            if y.endswith(("ccuracy", "F1", "AUC", "mAP")):
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             yield axes
             content = io.BytesIO()
@@ -58,12 +62,12 @@ class _Chart:
         self.svg = content.getvalue()
 
 
-def learning_curve(history: Sequence[Epoch], metric: str, best_epoch: int | None) -> bytes:
-    """Plots the "loss" or the "accuracy" of training and validation by epoch."""
+def learning_curve(history: Sequence[Epoch], metric: Metric, best_epoch: int | None) -> bytes:
+    """Plots a metric by epoch, for validation and, if it was recorded there, for training."""
     epochs, marker = [each.epoch for each in history], "o" if len(history) < 25 else ""
-    with (chart := _Chart()).drawn("Epoch", metric.title()) as axes:
-        for split, name, colour in (("train", "Training", BLUE), ("val", "Validation", ORANGE)):
-            values = [getattr(each, f"{split}_{metric}") for each in history]
+    with (chart := _Chart()).drawn("Epoch", heading(metric)) as axes:
+        for split, values in curves(history, metric).items():
+            name, colour = ("Training", BLUE) if split == "train" else ("Validation", ORANGE)
             axes.plot(epochs, values, color=colour, marker=marker, markersize=3.5, label=name)
         if best_epoch:
             axes.axvline(best_epoch, color=GREY, linestyle=":", label="Kept")
@@ -75,7 +79,7 @@ def compared_curves(histories: Sequence[Sequence[Epoch]], metric: Metric) -> byt
     """Plots a validation metric by epoch, with a line for each of the ranked runs."""
     with (chart := _Chart()).drawn("Epoch", _title(metric)) as axes:
         for rank, history in enumerate(histories, start=1):
-            values = [getattr(each, f"val_{metric}") for each in history]
+            values = _values(history, metric)
             axes.plot(range(1, len(values) + 1), values, marker="o", markersize=3, label=f"#{rank}")
         axes.legend(ncols=1 + len(histories) // 7)
     return chart.svg
@@ -86,7 +90,7 @@ def trial_curves(ranked: Sequence[Trial], metric: Metric) -> bytes:
     scored = [trial for trial in ranked if trial.history.epochs]
     with (chart := _Chart()).drawn("Epoch", _title(metric)) as axes:
         for trial in reversed(scored[:: -(-len(scored) // _MAX_CURVES) or 1]):
-            values = [abs(each.objective(metric)) for each in trial.history.epochs]
+            values = _values(trial.history.epochs, metric)
             colour, width = (ORANGE, 2.2) if trial is scored[0] else (_COLOURS[trial.status], 1)
             end = "x" if trial.status in ("stopped", "failed") else "o"
             epochs = range(1, len(values) + 1)
@@ -113,7 +117,7 @@ def score_against(
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")
         colours = [_COLOURS[t.status] if rank else ORANGE for rank, (t, _) in enumerate(scored)]
-        scores = [abs(best.objective(metric)) for _, best in scored]
+        scores = _values([best for _, best in scored], metric)
         axes.scatter(values[::-1], scores[::-1], c=colours[::-1], s=22, alpha=0.85, linewidths=0)
     return chart.svg
 
@@ -129,6 +133,15 @@ def importance_bars(importances: Mapping[str, float]) -> bytes:
     return chart.svg
 
 
+def target_fit(fit: TargetFit) -> bytes:
+    """Plots the predicted values of a regression target against the true ones."""
+    name = printable(fit.name)
+    with (chart := _Chart()).drawn(f"True {name}", "Predicted") as axes:
+        axes.scatter(fit.true, fit.predicted, c=BLUE, s=14, alpha=0.45, linewidths=0)
+        axes.axline((fit.true[0], fit.true[0]), slope=1, color=GREY, linestyle=":")
+    return chart.svg
+
+
 def confusion_picture(scores: Scores) -> bytes:
     """Draws a large confusion matrix as a PNG, a pixel a cell, hits blue and mistakes red."""
     counts = np.array(scores.confusion, float)
@@ -138,6 +151,11 @@ def confusion_picture(scores: Scores) -> bytes:
     pixels = (255 + (colours - 255) * strength).astype(np.uint8)
     Image.fromarray(pixels).save(content := io.BytesIO(), "PNG")
     return content.getvalue()
+
+
+def _values(epochs: Sequence[Epoch], metric: Metric) -> NDArray[np.float64]:
+    """An undefined value becomes NaN, which is not drawn."""
+    return np.array([each.value(metric) for each in epochs], np.float64)
 
 
 def _title(metric: Metric) -> str:

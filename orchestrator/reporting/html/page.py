@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from orchestrator.errors import printable
 from orchestrator.reporting import console, plan, tables
 from orchestrator.reporting.html import charts
-from orchestrator.reporting.scores import describe_interval
+from orchestrator.reporting.scores import describe_interval, heading, output_rows
 from orchestrator.runs import statistics
 from orchestrator.runs.comparison import compare_runs, metric_name
 from orchestrator.runs.folder import RunFolder
@@ -16,6 +16,7 @@ from orchestrator.runs.predictions import Gallery
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.training import MAX_MATRIX_CLASSES
 from orchestrator.runs.results import rank_trials, read_result
+from orchestrator.spec.train import METRICS
 from orchestrator.storage.files import write_text
 from orchestrator.storage.locations import Location
 
@@ -36,7 +37,12 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
             f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
         ),
         "duration": console.duration,
-        "interval": lambda scores: describe_interval(statistics.interval(scores)),
+        "interval": lambda scores, metric: describe_interval(
+            statistics.interval(scores, metric), metric
+        ),
+        "score": console.score,
+        "score_rows": output_rows,
+        "heading": heading,
         "metric_name": metric_name,
         "number": "{:,}".format,
         "percent": console.percent,
@@ -56,6 +62,7 @@ def _run(folder: RunFolder) -> dict[str, Any]:
     files = [folder.spec_file, *([folder.best_spec_file] if folder.best_spec_file.exists() else [])]
     return {
         "result": result,
+        "main": METRICS[result.task][0],
         "manifest": folder.manifest(),
         "spec": folder.spec,
         "ranked": rank_trials(folder.trials(), result.metric),
@@ -67,6 +74,7 @@ def _comparison(folders: list[RunFolder]) -> dict[str, Any]:
     comparison, by_path = compare_runs(folders), {str(each.path): each for each in folders}
     return {
         "comparison": comparison,
+        "main": METRICS[comparison.task][0],
         "columns": tables.comparison_columns(comparison),
         "rows": tables.comparison_rows(comparison),
         "differences": tables.difference_rows(comparison),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from orchestrator.runs.records.base import Record
-from orchestrator.spec.data import FourthChannel, PixelOrder
+from orchestrator.spec.data import FourthChannel, PixelOrder, TaskName
 from orchestrator.spec.model import Shape
 
 # The commonest class has more than this many times the images of the rarest.
@@ -76,6 +76,13 @@ class ReadOptions(Record):
         return self.model_copy(update=decisions)
 
 
+class TargetScaling(Record):
+    """For regression, the mean and the standard deviation of each target in the training split."""
+
+    mean: list[float]
+    std: list[float]
+
+
 class DataSummary(Record):
     """Describes a dataset after decoding and splitting, without holding its images."""
 
@@ -84,9 +91,14 @@ class DataSummary(Record):
     """A hash of every image and label, so that a run is never resumed on other data."""
     shape: Shape
     """An image's channels, height and width."""
+    task: TaskName = "multiclass"
     classes: list[str]
+    """The names of the model's outputs: its classes, its tags, or the numbers that it predicts."""
     class_counts: dict[str, list[int]]
-    """The number of images in each class, for the splits train, validation and test."""
+    """The number of images that have each of those, for the splits train, validation and test."""
+    image_counts: dict[str, int] | None = None
+    """The images in each split. Earlier releases did not record it, and had only classes."""
+    target_scaling: TargetScaling | None = None
     mean: list[float]
     std: list[float]
     """`mean` and `std` are those of each channel of the training split, with pixels from 0 to 1."""
@@ -104,4 +116,4 @@ class DataSummary(Record):
 
     def count(self, split: str) -> int:
         """Counts the images in the split "train", "validation" or "test"."""
-        return sum(self.class_counts[split])
+        return self.image_counts[split] if self.image_counts else sum(self.class_counts[split])

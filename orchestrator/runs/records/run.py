@@ -4,10 +4,10 @@ from datetime import datetime
 from typing import Literal
 
 from orchestrator.runs.records.base import Record
-from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.data import DataSummary, TargetScaling
 from orchestrator.runs.records.search import AutoPlan, TrialSummary
 from orchestrator.runs.records.training import Epoch, Finding, Scores
-from orchestrator.spec.data import Resize, Scaling, WrittenView
+from orchestrator.spec.data import Resize, Scaling, TaskName, WrittenView
 from orchestrator.spec.model import ModelSpec, Shape
 from orchestrator.spec.train import Metric, Precision
 
@@ -134,8 +134,12 @@ class ModelCard(Record):
     """The content of model.json, which with the weights is enough to rebuild the model."""
 
     format: int = FORMAT
+    task: TaskName = "multiclass"
     shape: Shape
     classes: list[str]
+    thresholds: list[float] | None = None
+    """For each tag, the probability from which an image gets it."""
+    target_scaling: TargetScaling | None = None
     mean: list[float]
     std: list[float]
     test_augment: list[WrittenView]
@@ -160,6 +164,7 @@ class Result(Record):
     started: datetime
     seconds: float | None = None
     """The wall time of the last attempt."""
+    task: TaskName = "multiclass"
     metric: Metric
     parameters: int
     classes: list[str]

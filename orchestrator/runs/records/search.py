@@ -4,18 +4,20 @@ from typing import Any, Literal
 
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.training import History
+from orchestrator.spec.train import Metric
 
 StageName = Literal["race", "head", "last blocks", "all layers"]
 
 
 class TrialSummary(Record):
-    """A trial as `Run.trials` lists it, with its hyperparameters and its best epoch's accuracy."""
+    """A trial as `Run.trials` lists it, with its hyperparameters and its best epoch's scores."""
 
     id: int
     status: Literal["running", "finished", "stopped", "failed", "interrupted"]
     params: dict[str, Any]
     epochs: int = 0
     val_accuracy: float | None = None
+    val_metrics: dict[Metric, float] = {}
     error: str | None = None
     reason: str | None = None
 

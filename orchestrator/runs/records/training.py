@@ -1,10 +1,10 @@
 """Records the scores, epochs, progress and diagnosis of one model in training."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, cast
 
 from orchestrator.runs.records.base import Record
-from orchestrator.spec.train import Metric
+from orchestrator.spec.train import LOWER_IS_BETTER, Metric
 
 # A confusion matrix grows with the square of the classes, so larger ones are not recorded.
 MAX_MATRIX_CLASSES = 500
@@ -40,9 +40,12 @@ class Finding(Record):
         return f"{what[self.kind]} by step {self.step:,}; change {self.path}: {self.advice}"
 
 
-def as_objective(value: float, metric: Metric) -> float:
-    """Signs a metric's value so that more is better."""
-    return -value if metric == "loss" else value
+def as_objective(value: float | None, metric: Metric) -> float:
+    """Signs a metric's value so that more is better.
+
+    Labels that leave a metric undefined do so for every model, so all tie, and the loss decides.
+    """
+    return (-1 if metric in LOWER_IS_BETTER else 1) * (value or 0.0)
 
 
 class ClassCounts(Record):
@@ -59,25 +62,42 @@ class ClassCounts(Record):
 
 
 class Scores(Record):
-    """How a model did on `count` images. Accuracies run from 0 to 1.
+    """How a model did on `count` images. Accuracies run from 0 to 1, and only classes have them.
 
-    It has a `confusion` matrix for up to 500 classes, and `per_class` counts for more. The methods
-    work with either.
+    Classes have a `confusion` matrix if there are up to 500, and else `per_class` counts. The
+    methods work with either. Tags and numbers have their own scores in `per_output`.
     """
 
-    accuracy: float
-    balanced_accuracy: float
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
     loss: float
     count: int
-    confusion: list[list[int]] | None
+    confusion: list[list[int]] | None = None
     """Rows are the true classes, columns the predicted ones."""
     per_class: ClassCounts | None = None
     loss_std: float | None = None
     """The standard deviation of the images' losses. Earlier releases did not record it."""
+    metrics: dict[Metric, float] = {}
+    """The task's other metrics, each as the mean over the classes, tags or targets."""
+    intervals: dict[Metric, tuple[float, float]] = {}
+    """The 95% confidence interval of each of `metrics`."""
+    baselines: dict[Metric, float] = {}
+    """For tags and numbers, the best that a model which ignores the image could score."""
+    per_output: dict[str, list[float | None]] = {}
+    """Each tag's or target's own scores, by their names. An undefined score is None."""
+
+    @property
+    def thresholds(self) -> list[float] | None:
+        """For tags, the probability from which each one was counted as present."""
+        return cast("list[float] | None", self.per_output.get("threshold"))
+
+    def value(self, metric: Metric) -> float | None:
+        """Returns any metric, or None if the task lacks it or these images leave it undefined."""
+        return self.metrics.get(metric, getattr(self, metric, None))
 
     def objective(self, metric: Metric) -> float:
         """Returns a metric, signed so that more is better."""
-        return as_objective(getattr(self, metric), metric)
+        return as_objective(self.value(metric), metric)
 
     def images_per_class(self) -> list[int]:
         """Counts the images that truly belong to each class."""
@@ -113,16 +133,24 @@ class Epoch(Record):
     lr: float
     """The learning rate of the epoch's last step."""
     train_loss: float
-    train_accuracy: float
+    train_accuracy: float | None
     val_loss: float
-    val_accuracy: float
-    val_balanced_accuracy: float
+    val_accuracy: float | None
+    val_balanced_accuracy: float | None
+    val_metrics: dict[Metric, float] = {}
+    """The task's other metrics, as in `Scores.metrics`."""
+    val_standard_error: float | None = None
+    """The standard error of `train.metric`, if that is one of `val_metrics`."""
     images: int | None = None
     """The images that it trained on. Earlier releases did not record it, and trained on all."""
 
+    def value(self, metric: Metric) -> float | None:
+        """Returns a validation metric, or None if it was not recorded."""
+        return self.val_metrics.get(metric, getattr(self, f"val_{metric}", None))
+
     def objective(self, metric: Metric) -> float:
         """Returns a validation metric, signed so that more is better."""
-        return as_objective(getattr(self, f"val_{metric}"), metric)
+        return as_objective(self.value(metric), metric)
 
     def rank(self, metric: Metric) -> tuple[float, float]:
         """Returns a sort key, highest for the best epoch. Ties go to the lower loss."""

@@ -1,15 +1,20 @@
 """Puts what was seen into words, and names the value of the spec to change."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from orchestrator.models.plan import ModelPlan
+from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.records.data import DataSummary, is_imbalanced
 from orchestrator.runs.records.training import Finding, FindingKind, History, Scores
+from orchestrator.runs.statistics import standard_error
 from orchestrator.spec.model import Activation, MatrixLayer
 from orchestrator.spec.root import Spec
+from orchestrator.spec.train import METRICS, Metric
 from orchestrator.training.diagnosis.probe import FADED, ActivationStats
 
 _LR = "train.optimizer.lr"
@@ -20,6 +25,8 @@ _OVERFIT_GAP = 0.1
 _FORGETTING_FALL, _FORGETTING_ERRORS = 0.15, 3
 # This lr is safe for fine-tuning every layer with Adam or Muon. At 1e-4, DINOv2 is still damaged.
 _FINE_TUNING_LR = 3e-5
+
+_ErrorOfAFall = Callable[[float, float], float]
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ class FindingFactory:
             change = self._lower_lr()
         elif self._is_fine_tuning_fast():
             change = self._fine_tuning_lr()
-        elif is_imbalanced(counts) and not self.spec.train.class_weights:
+        elif counts and is_imbalanced(counts) and not self.spec.train.class_weights:
             change = "train.class_weights", "set it to balanced, as some classes are rare."
         else:
             change = _LR, f"raise it from {self.spec.train.optimizer.lr:g}, or train for longer."
@@ -100,32 +107,44 @@ class FindingFactory:
         frozen = self.spec.model.head_epochs
         if not 0 < frozen < len(history.epochs) or history.validation is None:
             return None
-        counts = [count for count in history.validation.images_per_class() if count]
-        # Balanced accuracy shows a fall that a common class hides. Its noise is that of a smaller
-        # set, because the images of a rare class weigh more.
-        balanced_count = len(counts) ** 2 / sum(1 / count for count in counts)
-        for metric, images in (("accuracy", sum(counts)), ("balanced_accuracy", balanced_count)):
-            before, *after = (getattr(e, f"val_{metric}") for e in history.epochs[frozen - 1 :])
+        for metric, noise in self._watched_metrics(history.validation):
+            before, *after = (each.objective(metric) for each in history.epochs[frozen - 1 :])
             lowest = min(after)
-            if max(after) < before and _is_large_fall(before, lowest, images):
+            least = max(_FORGETTING_FALL, _FORGETTING_ERRORS * noise(before, lowest))
+            if max(after) < before and before - lowest > least:
+                shown = ".2f" if metric == "r2" else ".1%"
                 seen = (
                     f"unfreezing the backbone damaged its pretrained features: validation "
-                    f"{metric.replace('_', ' ')} fell from {before:.1%} in epoch {frozen}, when "
-                    f"only the head trained, to {lowest:.1%} in epoch "
+                    f"{metric_name(metric)} fell from {before:{shown}} in epoch {frozen}, when "
+                    f"only the head trained, to {lowest:{shown}} in epoch "
                     f"{frozen + 1 + after.index(lowest)}, and has not recovered."
                 )
                 change = self._fine_tuning_lr()
                 return _finding("forgetting", False, seen, len(history.epochs), step, change)
         return None
 
+    def _watched_metrics(self, best: Scores) -> Iterator[tuple[Metric, _ErrorOfAFall]]:
+        """Yield the metrics in which forgetting would show, each with the noise of a fall."""
+        if self.data.task != "multiclass":
+            main = METRICS[self.data.task][0]
+            if (error := standard_error(best, main)) is not None:
+                yield main, lambda before, after: math.sqrt(2) * error
+            return
+        counts = [count for count in best.images_per_class() if count]
+        yield "accuracy", partial(_error_of_a_fall, sum(counts))
+        # Balanced accuracy shows a fall that a common class hides. Its noise is that of a smaller
+        # set, because the images of a rare class weigh more.
+        balanced_count = len(counts) ** 2 / sum(1 / count for count in counts)
+        yield "balanced_accuracy", partial(_error_of_a_fall, balanced_count)
+
     def _state(self, now: ActivationStats, epoch: int, step: int) -> str:
-        cause = f"the class scores differ between images by only {now.at_output:.0e}"
+        cause = f"the outputs differ between images by only {now.at_output:.0e}"
         if now.cut_at:
             cause = f"no unit after {self._layer_before(now.cut_at)} responds to any image"
+        if self.data.task == "multiclass":
+            cause += f"; it answers '{self.data.classes[now.answer]}'"
         when = _when(epoch, step)
-        return (
-            f"{when[0].upper()}{when[1:]}, {cause}; it answers '{self.data.classes[now.answer]}'."
-        )
+        return f"{when[0].upper()}{when[1:]}, {cause}."
 
     def _layer_before(self, name: str) -> str:
         """Name the nearest layer with weights, which is the one that a user would look for."""
@@ -192,7 +211,9 @@ def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
             f"validation loss rose from {lowest.val_loss:.3g} to {last.val_loss:.3g}, while the "
             f"training loss fell from {lowest.train_loss:.3g} to {last.train_loss:.3g}."
         )
-    elif last.train_accuracy - max(each.val_accuracy for each in epochs) > _OVERFIT_GAP + noise:
+    elif (last.train_accuracy or 0) - max(
+        e.val_accuracy or 0 for e in epochs
+    ) > _OVERFIT_GAP + noise:
         seen = (
             f"the network overfits: in epoch {last.epoch} it gets {last.train_accuracy:.1%} of "
             f"the training images right, but {last.val_accuracy:.1%} of the validation images."
@@ -204,10 +225,9 @@ def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
     return _finding("overfitting", False, seen, last.epoch, step, change)
 
 
-def _is_large_fall(before: float, after: float, images: float) -> bool:
+def _error_of_a_fall(images: float, before: float, after: float) -> float:
     mean = (before + after) / 2
-    standard_error = math.sqrt(2 * mean * (1 - mean) / images)
-    return before - after > max(_FORGETTING_FALL, _FORGETTING_ERRORS * standard_error)
+    return math.sqrt(2 * mean * (1 - mean) / images)
 
 
 def _when(epoch: int, step: int) -> str:

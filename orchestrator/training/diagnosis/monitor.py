@@ -12,6 +12,7 @@ import numpy as np
 
 from orchestrator.errors import CannotLearnError
 from orchestrator.runs.records.training import Epoch, Finding, History, Scores
+from orchestrator.spec.train import Metric
 from orchestrator.tasks.base import Baseline, RunningMetrics
 from orchestrator.training.callbacks import Callback
 from orchestrator.training.diagnosis.findings import FindingFactory, overfitting
@@ -26,6 +27,8 @@ _LONGEST_PAUSE_STEPS = 800
 _FLAT, _FALLEN = 0.97, 0.9
 _BLOWN_UP = 5
 _ABOVE_GUESSING = 0.05
+# Guessing gives these the same value however rare the tags are, and whatever the numbers' unit is.
+_FREE_OF_BALANCE: tuple[Metric, ...] = ("auc", "r2")
 
 
 class Monitor(Callback):
@@ -111,8 +114,8 @@ class Monitor(Callback):
         is_high = loss > _BLOWN_UP * self.baseline.untrained_loss
         return is_high and loss > _BLOWN_UP * self.probe.at_start.loss
 
-    def _is_poor(self, accuracy: float) -> bool:
-        return accuracy < (self.baseline.accuracy + 1) / 2
+    def _is_poor(self, accuracy: float | None) -> bool:
+        return accuracy is None or accuracy < (self.baseline.accuracy + 1) / 2
 
     def _has_diverged(self, window: RunningMetrics) -> bool:
         counts = self._is_poor(window.accuracy) and self._is_blown_up(window.loss)
@@ -139,6 +142,10 @@ class Monitor(Callback):
         return self.explain.collapsed(signal, self.has_spiked, epoch, step)
 
     def _has_learned(self, scores: Scores) -> bool:
+        if scores.balanced_accuracy is None:
+            # Where neither metric is defined, these images cannot tell.
+            name = next((each for each in _FREE_OF_BALANCE if each in scores.metrics), None)
+            return not name or scores.metrics[name] > scores.baselines[name] + _ABOVE_GUESSING
         truths, answers = np.array([scores.images_per_class(), scores.answers_per_class()])
         if np.count_nonzero(truths) < 2:
             return True  # These images cannot tell.

@@ -7,7 +7,6 @@ from functools import cached_property
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.data.loader import BatchLoader
@@ -16,6 +15,7 @@ from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.hardware import get_device
 from orchestrator.models.build import build_network, initialise
 from orchestrator.models.plan import ModelPlan
+from orchestrator.tasks.base import Batch, Task
 from orchestrator.training.distributed import DistributedContext
 
 FADED = 0.01
@@ -37,7 +37,7 @@ class ActivationStats:
     """The spread of the input, and then of each layer's output."""
     loss: float
     answer: int
-    """The class that is answered most."""
+    """The output that is highest most often, which for classes is the commonest answer."""
 
     @property
     def at_input(self) -> float:
@@ -90,13 +90,14 @@ class ActivationProbe:
         self,
         network: nn.Module,
         model_plan: ModelPlan,
+        task: Task,
         seed: int,
         loader: BatchLoader,
         scaler: PixelScaler,
         context: DistributedContext,
     ) -> None:
         self.network, self.model_plan, self.seed = network, model_plan, seed
-        self.scaler, self.context = scaler, context
+        self.task, self.scaler, self.context = task, scaler, context
         count = min(len(loader.split), _IMAGES, max(_MOST_VALUES // model_plan.widest, 2))
         self.pixels, self.labels = loader.take(shuffled(len(loader.split), seed)[:count])
 
@@ -121,7 +122,8 @@ class ActivationProbe:
                 values = layer(values)
                 spreads[name] = _spread(values)
         # The values are averaged, so that all workers reach the same verdict.
-        own = torch.stack([F.cross_entropy(values, self.labels), *spreads.values()])
+        batch = Batch(values, self.labels, self.task.encode(self.labels), len(values))
+        own = torch.stack([self.task.loss(values, batch, 1)[1] / batch.total, *spreads.values()])
         loss, *shared = (self.context.all_reduce(own) / self.context.size).tolist()
         answer = int(values.argmax(dim=1).mode().values)
         return ActivationStats(dict(zip(spreads, shared, strict=True)), loss, answer)

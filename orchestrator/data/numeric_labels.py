@@ -1,0 +1,114 @@
+"""Reads labels as the numbers of a regression, and notices numbers that are no classes."""
+
+import math
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+
+from orchestrator.data.images import SourceContents, TrainingReadOptions
+from orchestrator.data.labels import distinct_values, quoted, values_of
+from orchestrator.data.sources.names import words
+from orchestrator.errors import AmbiguousError, InputError, some_of
+from orchestrator.runs.records.data import is_imbalanced
+
+_MEASURES = {
+    *("age", "year", "count", "amount", "price", "score", "percent", "angle", "temperature"),
+    *("length", "width", "height", "depth", "area", "volume", "weight", "mass", "distance"),
+    *("speed", "duration"),
+}
+_CLASS_WORDS = {"class", "id", "index", "category", "species", "code", "group"}
+# Classes with numbers for names are common, so only more of them than this are looked into.
+_FEW_VALUES = 20
+_WITHOUT_GAPS = 0.9
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_CHOICES = {
+    "predicts the number": ["task=regression"],
+    "takes each as a class": ["task=multiclass"],
+}
+
+
+class MeasurementsError(AmbiguousError):
+    """The labels are surely measurements, which `init` may go on to make a regression of."""
+
+
+def as_number(cell: str) -> float | None:
+    """Reads a finite number, also with a decimal comma, or returns None."""
+    with suppress(ValueError):
+        number = float(cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell)
+        return number if math.isfinite(number) and "_" not in cell else None
+    return None
+
+
+def with_numbers(
+    contents: SourceContents, what: str, earlier: TrainingReadOptions | None
+) -> SourceContents:
+    """Makes each label a tuple of plainly spelt numbers, in the order of the targets' names."""
+    column = contents.reading.label_column
+    names = contents.label_columns or [column if isinstance(column, str) else "value"]
+    targets = earlier.classes if earlier else names
+    if len(names) == len(targets) == 1:
+        names = targets
+    if missing := set(targets).difference(names):
+        raise InputError(f"{what} has no column for the targets {quoted(missing)}")
+    cells, order = distinct_values(contents.labels()), list(map(names.index, targets))
+    has_thousands = _has_thousands(cells, what)
+    numbers = {cell: as_number(cell.replace(",", "") if has_thousands else cell) for cell in cells}
+    for part in contents.parts:
+        for name, row in zip(part.names, map(values_of, part.labels), strict=True):
+            if len(row) != len(names):
+                raise InputError(f"{what}: {name} has {len(row)} numbers, and not {len(names)}")
+            if odd := [row[index] for index in order if numbers[row[index]] is None]:
+                found = f"the label '{odd[0]}'" if odd[0] else "an empty label"
+                raise InputError(f"{what}: {name} has {found}, but a regression needs a number")
+    plain = contents.relabelled(lambda row: tuple(repr(numbers[values_of(row)[i]]) for i in order))
+    return replace(plain, task="regression", classes=list(targets), label_columns=None)
+
+
+def doubt_classes(contents: SourceContents, what: str) -> SourceContents:
+    """Refuses labels that look like measurements, and adds a note on those that merely may be."""
+    cells = distinct_values(contents.labels()) - {""}
+    values = {
+        as_number(cell.replace(",", "") if _THOUSANDS.fullmatch(cell) else cell) for cell in cells
+    }
+    if None in values or not (numbers := {each for each in values if each is not None}):
+        return contents
+    question = f"{what}: the labels {quoted(cells)} look like measurements."
+    if any("," in cell and (as_number(cell) or 0) % 1 for cell in cells):
+        choices = _CHOICES | {"splits them into tags": ["task=multilabel"]}
+        raise AmbiguousError.between(question, choices)
+    column, counts = contents.reading.label_column, Counter(contents.labels()).values()
+    named = set(words(column)) if isinstance(column, str) else set()
+    is_folder = contents.reading.layout and not contents.reading.label_pattern
+    has_fractions, is_many = any(each % 1 for each in numbers), len(numbers) > _FEW_VALUES
+    if named & _CLASS_WORDS and not has_fractions:
+        return contents
+    if not is_folder and (has_fractions or (named & _MEASURES and is_many)):
+        raise MeasurementsError.between(question, _CHOICES)
+    # The classes of a dataset are numbered without gaps, or else are about equally large.
+    has_gaps = len(numbers) < _WITHOUT_GAPS * (max(numbers) - min(numbers) + 1)
+    is_uneven = is_many and (is_imbalanced(counts) or sum(counts) < 2 * len(counts))
+    is_doubtful = (named & _MEASURES and len(numbers) > 2) or (
+        is_uneven and has_gaps and not is_folder
+    )
+    if has_fractions or contents.label_columns or is_doubtful:
+        raise AmbiguousError.between(question, _CHOICES)
+    note = (
+        f"The {len(numbers):,} different numbers among the labels are taken as classes. If they "
+        f"are measurements, set task: regression."
+    )
+    return replace(contents, notes=contents.notes + [note] * is_uneven)
+
+
+def _has_thousands(cells: set[str], what: str) -> bool:
+    """Tells whether commas group thousands, which only 1,234.5 or 1,234,567 shows for sure."""
+    with_commas = [cell for cell in cells if "," in cell]
+    if not (with_commas and all(map(_THOUSANDS.fullmatch, with_commas))):
+        return False
+    if all(map(_DECIMAL_COMMA.fullmatch, with_commas)) and not any("." in cell for cell in cells):
+        raise InputError(
+            f"{what}: the comma in {some_of(sorted(with_commas))} may mark decimals or thousands; "
+            f"save the labels with a decimal point, and no other separator"
+        )
+    return True

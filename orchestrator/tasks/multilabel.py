@@ -1,0 +1,157 @@
+"""Classification with any number of tags for each image."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from orchestrator.runs.predictions import TagPrediction
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.training import Scores
+from orchestrator.spec.train import Metric, TrainSpec
+from orchestrator.tasks.base import Baseline, Batch, GatheredMetrics, Metrics, Task
+from orchestrator.tasks.metrics import (
+    Flags,
+    Floats,
+    MacroAverage,
+    auc,
+    average_precision,
+    f1,
+    with_intervals,
+)
+
+_EVEN_ODDS = 0.5
+
+
+class Multilabel(Task):
+    """Binary cross-entropy for each tag, given the fraction of the images that have it.
+
+    Without `thresholds`, an evaluation chooses those that suit its own images best. That is right
+    only for validation data, so a stored model always passes its own.
+    """
+
+    def __init__(
+        self,
+        frequencies: Sequence[float],
+        smoothing: float = 0,
+        positive_weights: Sequence[float] | None = None,
+        thresholds: Sequence[float] | None = None,
+    ) -> None:
+        self.output_size, self.smoothing, self.thresholds = len(frequencies), smoothing, thresholds
+        self.positive_weights = torch.tensor(positive_weights or [1.0] * self.output_size)
+        self.penalty_scale = 1 / self.output_size  # The loss is a mean over the tags.
+        prior = torch.tensor(frequencies, dtype=torch.float64)
+        self.baseline = Baseline(float(F.binary_cross_entropy(prior, prior)), 0, math.log(2))
+
+    def encode(self, labels: Tensor) -> Tensor:
+        self.positive_weights = self.positive_weights.to(labels.device)
+        return labels.float() * (1 - self.smoothing) + self.smoothing / 2
+
+    def loss(
+        self, logits: Tensor, batch: Batch, scale: Tensor | float
+    ) -> tuple[Tensor, Tensor, int]:
+        logits = logits.float()
+        loss = _losses(logits, batch.targets, self.positive_weights).sum() * scale
+        # The plain loss is the one recorded, so that it compares with the validation loss.
+        return loss, _losses(logits.detach(), batch.labels.float()).sum(), 0
+
+    def metrics(self, device: torch.device) -> Metrics:
+        return GatheredMetrics(self._score, self.output_size, torch.uint8, device)
+
+    def activation(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def decide(self, values: Tensor) -> Tensor:
+        return values >= values.new_tensor(self.thresholds or _EVEN_ODDS)
+
+    def errors(self, values: Tensor, labels: Tensor) -> Tensor:
+        return ((values - labels.float()).abs() * (self.decide(values) != labels)).sum(dim=1)
+
+    def describe(self, label: Tensor, names: Sequence[str]) -> str:
+        return ", ".join(names[index] for index in label.nonzero().flatten().tolist()) or "no tag"
+
+    def predictions(
+        self, paths: Sequence[str], values: Tensor, names: Sequence[str], top: int
+    ) -> Iterator[TagPrediction]:
+        for path, row, flags in zip(
+            paths, values.tolist(), self.decide(values).tolist(), strict=True
+        ):
+            confidences = dict(zip(names, row, strict=True))
+            tags = sorted(compress(names, flags), key=confidences.__getitem__, reverse=True)
+            yield TagPrediction(path, tags, confidences)
+
+    def _score(self, outputs: Tensor, labels: Tensor) -> Scores:
+        """The ranking is judged by the logits, as the probabilities tie once they reach 1."""
+        losses = _losses(outputs, labels.float()).double()
+        truths, logits = labels.bool().numpy().T, outputs.numpy().T
+        probabilities = self.activation(outputs).numpy().T
+        thresholds = self.thresholds or list(map(best_threshold, truths, probabilities))
+        answers = probabilities >= np.array(thresholds, np.float32)[:, None]
+        # A tag that none of these images has is left out of every mean.
+        f1s = (f1(*each) if each[0].any() else None for each in zip(truths, answers, strict=True))
+        averages: dict[Metric, MacroAverage] = {
+            "mean_average_precision": MacroAverage(map(average_precision, truths, logits)),
+            "f1": MacroAverage(f1s),
+            "auc": MacroAverage(map(auc, truths, logits)),
+        }
+        hits, images = (truths & answers).sum(axis=1), truths.sum(axis=1)
+        return Scores(
+            loss=float(losses.mean()),
+            loss_std=float(losses.std(correction=0)),
+            count=len(labels),
+            **with_intervals({metric: each.mean() for metric, each in averages.items()}),
+            baselines=_baselines(images[images > 0] / len(labels)),
+            per_output={
+                "average_precision": averages["mean_average_precision"].values,
+                "f1": averages["f1"].values,
+                "precision": _ratios(hits, answers.sum(axis=1)),
+                "recall": _ratios(hits, images),
+                "threshold": list(thresholds),
+                "images": images.tolist(),
+            },
+        )
+
+
+def best_threshold(truths: Flags, probabilities: Floats) -> float:
+    """Return the threshold with the highest F1, which is 0.5 unless another does better."""
+    levels = np.unique(probabilities)
+    # Halfway between two images leaves the most room for new ones on either side.
+    cuts = np.concatenate(
+        [[_EVEN_ODDS], (np.append(0, levels[:-1]) + levels) / 2], dtype=np.float32
+    )
+    true = np.sort(probabilities[truths])
+    hits = len(true) - np.searchsorted(true, cuts)
+    answered = len(truths) - np.searchsorted(np.sort(probabilities), cuts)
+    return float(cuts[np.argmax(hits / (len(true) + answered).clip(min=1))])
+
+
+def positive_weights(train: TrainSpec, data: DataSummary) -> list[float]:
+    """Return how much more each tag weighs where an image has it than where it does not."""
+    if train.class_weights == "balanced":
+        images = data.count("train")
+        return [max(images - count, 1) / max(count, 1) for count in data.class_counts["train"]]
+    return [(train.class_weights or {}).get(name, 1.0) for name in data.classes]
+
+
+def _losses(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    each = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="none")
+    return each.mean(dim=1)
+
+
+def _baselines(frequencies: Floats) -> dict[Metric, float]:
+    """Without the image, the best F1 comes from giving every image every tag."""
+    if not len(frequencies):
+        return {}
+    return {
+        "mean_average_precision": float(frequencies.mean()),
+        "f1": float(np.mean(2 * frequencies / (1 + frequencies))),
+        "auc": 0.5,
+    }
+
+
+def _ratios(parts: Iterable[int], wholes: Iterable[int]) -> list[float | None]:
+    return [part / whole if whole else None for part, whole in zip(parts, wholes, strict=True)]
