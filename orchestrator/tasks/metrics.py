@@ -17,6 +17,7 @@ from orchestrator.spec.train import Metric
 
 Floats = NDArray[np.floating[Any]]
 Flags = NDArray[np.bool_]
+_UNIFORM_VARIANCE = 1 / 12
 
 
 class Measured(NamedTuple):
@@ -24,6 +25,8 @@ class Measured(NamedTuple):
 
     value: float
     influences: Floats
+    unseen_variance: float = 0
+    """The variance that the influences miss, as a few images cannot show how much they differ."""
 
 
 class MacroAverage:
@@ -32,25 +35,37 @@ class MacroAverage:
     def __init__(self, scores: Iterable[Measured | None]) -> None:
         self.values: list[float | None] = []
         self.influences: Floats | float = 0
+        self.unseen_variance = 0.0
         for score in scores:
             self.values.append(score.value if score else None)
-            self.influences = self.influences + (score.influences if score else 0)
+            if score:
+                self.influences = self.influences + score.influences
+                self.unseen_variance += score.unseen_variance
 
     def mean(self) -> Measured | None:
         """Return the mean, or None if the metric is defined for no output."""
         if not (defined := [each for each in self.values if each is not None]):
             return None
-        return Measured(sum(defined) / len(defined), np.asarray(self.influences) / len(defined))
+        count, influences = len(defined), np.asarray(self.influences)
+        return Measured(sum(defined) / count, influences / count, self.unseen_variance / count**2)
 
 
 def with_intervals(scores: Mapping[Metric, Measured | None]) -> dict[str, Any]:
     """Return the fields `metrics` and `intervals` of a `Scores`, without the undefined scores."""
     metrics, intervals = {}, {}
-    for metric, (value, influences) in ((m, each) for m, each in scores.items() if each):
-        error = float(np.sqrt(np.square(influences).sum()))
+    for metric, (value, influences, unseen) in ((m, each) for m, each in scores.items() if each):
+        error = float(np.sqrt(np.square(influences).sum() + unseen))
         metrics[metric] = value
         intervals[metric] = interval_around(value, error, metric, len(influences))
     return {"metrics": metrics, "intervals": intervals}
+
+
+def unseen_variance(*group_sizes: int) -> float:
+    """Return the variance of one more image in each group, whose score may be anything from 0 to 1.
+
+    A tag with one image would otherwise seem to be measured exactly. With many, this vanishes.
+    """
+    return sum(_UNIFORM_VARIANCE / size**2 for size in group_sizes if size)
 
 
 def f1(truths: Flags, answers: Flags) -> Measured | None:
@@ -59,7 +74,7 @@ def f1(truths: Flags, answers: Flags) -> Measured | None:
     if not (total := either.sum()):
         return None
     value = float(hits.sum() / total)
-    return Measured(value, (hits - value * either) / total)
+    return Measured(value, (hits - value * either) / total, unseen_variance(int(truths.sum())))
 
 
 def auc(truths: Flags, scores: Floats) -> Measured | None:
@@ -71,7 +86,7 @@ def auc(truths: Flags, scores: Floats) -> Measured | None:
     value, influences = float(beaten.mean()), np.empty(len(truths))
     influences[truths] = (beaten - value) / len(true)
     influences[~truths] = (beating - value) / len(false)
-    return Measured(value, influences)
+    return Measured(value, influences, unseen_variance(len(true), len(false)))
 
 
 def average_precision(truths: Flags, scores: Floats) -> Measured | None:
@@ -85,7 +100,7 @@ def average_precision(truths: Flags, scores: Floats) -> Measured | None:
     reached = np.searchsorted(true, scores, side="right")
     gains, costs = (np.append(0, each.cumsum()) for each in (1 / answered, precisions / answered))
     influences = truths * (precisions[reached - 1] - value + gains[reached]) - costs[reached]
-    return Measured(value, influences / len(true))
+    return Measured(value, influences / len(true), unseen_variance(len(true)))
 
 
 def mae(true: Floats, predicted: Floats) -> Measured:
@@ -95,7 +110,7 @@ def mae(true: Floats, predicted: Floats) -> Measured:
 
 def rmse(true: Floats, predicted: Floats) -> Measured:
     """Return the root of the mean squared error."""
-    square, influences = _mean(np.square(predicted - true))
+    square, influences, _ = _mean(np.square(predicted - true))
     return Measured(square**0.5, influences / (2 * square**0.5 or 1))
 
 

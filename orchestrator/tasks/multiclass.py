@@ -14,7 +14,7 @@ from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.training import MAX_MATRIX_CLASSES, ClassCounts, Scores
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Baseline, Batch, Collective, Metrics, RowBuffer, Task
-from orchestrator.tasks.metrics import MacroAverage, Measured, auc, with_intervals
+from orchestrator.tasks.metrics import MacroAverage, Measured, auc, unseen_variance, with_intervals
 
 _MOST_CONFUSIONS = 1000
 # AUC needs every image's score for every class, so with more classes it must be asked for.
@@ -150,7 +150,8 @@ def _macro_f1(
     scores = 2 * np.array(counts.correct) / totals
     influences = (2 * (truths == answers) - scores[truths]) / totals[truths]
     influences -= scores[answers] / totals[answers]
-    return Measured(float(scores.sum() / classes), influences / classes)
+    unseen = unseen_variance(*counts.images) / classes**2
+    return Measured(float(scores.sum() / classes), influences / classes, float(unseen))
 
 
 def _count_per_class(cells: Tensor, classes: int) -> ClassCounts:

@@ -7,6 +7,7 @@ from itertools import compress
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.runs.predictions import TagPrediction
@@ -104,7 +105,7 @@ class Multilabel(Task):
             loss_std=float(losses.std(correction=0)),
             count=len(labels),
             **with_intervals({metric: each.mean() for metric, each in averages.items()}),
-            baselines=_baselines(images[images > 0] / len(labels)),
+            baselines=_baselines(images[images > 0], len(labels)),
             per_output={
                 "average_precision": averages["mean_average_precision"].values,
                 "f1": averages["f1"].values,
@@ -142,13 +143,16 @@ def _losses(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> T
     return each.mean(dim=1)
 
 
-def _baselines(frequencies: Floats) -> dict[Metric, float]:
-    """Without the image, the best F1 comes from giving every image every tag."""
-    if not len(frequencies):
+def _baselines(tagged: NDArray[np.int64], images: int) -> dict[Metric, float]:
+    """Without the image, F1 is best if all images get all tags, and the ranking is by chance."""
+    if not len(tagged):
         return {}
+    # By luck, a random ranking has a higher average precision than the tag's frequency.
+    luck = (1 / np.arange(1, images + 1)).mean()
+    by_chance = luck + (1 - luck) * (tagged - 1) / max(images - 1, 1)
     return {
-        "mean_average_precision": float(frequencies.mean()),
-        "f1": float(np.mean(2 * frequencies / (1 + frequencies))),
+        "mean_average_precision": float(by_chance.mean()),
+        "f1": float(np.mean(2 * tagged / (images + tagged))),
         "auc": 0.5,
     }
 

@@ -121,3 +121,16 @@ def test_a_perfect_score_on_few_images_is_not_called_certain():
     scores = scores_of(Multilabel([0.5, 0.5]), labels * 8.0 - 4, labels)
     assert scores.metrics == {"mean_average_precision": 1, "f1": 1, "auc": 1}
     assert all(low < 0.9 for low, _ in scores.intervals.values())
+
+
+def test_tags_with_one_image_each_are_judged_with_their_luck_in_mind():
+    generator, labels = torch.Generator().manual_seed(0), torch.eye(40)[:, :4].bool()
+    guesses = [
+        scores_of(Multilabel([0.5] * 4), torch.randn(40, 4, generator=generator), labels)
+        for _ in range(300)
+    ]
+    precisions = [each.metrics["mean_average_precision"] for each in guesses]
+    assert guesses[0].baselines["mean_average_precision"] == pytest.approx(
+        np.mean(precisions), rel=0.1
+    )
+    assert np.mean([each.intervals["auc"][0] > 0.5 for each in guesses]) < 0.05

@@ -82,7 +82,7 @@ class Scores(Record):
     intervals: dict[Metric, tuple[float, float]] = {}
     """The 95% confidence interval of each of `metrics`."""
     baselines: dict[Metric, float] = {}
-    """For tags and numbers, the best that a model which ignores the image could score."""
+    """For tags and numbers, what a model that ignores the image can expect at best."""
     per_output: dict[str, list[float | None]] = {}
     """Each tag's or target's own scores, by their names. An undefined score is None."""
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from orchestrator.errors import CannotLearnError
 from orchestrator.runs.records.training import Epoch, Finding, History, Scores
-from orchestrator.spec.train import Metric
 from orchestrator.tasks.base import Baseline, RunningMetrics
 from orchestrator.training.callbacks import Callback
 from orchestrator.training.diagnosis.findings import FindingFactory, overfitting
@@ -27,8 +26,6 @@ _LONGEST_PAUSE_STEPS = 800
 _FLAT, _FALLEN = 0.97, 0.9
 _BLOWN_UP = 5
 _ABOVE_GUESSING = 0.05
-# Guessing gives these the same value however rare the tags are, and whatever the numbers' unit is.
-_FREE_OF_BALANCE: tuple[Metric, ...] = ("auc", "r2")
 
 
 class Monitor(Callback):
@@ -142,16 +139,17 @@ class Monitor(Callback):
         return self.explain.collapsed(signal, self.has_spiked, epoch, step)
 
     def _has_learned(self, scores: Scores) -> bool:
+        is_falling = scores.loss < _FLAT * self.baseline.loss
         if scores.balanced_accuracy is None:
-            # Where neither metric is defined, these images cannot tell.
-            name = next((each for each in _FREE_OF_BALANCE if each in scores.metrics), None)
-            return not name or scores.metrics[name] > scores.baselines[name] + _ABOVE_GUESSING
+            if "auc" in scores.metrics:
+                return is_falling or scores.metrics["auc"] > 0.5 + _ABOVE_GUESSING
+            # A regression's loss is also low where the validation images happen to vary less.
+            return scores.metrics.get("r2", 1) > _ABOVE_GUESSING
         truths, answers = np.array([scores.images_per_class(), scores.answers_per_class()])
         if np.count_nonzero(truths) < 2:
             return True  # These images cannot tell.
         # On imbalanced data, a good model's plain accuracy is close to the baseline's.
         beats_guessing = scores.balanced_accuracy > 1 / np.count_nonzero(truths) + _ABOVE_GUESSING
-        is_falling = scores.loss < _FLAT * self.baseline.loss
         return bool(np.count_nonzero(answers) > 1 and (beats_guessing or is_falling))
 
 
