@@ -48,10 +48,10 @@ def strata(labels: Labels) -> Indices:
         return labels
     if labels.dtype != bool:
         edges = np.quantile(labels[:, 0], np.arange(1, _QUANTILES) / _QUANTILES)
-        return np.asarray(np.searchsorted(edges, labels[:, 0]))
+        return np.searchsorted(edges, labels[:, 0])
     marks = _rarer_sides(labels)
     from_rarest = marks[:, np.argsort(marks.sum(axis=0), kind="stable")]
-    return np.where(marks.any(axis=1), from_rarest.argmax(axis=1), marks.shape[1])
+    return np.asarray(np.where(marks.any(axis=1), from_rarest.argmax(axis=1), marks.shape[1]))
 
 
 def with_every_tag(
