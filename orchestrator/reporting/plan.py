@@ -89,6 +89,8 @@ def _describe_reading(data: DataSummary) -> str | None:
     origin = f" from {file}," if (file := decided.pop("label_file", None)) else ""
     if span := data.reading.pixel_range:
         decided["pixel_range"] = f"[{span[0]:g}, {span[1]:g}]"
+    if spans := decided.get("band_ranges"):
+        decided["band_ranges"] = f"[{some_of([f'[{low:g}, {high:g}]' for low, high in spans])}]"
     return f"Read{origin} with " + ", ".join(f"{key}: {setting(v)}" for key, v in decided.items())
 
 

@@ -139,7 +139,7 @@ WrittenView = Annotated[View, *one_of(View, "view")]
 _ONLY_FOR = {
     **dict.fromkeys(("test_path", "class_names", "tag_separator"), get_args(OwnName)),
     **dict.fromkeys(("layout", "exclude", "label_file", "label_pattern"), ("folder",)),
-    "pixel_range": ("csv", "npz", "idx"),
+    "pixel_range": ("csv", "npz", "idx", "folder", "parquet", "webdataset"),
     "pixel_order": ("csv", "npz"),
     **dict.fromkeys(("picture_folder", "column_order"), ("csv",)),
     # A folder may have its labels in a table.
@@ -166,7 +166,10 @@ class DataSpec(Section):
     channels: Annotated[Count, Field(le=MAX_CHANNELS)] | None = None
     resize: Resize = "stretch"
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = option(
-        None, "In arrays, the values of black and white."
+        None, "In arrays and bands, the values of black and white."
+    )
+    band_ranges: list[Annotated[list[float], Field(min_length=2, max_length=2)]] | None = option(
+        None, "Black and white for each band that has more than 8 bits."
     )
     pixel_order: PixelOrder | None = option(None, "How the colours lie in a flat RGB row.")
     column_order: Literal["name", "position"] | None = option(
@@ -222,4 +225,6 @@ class DataSpec(Section):
             )
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise problem("expected [black, white], with black below white", "pixel_range")
+        if any(black >= white for black, white in self.band_ranges or ()):
+            raise problem("expected [black, white] for each band, black below white", "band_ranges")
         return self

@@ -70,6 +70,9 @@ class ReadOptions(Record):
     pixel_order: PixelOrder | None = None
     bits: int | None = None
     fourth_channel: FourthChannel | None = None
+    channels: int | None = None
+    """The number of bands, if the images are not grey or RGB."""
+    band_ranges: list[tuple[float, float]] | None = None
 
     def updated(self, **decisions: Any) -> "ReadOptions":
         """Returns a copy with these decisions added."""
