@@ -191,11 +191,11 @@ def _erase(images: Tensor, erase: Erase, draws: Tensor) -> Tensor:
 
 def _rectangle(images: Tensor, height: Tensor, width: Tensor, top: Tensor, left: Tensor) -> Tensor:
     """Returns a mask for each image. Sizes and offsets are fractions from 0 to 1."""
-    rows, columns = _band(images.shape[2], height, top), _band(images.shape[3], width, left)
+    rows, columns = _interval(images.shape[2], height, top), _interval(images.shape[3], width, left)
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
-def _band(pixels: int, length: Tensor, offset: Tensor) -> Tensor:
+def _interval(pixels: int, length: Tensor, offset: Tensor) -> Tensor:
     centres = (torch.arange(pixels, device=length.device) + 0.5) / pixels
     start = offset * (1 - length)
     return (centres >= start[:, None]) & (centres < (start + length)[:, None])

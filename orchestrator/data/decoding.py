@@ -3,23 +3,25 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
+from orchestrator.data.bands import count_bands, later_ranges, with_band_scale
+from orchestrator.data.conversion import SURELY_16_BITS, are_bands, bits_for, require_channels
 from orchestrator.data.images import SPLITS, Indices, Pixels, SourceContents, SourcePart
 from orchestrator.data.pictures import (
-    SURELY_16_BITS,
     ImageHeader,
+    Picture,
+    StoredValues,
     UnreadablePicture,
-    bits_for,
     read_each,
     read_header,
     read_picture,
 )
 from orchestrator.data.values import (
+    Values,
     later_range,
     require_transparency,
     to_pixels,
@@ -52,7 +54,8 @@ def survey(
     for part in parts:
         if not isinstance(part.images, list):
             count, height, width, channels = part.images.shape
-            headers += [ImageHeader(height, width, channels == 1)] * count
+            bands = channels if are_bands(channels) else None
+            headers += [ImageHeader(height, width, channels == 1, bands=bands)] * count
             continue
         for header in read_each(read_header, part.images):
             headers.append(header)
@@ -71,15 +74,22 @@ def plan_decoding(
         names = [name for part in contents.parts for name in part.names]
         reasons = [each.reason for each in headers if isinstance(each, UnreadablePicture)]
         raise unreadable_error(list(zip(names, reasons, strict=True)), len(names), data)
-    reading = contents.reading.updated(fourth_channel=data.fourth_channel)
-    if data.bits or any(header.is_deep for header in readable):
+    bands = count_bands(contents.parts, headers, data)
+    shape = _choose_shape(readable, bands, data, largest_side)
+    fourth_channel = "band" if bands == 4 else data.fourth_channel
+    reading = contents.reading.updated(channels=bands, fourth_channel=fourth_channel)
+    if data.bits or (not bands and any(header.is_deep for header in readable)):
         reading = reading.updated(bits=data.bits or 16)
     train = next(part for part in contents.parts if part.split == "train")
-    if not isinstance(train.images, list):
+    if bands or any(header.is_array for header in readable):
+        reading = with_band_scale(reading, train, shape, data, _name_of(train))
+    elif not isinstance(train.images, list):
         stated = [0, 255] if data.is_built_in else data.pixel_range
         span = training_range(train.images, stated, _name_of(train))
         reading = reading.updated(pixel_range=span, dtype=train.images.dtype.name)
-    return _choose_shape(readable, data, largest_side), reading
+    elif data.pixel_range and data.source != "csv":
+        raise SpecError("data.pixel_range", "is for arrays and bands; pictures have data.bits")
+    return shape, reading
 
 
 def decode(
@@ -89,23 +99,37 @@ def decode(
 
     `reading` has the decisions about the training data. What `data` states goes before them.
     """
-    fourth_channel = data.fourth_channel or reading.fourth_channel
+    fourth_channel = "band" if shape[0] == 4 else data.fourth_channel or reading.fourth_channel
     data = data.model_copy(update={"fourth_channel": fourth_channel})
-    options = {"bits": data.bits or reading.bits, "fourth_channel": fourth_channel}
-    read = partial(read_picture, shape=shape, resize=data.resize, **options)  # type: ignore[arg-type]
+
+    def read(path: Picture) -> Pixels:
+        picture = read_picture(path, shape, data.resize, data.bits or reading.bits, fourth_channel)
+        if isinstance(picture, StoredValues):
+            return next(_decode_array(picture.values[np.newaxis], shape, data, reading, "it"))
+        return picture[np.newaxis]
+
     for part in parts:
         if isinstance(part.images, list):
-            for picture in read_each(read, part.images):
-                yield picture if isinstance(picture, UnreadablePicture) else picture[np.newaxis]
-            continue
-        what = _name_of(part)
-        if data.pixel_range:
-            span = training_range(part.images, data.pixel_range, what)
+            yield from read_each(read, part.images)
         else:
-            span = later_range(part.images, reading, what)
-        if not fourth_channel:
-            require_transparency(part.images, span, what)
-        yield from to_pixels(part.images, span, shape, data)
+            yield from _decode_array(part.images, shape, data, reading, _name_of(part))
+
+
+def _decode_array(
+    images: Values, shape: Shape, data: DataSpec, reading: ReadOptions, what: str
+) -> Iterator[Pixels]:
+    require_channels(images.shape[3], shape[0], data.fourth_channel, what)
+    if data.pixel_range:
+        spans = [training_range(images, data.pixel_range, what)]
+    elif data.bits and images.dtype != np.uint8 and (reading.channels or reading.band_ranges):
+        spans = [training_range(images, (0, 2**data.bits - 1), what)]
+    elif reading.band_ranges:
+        spans = later_ranges(images, data, reading, what)
+    else:
+        spans = [later_range(images, reading, what)]
+    if not data.fourth_channel:
+        require_transparency(images, spans[-1], what)
+    return to_pixels(images, spans, shape, data)
 
 
 def write_pixels(
@@ -177,10 +201,12 @@ def unreadable_error(problems: Sequence[Sequence[str]], total: int, data: DataSp
     )
 
 
-def _choose_shape(headers: Sequence[ImageHeader], data: DataSpec, largest_side: int) -> Shape:
+def _choose_shape(
+    headers: Sequence[ImageHeader], bands: int | None, data: DataSpec, largest_side: int
+) -> Shape:
     """Takes the typical size, and shrinks it to the area of a square of `largest_side`."""
     kinds = set(headers)
-    channels = data.channels or (1 if all(header.is_grey for header in kinds) else 3)
+    channels = bands or data.channels or (1 if all(header.is_grey for header in kinds) else 3)
     if data.sides:
         return channels, *data.sides
     sizes = {(header.height, header.width) for header in kinds}

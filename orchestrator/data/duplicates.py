@@ -62,7 +62,7 @@ def identify(images: Pixels, headers: Sequence[ImageHeader] | None = None) -> Id
     """Describes each decoded image. `headers` tell how the images were stored before that."""
     count, height, width, channels = images.shape
     found = np.zeros(count, IDENTITY)
-    luma = _LUMA if channels == 3 else np.ones(1, np.float32)
+    luma, as_colour = _channel_weights(channels)
     # The rows of a tall image are summed in strips first, which is far cheaper than a product.
     strip = max(1, height // _LEAST_STRIPS)
     strips = height // strip
@@ -76,7 +76,8 @@ def identify(images: Pixels, headers: Sequence[ImageHeader] | None = None) -> Id
         columns = down @ summed.astype(np.float32)
         spectra = columns.reshape(-1, width * channels) @ across
         rows["signature"] = spectra.reshape(len(block), -1)[:, 1:]
-        rows["colour"] = np.einsum("nwc->nc", columns[:, 0].reshape(-1, width, channels)) / width
+        means = np.einsum("nwc->nc", columns[:, 0].reshape(-1, width, channels)) / width
+        rows["colour"] = means @ as_colour
         rows["fingerprint"] = fingerprints(block)
 
     # Hashing releases the interpreter's lock only for large images.
@@ -105,6 +106,18 @@ def connected(count: int, pairs: Indices) -> Indices:
         while ((next_lower := lowest[lowest]) != lowest).any():
             lowest = next_lower
     return lowest
+
+
+def _channel_weights(channels: int) -> tuple[Floats, Floats]:
+    """Returns each channel's share in an image's brightness, and in each of its three colours."""
+    if channels == 3:
+        return _LUMA, np.eye(3, dtype=np.float32)
+    # The shares differ, so that it matters in which band a pattern is.
+    shares = np.linspace(1, 3, channels, dtype=np.float32)
+    colours = np.zeros((channels, 3), np.float32)
+    turns = np.arange(max(channels, 3))
+    colours[turns % channels, turns % 3] = 1
+    return shares / shares.sum(), colours / colours.sum(axis=0)
 
 
 def _near_copies(identities: Identities) -> Indices:

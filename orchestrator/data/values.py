@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
+from orchestrator.data.conversion import are_bands, fitted_array, looks_like_alpha
 from orchestrator.data.images import Pixels, TrainingReadOptions
-from orchestrator.data.pictures import fitted
 from orchestrator.errors import AmbiguousError, InputError
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.data import ReadOptions
-from orchestrator.spec.data import DataSpec, PixelOrder
+from orchestrator.spec.data import MAX_CHANNELS, DataSpec, PixelOrder
 from orchestrator.spec.model import Shape
 
 Values = NDArray[Any]
@@ -40,22 +39,18 @@ def as_images(
         raise InputError(
             f"{what} holds no images: it is {format_shape(values.shape)} of {values.dtype}"
         )
+    channels = data.channels or (earlier.reading.channels if earlier else None)
     if values.ndim == 2:
-        return _unfolded(values, data, what, earlier)
+        return _unfolded(values, channels, data, what, earlier)
     if values.ndim == 3:
         return values[..., np.newaxis], None
-    is_first, is_last = values.shape[1] in _CHANNELS, values.shape[3] in _CHANNELS
-    if is_first == is_last:
-        raise InputError(
-            f"{what} is {format_shape(values.shape)}; either its second or its last axis must "
-            f"have 1, 3 or 4 channels"
-        )
+    is_first = _has_channels_first(values.shape, channels, what)
     return values.transpose(0, 2, 3, 1) if is_first else values, None
 
 
 def training_range(images: Values, stated: Sequence[float] | None, what: str) -> Range:
     """Works out the values of black and white from the training images."""
-    low, high, found = _extremes(images, what)
+    low, high, found = extremes(images, what)
     if stated:
         return _containing((stated[0], stated[1]), low, high, found)
     if low >= -_SLACK and high <= 1 + _SLACK:
@@ -72,7 +67,7 @@ def later_range(images: Values, trained: ReadOptions, what: str) -> Range:
     The dtype and the training data decide how an image is read. The other images of the array can
     lead to a refusal, but never to another answer for it.
     """
-    low, high, found = _extremes(images, what)
+    low, high, found = extremes(images, what)
     usual, is_float = trained.pixel_range, images.dtype.kind == "f"
     is_alike = trained.dtype is not None and (np.dtype(trained.dtype).kind == "f") == is_float
     is_within_unit = low >= -_SLACK and high <= 1 + _SLACK
@@ -96,13 +91,17 @@ def later_range(images: Values, trained: ReadOptions, what: str) -> Range:
     return span
 
 
+def sample_of(images: Values) -> Values:
+    """Returns a few hundred images, from all over the array."""
+    return images[:: math.ceil(len(images) / _SAMPLE)]
+
+
 def require_transparency(images: Values, span: Range, what: str) -> None:
     """Refuses a fourth channel that is more likely a band, such as infrared, than alpha."""
     if images.shape[3] != 4:
         return
-    fourth = images[:: math.ceil(len(images) / _SAMPLE), ..., 3]
-    # An alpha channel is mostly opaque or clear, and not clear everywhere.
-    if ((fourth == 0) | (fourth == span[1])).mean() < 0.5 or not fourth.any():
+    fourth = sample_of(images)[..., 3]
+    if not (looks_like_alpha(fourth, span[1]) and fourth.any()):
         raise AmbiguousError.between(
             f"{what} has a fourth channel that does not look like transparency.",
             {
@@ -112,26 +111,61 @@ def require_transparency(images: Values, span: Range, what: str) -> None:
         )
 
 
-def to_pixels(images: Values, span: Range, shape: Shape, data: DataSpec) -> Iterator[Pixels]:
-    """Yields blocks of uint8 images, each fitted to `shape` as a picture file would be."""
-    (black, white), step = span, max(1, _BLOCK_VALUES // images[0].size)
+def to_pixels(
+    images: Values, spans: Sequence[Range], shape: Shape, data: DataSpec
+) -> Iterator[Pixels]:
+    """Yields blocks of uint8 images, each fitted to `shape` as a picture file would be.
+
+    `spans` has black and white for each channel, or once for all. Masked values become black.
+    """
+    black, white = np.array(spans, np.float64).T
+    offset, factor = black.astype(np.float32), (255 / (white - black)).astype(np.float32)
+    step = max(1, _BLOCK_VALUES // images[0].size)
     for start in range(0, len(images), step):
         block = images[start : start + step]
-        if block.dtype != np.uint8 or span != BYTES:
-            scaled = (block.astype(np.float32) - black) * (255 / (white - black))
+        if block.dtype != np.uint8 or set(spans) != {BYTES}:
+            scaled = np.ma.filled((block.astype(np.float32) - offset) * factor, 0)
             block = scaled.round().clip(0, 255).astype(np.uint8)
         if block.shape[1:] == (*shape[1:], shape[0]):
             yield block
             continue
         for image in block:
-            picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-            yield fitted(picture, shape, data.resize, data.fourth_channel)[np.newaxis]
+            yield fitted_array(image, shape, data.resize, data.fourth_channel)[np.newaxis]
+
+
+def _has_channels_first(shape: tuple[int, ...], channels: int | None, what: str) -> bool:
+    """Tells (image, channel, height, width) from (image, height, width, channel)."""
+    _, first, middle, last = shape
+    if first != last and channels in (first, last):
+        return channels == first
+
+    def signs(count: int, far_side: int) -> int:
+        """A usual number of channels counts as much as square images do."""
+        return (count in _CHANNELS) + (middle == far_side > 1)
+
+    def is_thin(count: int, far_side: int) -> bool:
+        return 2 * count < min(middle, far_side)
+
+    for_first, for_last = signs(first, last), signs(last, first)
+    if not for_first and not for_last:
+        for_first, for_last = is_thin(first, last), is_thin(last, first)
+    if for_first != for_last:
+        return for_first > for_last
+    found = f"{what} is {format_shape(shape)}, so its channels may be its second or its last axis"
+    choices = {
+        f"reads images of {format_shape(sides)}": [f"data.channels={count}"]
+        for count, sides in ((first, (middle, last)), (last, (first, middle)))
+        if count <= MAX_CHANNELS
+    }
+    if first == last or not choices:
+        raise InputError(f"{found}, and nothing tells which")
+    raise AmbiguousError.between(f"{found}.", choices)
 
 
 def _unfolded(
-    rows: Values, data: DataSpec, what: str, earlier: TrainingReadOptions | None
+    rows: Values, wanted: int | None, data: DataSpec, what: str, earlier: TrainingReadOptions | None
 ) -> tuple[Values, PixelOrder | None]:
-    height, width, channels = _folded(rows.shape[1], data.sides, what)
+    height, width, channels = _folded(rows.shape[1], wanted, data.sides, what)
     interleaved = rows.reshape(-1, height, width, channels)
     if channels == 1:
         return interleaved, None
@@ -161,7 +195,7 @@ def _roughness(images: Values) -> Values:
     return np.asarray(down + across)
 
 
-def _extremes(images: Values, what: str) -> tuple[float, float, str]:
+def extremes(images: Values, what: str) -> tuple[float, float, str]:
     """Returns the lowest and the highest value, and the start of a message about them."""
     low, high = float(images.min()), float(images.max())
     if not math.isfinite(low + high):
@@ -201,8 +235,8 @@ def is_whole(values: Values) -> bool:
     return values.dtype.kind != "f" or bool((values % 1 == 0).all())
 
 
-def _folded(count: int, size: tuple[int, int] | None, what: str) -> Shape:
-    for channels in (1, 3):
+def _folded(count: int, wanted: int | None, size: tuple[int, int] | None, what: str) -> Shape:
+    for channels in [wanted] if wanted and are_bands(wanted) else [1, 3]:
         side = math.isqrt(count // channels)
         for height, width in filter(None, (size, (side, side))):
             if height * width * channels == count:

@@ -152,7 +152,7 @@ def test_unreadable_pictures_are_all_named_or_else_skipped():
     Image.effect_noise((64, 64), 50).save(half := PHOTOS / "a" / "half.jpg")
     half.write_bytes(half.read_bytes()[:1200])
     (PHOTOS / "c" / "empty.png").touch()
-    (PHOTOS / "c" / "phone.HEIC").write_text("heic")
+    (PHOTOS / "c" / "camera.DNG").write_text("raw")
     Image.new("1", (20_000, 20_000)).save(PHOTOS / "b" / "huge.png")
     done = cli("submit", tiny_file(folder_spec()), "--out", "run")
     assert (done.returncode, Path("run").exists()) == (2, False)

@@ -218,8 +218,9 @@ def test_a_fourth_band_is_not_taken_for_transparency(form):
     for index, image in enumerate(bands if form != "npz" else ()):
         save(f"data/{labels[index]}/{index:02}.{form}", image)
     path = "data.npz" if form == "npz" else "data"
+    assert dataset_at(path).decoded.pool.images.mean() == bands.mean()
     with pytest.raises(InputError, match="fourth_channel=drop"):
-        dataset_at(path)
+        dataset_at(path, channels=3)
     assert dataset_at(path, fourth_channel="drop").decoded.pool.images.mean() == images.mean()
     assert run_on(path, fourth_channel="drop").predict(bands)[0].confidence > 0
 
