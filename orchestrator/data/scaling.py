@@ -1,11 +1,18 @@
 """Scales pixels of 0 to 255 to the values that a network takes."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 
 from orchestrator.spec.data import Scaling
+
+Statistics = tuple[Sequence[float], Sequence[float]]
+"""The mean and the standard deviation of each channel."""
+
+# These are ImageNet's, averaged over its channels.
+_PHOTO_MEAN, _PHOTO_STD = 0.449, 0.226
 
 
 class PixelScaler(nn.Module):
@@ -20,9 +27,11 @@ class PixelScaler(nn.Module):
         scaling: Scaling,
         mean: Sequence[float],
         std: Sequence[float],
-        pretraining: tuple[Sequence[float], Sequence[float]] | None = None,
+        pretraining: Statistics | None = None,
     ) -> None:
         super().__init__()
+        if scaling == "auto" and pretraining and len(mean) not in (1, len(pretraining[0])):
+            pretraining = _for_bands(mean, std, pretraining)
         if scaling == "auto":
             scaling, (mean, std) = "standardize", pretraining or (mean, std)
         offset = [0.0 if scaling == "unit" else each for each in mean]
@@ -35,3 +44,12 @@ class PixelScaler(nn.Module):
         # It always copies, as one channel's strides are ambiguous, yet decide the kernels' layout.
         scaled = (pixels - self.offset).div_(self.spread)
         return scaled.to(dtype, memory_format=self.layout, copy=True)
+
+
+def _for_bands(mean: Sequence[float], std: Sequence[float], pretraining: Statistics) -> Statistics:
+    """Returns the statistics that give each band the mean and contrast that photos had."""
+    expected_mean, expected_std = map(fmean, pretraining)
+    contrasts = [each / _PHOTO_STD for each in std]
+    shift = expected_mean - _PHOTO_MEAN
+    offsets = [own + shift * contrast for own, contrast in zip(mean, contrasts, strict=True)]
+    return offsets, [expected_std * contrast for contrast in contrasts]

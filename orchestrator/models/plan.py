@@ -19,6 +19,7 @@ from orchestrator.spec.model import Shape
 MAX_LAYERS = 2_000
 MAX_PARAMETERS = 2_000_000_000
 MAX_VALUES_PER_IMAGE = 1_000_000_000
+_MOST_BAND_GROUPS = 6
 
 PixelStatistics = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -76,9 +77,19 @@ class ModelPlan:
     blocks: int = 1
     """For a backbone or a module, the number of blocks before the head."""
 
+    @property
+    def band_groups(self) -> int:
+        """Counts the passes of each image through the network. A backbone takes three bands."""
+        return group_count(self.shape[0]) if self.model.backbone else 1
+
     def walk(self) -> Iterator[Node]:
         """Yields every node, those inside residual blocks included."""
         return _walk(self.nodes)
+
+
+def group_count(channels: int) -> int:
+    """Returns in how many groups an image's bands pass through a backbone."""
+    return min(channels // 3 + channels % 3, _MOST_BAND_GROUPS)
 
 
 def _walk(nodes: list[Node]) -> Iterator[Node]:
