@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from orchestrator.data.augment import views_of
 from orchestrator.devices.cpu_convolution import adopt_layers
 from orchestrator.devices.global_state import seeded
 from orchestrator.models.backbones import blank_backbone, make_backbone
+from orchestrator.models.band_groups import grouping_matrix, widen_heads
 from orchestrator.models.custom import make_custom_module
 from orchestrator.models.layers import initialise_layers, make_sequential
 from orchestrator.models.plan import ModelPlan
@@ -31,6 +33,7 @@ def build_network(model_plan: ModelPlan, device: torch.device) -> nn.Module:
         backbone = blank_backbone(model, model_plan.classes)
         inner, shape = backbone.network, (3, *[model.input_size or backbone.side] * 2)
         interpolation = backbone.interpolation if interpolation == "auto" else interpolation
+        widen_heads(inner, model_plan.classes, model_plan.band_groups)
         adopt_layers(inner)
     else:
         inner = make_custom_module(model_plan, seed=0)
@@ -50,6 +53,8 @@ def initialise(network: nn.Module, model_plan: ModelPlan, seed: int) -> None:
         return
     if model.backbone:
         fresh = make_backbone(model, model_plan.classes, seed, with_weights=True).network
+        if model_plan.band_groups > 1:
+            widen_heads(fresh := deepcopy(fresh), model_plan.classes, model_plan.band_groups)
     else:
         fresh = make_custom_module(model_plan, seed)
     network.get_submodule(model.kind).load_state_dict(fresh.state_dict())
@@ -64,6 +69,7 @@ class InputAdapter(nn.Module):
 
     rows: Tensor
     columns: Tensor
+    grouping: Tensor | None
 
     def __init__(
         self, given: Shape, shape: Shape, layout: torch.memory_format, interpolation: str | None
@@ -76,6 +82,8 @@ class InputAdapter(nn.Module):
             mode = interpolation or "bilinear"
             matrix = F.interpolate(identity, (after, before), mode=mode, antialias=True)
             self.register_buffer(name, matrix[0, 0], persistent=False)
+        grouping = None if given[0] in (1, shape[0]) else grouping_matrix(given[0])
+        self.register_buffer("grouping", grouping, persistent=False)
 
     def extra_repr(self) -> str:
         return f"{self.shape}, {self.interpolation}"
@@ -86,6 +94,8 @@ class InputAdapter(nn.Module):
                 images = self.rows @ images @ self.columns.T
             else:
                 images = F.interpolate(images, self.shape[1:], mode="bilinear")
+        if self.grouping is not None:
+            images = (self.grouping @ images.flatten(2)).reshape(-1, *self.shape)
         images = images.expand(-1, self.shape[0], -1, -1)
         return images.clone(memory_format=self.layout)
 

@@ -85,7 +85,8 @@ def _trace(draft: ModelPlan) -> ModelPlan:
         scores = network.to(device)(torch.randn(_PROBE_IMAGES, *draft.shape, device=device))
     _check_scores(scores, draft)
     leaves = [(layer, torch.Size(shape)) for _, layer, shape in calls if not any(layer.children())]
-    sizes = [shape.numel() for _, shape in leaves]
+    groups = draft.band_groups
+    sizes = [groups * shape.numel() for _, shape in leaves]
     weighted = ((x.weight, shape) for x, shape in leaves if isinstance(x, nn.Linear | nn.Conv2d))
     norms = (shape for _, x, shape in calls if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d))
     path = f"model.{draft.model.kind}"
@@ -95,12 +96,12 @@ def _trace(draft: ModelPlan) -> ModelPlan:
     return replace(
         draft,
         parameters=parameters,
-        multiply_adds=sum(weight[0].numel() * shape.numel() for weight, shape in weighted),
+        multiply_adds=groups * sum(weight[0].numel() * shape.numel() for weight, shape in weighted),
         values=sum(sizes),
         widest=max(sizes),
         operations=len(leaves),
         norms=[BatchNormUse(path, all(side == 1 for side in shape[1:])) for shape in norms],
-        rows=_rows(calls, draft.model.kind),
+        rows=_rows(calls, draft.model.kind, groups),
         pretraining=pretraining_statistics(draft.model, draft.classes),
         heads=heads,
         blocks=max(1, *parameter_depths(network, heads).values()),
@@ -129,7 +130,7 @@ def _check_scores(scores: Any, draft: ModelPlan) -> None:
         raise SpecError(path, "it ends with a softmax, which the loss applies too; leave it out")
 
 
-def _rows(calls: list[tuple[str, nn.Module, Shape]], kind: str) -> list[LayerRow]:
+def _rows(calls: list[tuple[str, nn.Module, Shape]], kind: str, groups: int) -> list[LayerRow]:
     """Lists the input, the whole network, and its direct parts in the order of their calls."""
     rows: dict[str, LayerRow] = {}
     for name, layer, shape in calls:
@@ -138,7 +139,8 @@ def _rows(calls: list[tuple[str, nn.Module, Shape]], kind: str) -> list[LayerRow
             row = {"name": name.rpartition(".")[2], "detail": type(layer).__name__, **sizes}
             rows.setdefault(name, LayerRow.model_validate(row))
     adapter, whole = rows.pop("adapter"), rows.pop(kind)
-    return [adapter.model_copy(update={"name": "input", "detail": ""}), whole, *rows.values()]
+    passes = f"{groups} groups of bands" if groups > 1 else ""
+    return [adapter.model_copy(update={"name": "input", "detail": passes}), whole, *rows.values()]
 
 
 def _trainable(network: nn.Module) -> int:

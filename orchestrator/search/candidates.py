@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.models.plan import plan_model
+from orchestrator.models.plan import group_count, plan_model
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.search import AutoPlan, Candidate
 from orchestrator.spec.model import ModelSpec, Shape
@@ -177,7 +177,7 @@ class _Planner:
         return next(filter(fits, sized), None)
 
     def _sized(self, backbone: KnownBackbone, side: int, *, starts_frozen: bool) -> Candidate:
-        cost = backbone.cost * (side / _USUAL_SIDE) ** 2
+        cost = backbone.cost * (side / _USUAL_SIDE) ** 2 * group_count(self.data.shape[0])
         return self._candidate(backbone.name, side, cost, starts_frozen)
 
     def _from_scratch(self) -> Candidate:

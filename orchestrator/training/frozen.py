@@ -16,6 +16,7 @@ from orchestrator.data.images import DecodedData, Indices
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.base import Device
+from orchestrator.models.band_groups import SplitGroups, joined
 from orchestrator.models.blocks import BlockGraph
 from orchestrator.models.plan import ModelPlan
 from orchestrator.training.callbacks import Callback
@@ -82,7 +83,7 @@ class FrozenLayers(Callback):
 
     def rest_of(self, network: nn.Module) -> nn.Module:
         """Return the layers after the cut, of the network or of a copy with averaged weights."""
-        return self.graph.between(network, self.cut)
+        return self._after_cache(self.graph.between(network, self.cut))
 
     def fits_in_cache(self, loaders: Sequence[BatchLoader]) -> bool:
         """Say whether the cache can hold the features of all the loaders' images."""
@@ -108,11 +109,18 @@ class FrozenLayers(Callback):
             inputs = self.scaler(loader.take(positions)[0])
         with self.device.inference(self._layers):
             features: Tensor = self._layers(inputs)
-        return features.to(self.device.dtype)
+        return joined(features, self.plan.band_groups).to(self.device.dtype)
+
+    def _after_cache(self, layers: nn.Module) -> nn.Module:
+        """The cache has one row for each image, with the features of all its groups of bands."""
+        groups = self.plan.band_groups
+        return nn.Sequential(SplitGroups(groups), layers) if groups > 1 else layers
 
     @cached_property
     def _layers(self) -> nn.Module:
-        return self.graph.between(self.network, self.earlier.cut if self.earlier else 0, self.cut)
+        if self.earlier:
+            return self._after_cache(self.graph.between(self.network, self.earlier.cut, self.cut))
+        return self.graph.between(self.network, 0, self.cut)
 
     @cached_property
     def _cache(self) -> FeatureCache:
