@@ -32,7 +32,9 @@ def load_earlier_weights(network: nn.Module, plan: ModelPlan, classes: Sequence[
     try:
         for name, fresh in network.state_dict().items():
             if name.rpartition(".")[0] in heads and fresh.shape[:1] == (len(classes),):
-                fresh[rows] = stored[name][sources].to(fresh.device)
+                # A backbone's head has another width for another number of bands.
+                if not plan.model.backbone or fresh.shape[1:] == stored[name].shape[1:]:
+                    fresh[rows] = stored[name][sources].to(fresh.device)
                 stored[name] = fresh
         load_weights(network, stored)
     except (RuntimeError, KeyError, IndexError):

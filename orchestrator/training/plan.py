@@ -3,6 +3,7 @@
 import math
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
+from orchestrator.data.conversion import are_bands
 from orchestrator.data.dataset import DataSplits, summarise
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import DecodedData
@@ -40,7 +41,9 @@ def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan
     if is_new and spec.model.from_run:
         # The weights expect pixels that are scaled as they were in that run.
         card = earlier_card(spec.model)
-        data = data.model_copy(update={"mean": card.mean, "std": card.std})
+        channels = {card.shape[0], data.shape[0]}
+        if len(channels) == 1 or not any(map(are_bands, channels)):
+            data = data.model_copy(update={"mean": card.mean, "std": card.std})
     if spec.model.auto:
         _check_class_weights(spec, data)
         return RunPlan(name=spec.name, data=data, layers=[], parameters=0)

@@ -81,6 +81,9 @@ def _from_earlier_run(spec: Spec) -> Iterator[tuple[str, Any]]:
     yield "data.scaling", member.scaling
     yield "data.resize", card.resize
     yield "data.size", list(card.shape[1:])
+    reading = earlier_run(spec.model).manifest().outline.data.reading
+    if reading and reading.band_ranges:
+        yield "data.band_ranges", list(map(list, reading.band_ranges))
     if not network.backbone:  # A backbone takes grey and colour alike.
         yield "data.channels", card.shape[0]
 
