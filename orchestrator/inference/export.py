@@ -11,14 +11,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from orchestrator.data.pictures import jpeg_draft_size
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
 from orchestrator.inference.predictor import Predictor
+from orchestrator.inference.preprocessing import describe_input, preprocessing_code
 from orchestrator.models.build import InputAdapter
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.run import ModelCard
 from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import Location
 
@@ -26,18 +25,6 @@ _TOLERANCE = 1e-3
 _MOST_ONNX_BYTES = 2e9
 _CHECKED_BATCHES = (1, 5)
 _TRACED_BATCH = 3
-_PREPROCESSING = """\
-import numpy as np
-from PIL import Image, ImageOps
-
-
-def preprocess(path):
-    with Image.open(path) as picture:
-        picture.draft(None, {draft})  # A large JPEG is decoded at a fraction of its size.
-        picture = ImageOps.exif_transpose(picture).convert("{mode}")
-    picture = {resize}(picture, {size}, Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.array(picture, np.float32)).transpose(2, 0, 1)
-"""
 
 Runner = Callable[[Tensor], Tensor]
 
@@ -75,9 +62,9 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
     metadata = {
         "classes": json.dumps(card.classes),
         "input_shape": json.dumps(card.shape),
-        "input": "float32 (batch, channel, height, width); grey or RGB, from 0 to 255",
+        "input": describe_input(card),
         "resize": card.resize,
-        "preprocessing": _preprocessing(card),
+        "preprocessing": preprocessing_code(card, folder.manifest().outline.data.reading),
     }
     example, *checks = (
         torch.rand(count, *card.shape, generator=generator) * 255
@@ -94,18 +81,6 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
         for images in checks:
             if not (gap := (run(images) - model(images)).abs().max()) <= _TOLERANCE:
                 raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
-
-
-def _preprocessing(card: ModelCard) -> str:
-    """Return code that decodes an opaque 8-bit picture to the very pixels that `predict` uses."""
-    channels, height, width = card.shape
-    resize = {"stretch": "Image.Image.resize", "crop": "ImageOps.fit", "pad": "ImageOps.pad"}
-    return _PREPROCESSING.format(
-        draft=jpeg_draft_size(card.shape),
-        mode="L" if channels == 1 else "RGB",
-        resize=resize[card.resize],
-        size=(width, height),
-    )
 
 
 def _write_onnx(

@@ -106,6 +106,8 @@ def _no_targets(labels: Tensor) -> Tensor:
 
 
 def _encoded(image: Tensor) -> bytes:
+    if len(image) not in (1, 3):  # Of several bands, the first three are shown as RGB.
+        image = image[[0, 1, min(2, len(image) - 1)]]
     pixels = image.float().round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2).numpy()
     picture = Image.fromarray(pixels)
     picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))

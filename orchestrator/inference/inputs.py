@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from orchestrator.data.conversion import are_bands
 from orchestrator.data.decoding import decode
 from orchestrator.data.images import Pixels, SourcePart, TrainingReadOptions, numbered
 from orchestrator.data.pictures import Picture, UnreadablePicture, is_picture
@@ -127,6 +128,8 @@ def _pictures(items: list[tuple[int, Any]]) -> SourcePart:
 
 def _batched(item: Values, summary: DataSummary) -> Values:
     """Add a batch axis to an array that is one image, and not rows of flat or thin ones."""
+    if are_bands(summary.shape[0]):
+        return item[np.newaxis] if item.ndim == 3 else item
     sizes = [summary.shape[1:], *([summary.audit.smallest] if summary.audit else [])]
     flat = [channels * math.prod(size) for size in sizes for channels in (1, 3)]
     is_grey = item.ndim == 2 and item.shape[1] not in flat
