@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.audit import DuplicateGroups
+from orchestrator.data.bands import unread_pages
 from orchestrator.data.decoding import (
     OnProgress,
     decode,
@@ -150,7 +151,8 @@ def write_entry(
             find_copies(identities, near=data.near_copies), [named[row] or None for row in rows]
         )
         copies.refuse_copied_class(names, labels, classes, data, reading)
-        audit = copies.audit(names, labels, splits, headers, skipped, contents.notes)
+        notes = contents.notes + unread_pages(headers, shape)
+        audit = copies.audit(names, labels, splits, headers, skipped, notes)
         files_digest = source_digest(contents)
         splits, groups = copies.without_leaks(splits), copies.groups
     columns = np.stack([labels, splits, groups])
