@@ -31,7 +31,7 @@ _SIGNATURES = {
     "a report": (
         b"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\n<title>"
     ),
-    "an export": b"float32 (batch, channel, height, width); grey or RGB",
+    "an export": b"float32 (batch, channel, height, width); ",
 }
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.audit import DuplicateGroups
+from orchestrator.data.bands import unread_pages
 from orchestrator.data.decoding import (
     OnProgress,
     decode,
@@ -160,7 +161,8 @@ def write_entry(
             copies.refuse_copied_class(names, labels, classes, data, reading)
         elif contents.task == "multilabel" and not reading.label_column and reading.layout:
             labels = copies.with_tags_joined(labels)
-        audit = copies.audit(names, label_ids(labels), splits, headers, skipped, contents.notes)
+        notes = contents.notes + unread_pages(headers, shape)
+        audit = copies.audit(names, label_ids(labels), splits, headers, skipped, notes)
         files_digest = source_digest(contents)
         splits, groups = copies.without_leaks(splits), copies.groups
     columns = labels, splits, groups

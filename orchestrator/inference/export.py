@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from orchestrator.data.pictures import jpeg_draft_size
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
 from orchestrator.inference.predictor import Predictor
+from orchestrator.inference.preprocessing import describe_input, preprocessing_code
 from orchestrator.models.build import InputAdapter
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import ModelCard
@@ -26,18 +26,6 @@ _TOLERANCE = 1e-3
 _MOST_ONNX_BYTES = 2e9
 _CHECKED_BATCHES = (1, 5)
 _TRACED_BATCH = 3
-_PREPROCESSING = """\
-import numpy as np
-from PIL import Image, ImageOps
-
-
-def preprocess(path):
-    with Image.open(path) as picture:
-        picture.draft(None, {draft})  # A large JPEG is decoded at a fraction of its size.
-        picture = ImageOps.exif_transpose(picture).convert("{mode}")
-    picture = {resize}(picture, {size}, Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.array(picture, np.float32)).transpose(2, 0, 1)
-"""
 
 Runner = Callable[[Tensor], Tensor]
 
@@ -77,9 +65,9 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
         "classes": json.dumps(card.classes),
         **({"thresholds": json.dumps(card.thresholds)} if card.thresholds else {}),
         "input_shape": json.dumps(card.shape),
-        "input": "float32 (batch, channel, height, width); grey or RGB, from 0 to 255",
+        "input": describe_input(card),
         "resize": card.resize,
-        "preprocessing": _preprocessing(card),
+        "preprocessing": preprocessing_code(card, folder.manifest().outline.data.reading),
     }
     example, *checks = (
         torch.rand(count, *card.shape, generator=generator) * 255
@@ -102,18 +90,6 @@ def _gap(exported: Tensor, own: Tensor, card: ModelCard) -> float:
     """Numbers are compared by their targets' spread, or by their own size if that is larger."""
     unit = torch.tensor(card.target_scaling.std if card.target_scaling else 1.0)
     return float(((exported - own).abs() / own.abs().maximum(unit)).max())
-
-
-def _preprocessing(card: ModelCard) -> str:
-    """Return code that decodes an opaque 8-bit picture to the very pixels that `predict` uses."""
-    channels, height, width = card.shape
-    resize = {"stretch": "Image.Image.resize", "crop": "ImageOps.fit", "pad": "ImageOps.pad"}
-    return _PREPROCESSING.format(
-        draft=jpeg_draft_size(card.shape),
-        mode="L" if channels == 1 else "RGB",
-        resize=resize[card.resize],
-        size=(width, height),
-    )
 
 
 def _write_onnx(

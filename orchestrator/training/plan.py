@@ -3,6 +3,7 @@
 import math
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
+from orchestrator.data.conversion import are_bands
 from orchestrator.data.dataset import DataSplits, summarise
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import DecodedData
@@ -40,10 +41,10 @@ def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan
     if is_new and spec.model.from_run:
         # The weights expect pixels that are scaled as they were in that run.
         card = earlier_card(spec.model)
-        scaling = _inherited_scaling(data, card)
-        data = data.model_copy(
-            update={"mean": card.mean, "std": card.std, "target_scaling": scaling}
-        )
+        data = data.model_copy(update={"target_scaling": _inherited_scaling(data, card)})
+        channels = {card.shape[0], data.shape[0]}
+        if len(channels) == 1 or not any(map(are_bands, channels)):
+            data = data.model_copy(update={"mean": card.mean, "std": card.std})
     if spec.model.auto:
         _require_fit_for_task(spec.train, data)
         return RunPlan(name=spec.name, data=data, layers=[], parameters=0)
