@@ -138,7 +138,8 @@ WrittenView = Annotated[View, *one_of(View, "view")]
 
 _ONLY_FOR = {
     **dict.fromkeys(("test_path", "class_names", "tag_separator"), get_args(OwnName)),
-    **dict.fromkeys(("layout", "exclude", "label_file", "label_pattern"), ("folder",)),
+    **dict.fromkeys(("layout", "label_file", "label_pattern"), ("folder",)),
+    "exclude": ("folder", "parquet", "webdataset"),
     "pixel_range": ("csv", "npz", "idx"),
     "pixel_order": ("csv", "npz"),
     **dict.fromkeys(("picture_folder", "column_order"), ("csv",)),
