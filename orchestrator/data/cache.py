@@ -1,9 +1,7 @@
 """Each dataset is decoded once, into an entry that all runs and trials on a machine share."""
 
 import fcntl
-import hashlib
 import os
-import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,8 +10,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import platformdirs
-
+from orchestrator.data.cache_folder import (
+    SCRATCH,
+    UNPACKED,
+    cache_root,
+    empty,
+    entries,
+    entry_key,
+    filling,
+    unpacked_source,
+)
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.entry import (
     INDEX_FILE,
@@ -25,19 +31,17 @@ from orchestrator.data.entry import (
 from orchestrator.data.images import DecodedData
 from orchestrator.data.sources.folder import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
-from orchestrator.errors import InputError, SpecError, WriteError
+from orchestrator.errors import InputError, SpecError
 from orchestrator.spec.data import DATA_PATHS, DataSpec, TaskChoice
 from orchestrator.storage.files import read_record, write_copy
 from orchestrator.storage.locations import Location, RemotePath, copy, locate, stamp
-from orchestrator.storage.locks import LOCK_FILE, locked
+from orchestrator.storage.locks import locked
 
-CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
 USUAL_SIDE = 224
 FEATURES = "features"
 """Entries whose names begin so hold the outputs of frozen layers, in files that are named after
 the number of images in them."""
 _LAYOUT = 6
-_ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
 # These are applied after decoding.
 _LATER = {
     "validation",
@@ -50,7 +54,8 @@ _LATER = {
     "test_augment",
 }
 _DOWNLOADS_AT_ONCE = 16
-_SCRATCH = "scratch"
+# A file of these sources holds its own pictures, so its neighbours on S3 are not needed.
+_SELF_CONTAINED = ("npz", "parquet", "webdataset", "archive")
 
 
 @dataclass(frozen=True)
@@ -61,12 +66,6 @@ class CacheEntryInfo:
     source: str
     images: int
     size: int
-
-
-def cache_root() -> Path:
-    """Returns the folder that holds the cache's entries."""
-    chosen = os.environ.get(CACHE_VARIABLE)
-    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("orchestrator")
 
 
 def load_decoded(
@@ -84,15 +83,10 @@ def load_decoded(
 
     def fill(entry: Path) -> None:
         with local_copy(data, entry) as local:
-            contents = read_source(local, entry / _SCRATCH, task)
+            contents = read_source(local, entry / SCRATCH, task)
             write_entry(entry, contents, data, largest_side, on_progress)
 
     return cached(entry_key(data.source, identity), fill)
-
-
-def entry_key(source: str, identity: object) -> str:
-    """Names the entry whose content follows from `identity`."""
-    return f"{source}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
 
 
 def load_entry(key: str, published: Location | None = None) -> DecodedData | None:
@@ -120,7 +114,7 @@ def publish(entry: Path, target: Location) -> None:
 def list_cache() -> list[CacheEntryInfo]:
     """Lists the entries that take up disk space."""
     found = []
-    for entry in _entries():
+    for entry in entries():
         size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
         index = None
         with suppress(InputError):
@@ -129,20 +123,25 @@ def list_cache() -> list[CacheEntryInfo]:
         if entry.name.startswith(f"{FEATURES}-"):
             counts = (file.name.partition("-")[0] for file in entry.glob("*-*.safetensors"))
             source, images = "frozen features", sum(map(int, filter(str.isdecimal, counts)))
+        if origin := unpacked_source(entry):
+            source = f"{origin} (unpacked)"
         if size:
             found.append(CacheEntryInfo(entry, source, images, size))
     return found
 
 
 def clear_cache() -> None:
-    """Empties every entry but one that is being filled, and touches no other file."""
-    for entry in _entries():
-        with suppress(BlockingIOError), locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            _empty(entry)
-
-
-def _entries() -> list[Path]:
-    return sorted(each for each in cache_root().glob("*/") if _ENTRY_NAME.fullmatch(each.name))
+    """Empties every entry but those that are in use, and touches no other file."""
+    is_decoding = False
+    for entry in sorted(entries(), key=lambda each: each.name.startswith(UNPACKED)):
+        is_unpacked = entry.name.startswith(UNPACKED)
+        if is_unpacked and is_decoding:
+            return  # The pictures that another process is decoding may lie in any of these.
+        try:
+            with locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                empty(entry, INDEX_FILE)
+        except BlockingIOError:
+            is_decoding |= not is_unpacked
 
 
 def _copy_entry(source: Location, target: Location) -> None:
@@ -155,42 +154,23 @@ def cached(key: str, fill: Callable[[Path], None]) -> DecodedData:
     entry = cache_root() / key
     if decoded := read_entry(entry):
         return decoded
-    try:
-        entry.mkdir(parents=True, exist_ok=True)
-        with locked(entry):
-            if not read_entry(entry):
-                _empty(entry)
-                try:
-                    fill(entry)
-                except InputError:
-                    _empty(entry)  # Refused data may have been decoded whole.
-                    raise
-            if decoded := read_entry(entry):
-                return decoded
-            raise OSError("what was written cannot be read back")
-    except (OSError, WriteError) as error:
-        cause = error.__cause__ if isinstance(error, WriteError) else error
-        file, reason = getattr(cause, "filename", None), getattr(cause, "strerror", None) or cause
-        if file and not str(file).startswith(str(cache_root().parent)):
-            raise InputError(f"cannot read {file}: {reason}") from None
-        raise InputError(
-            f"cannot use {entry}: {reason}. {CACHE_VARIABLE} moves the cache"
-        ) from None
-
-
-def _empty(entry: Path) -> None:
-    """The lock stays, as others may be waiting for it. The index goes first."""
-    for each in sorted(entry.iterdir(), key=lambda each: each.name != INDEX_FILE):
-        if each.is_dir():
-            shutil.rmtree(each)
-        elif each.name != LOCK_FILE:
-            each.unlink()
+    with filling(entry):
+        if not read_entry(entry):
+            empty(entry, INDEX_FILE)
+            try:
+                fill(entry)
+            except InputError:
+                empty(entry, INDEX_FILE)  # Refused data may have been decoded whole.
+                raise
+        if decoded := read_entry(entry):
+            return decoded
+        raise OSError("what was written cannot be read back")
 
 
 @contextmanager
 def local_copy(data: DataSpec, entry: Path) -> Iterator[DataSpec]:
     """Gives the spec with local paths. What lies on S3 is kept in the entry during the block."""
-    (scratch := entry / _SCRATCH).mkdir()
+    (scratch := entry / SCRATCH).mkdir()
     try:
         yield _downloaded(data, scratch)
     finally:
@@ -198,10 +178,13 @@ def local_copy(data: DataSpec, entry: Path) -> Iterator[DataSpec]:
 
 
 def _stamps(data: DataSpec, task: TaskChoice) -> object:
-    if (remotes := _remote_folders(data)) and data.source == "npz":
-        return [stamp(locate(getattr(data, key))) for key in remotes]
-    if remotes:
-        return [_stamps_outside_runs(folder) for folder in remotes.values()]
+    if remotes := _remote_folders(data):
+        places = ((locate(getattr(data, key)), folder) for key, folder in remotes.items())
+        is_alone = data.source in _SELF_CONTAINED
+        return [
+            stamp(place) if is_alone and place != folder else _stamps_outside_runs(folder)
+            for place, folder in places
+        ]
     stamps = []
     try:
         for file in source_files(data, task):
@@ -239,7 +222,7 @@ def _downloaded(data: DataSpec, scratch: Path) -> DataSpec:
         is_file = place != folder
         if is_file and not place.exists():
             raise SpecError(f"data.{key}", f"there is no {place}")
-        names = [place.name] if is_file and data.source == "npz" else None
+        names = [place.name] if is_file and data.source in _SELF_CONTAINED else None
         # A store's keys may be any text, and these become local paths.
         names = names or [str(n) for n, _ in _stamps_outside_runs(folder) if ".." not in n.parts]
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
