@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.cache import cached, entry_key, load_decoded, load_entry, local_copy
+from orchestrator.data.cache import cached, load_decoded, load_entry, local_copy
+from orchestrator.data.cache_folder import entry_key
 from orchestrator.data.dataset import DataSplits, split_digest, split_up
 from orchestrator.data.decoding import OnProgress, decode, quietly
 from orchestrator.data.duplicates import Identities, fingerprints

@@ -16,7 +16,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from orchestrator.data.cache import FEATURES, cache_root, entry_key
+from orchestrator.data.cache import FEATURES
+from orchestrator.data.cache_folder import cache_root, entry_key
 from orchestrator.errors import InputError, WriteError
 from orchestrator.training.checkpoints import read_tensors, write_tensors
 

@@ -15,7 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ruamel.yaml import YAML
 
 from orchestrator.background import repeating
-from orchestrator.data.cache import cache_root, load_entry, publish
+from orchestrator.data.cache import load_entry, publish
+from orchestrator.data.cache_folder import cache_root
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import DecodedData
 from orchestrator.errors import InputError, OrchestratorError, SpecError, WriteError

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.data.cache_folder import CACHE_VARIABLE, cache_root
 from orchestrator.errors import RunError, WriteError, explain
 from orchestrator.launchers.ray import compat, runtime
 from orchestrator.runs.folder import RunFolder
@@ -73,8 +74,6 @@ def run_on_private_ray(folder: RunFolder) -> None:
 
 def private_environment(scratch: Path) -> dict[str, str]:
     """Return the variables that make a Ray private, with `scratch` as its home folder."""
-    from orchestrator.data.cache import CACHE_VARIABLE, cache_root  # The driver starts without it.
-
     compat.disable_cloud_probe(scratch)
     if (credentials := Path.home() / ".aws").is_dir():
         (scratch / ".aws").symlink_to(credentials)  # The driver may have to reach S3.
