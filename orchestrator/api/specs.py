@@ -1,5 +1,6 @@
 """Writes a first spec, and loads the spec that `check` or `submit` is about to use."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -11,7 +12,10 @@ from orchestrator.runs.trust import comes_from_a_run, require_trusted, trust
 from orchestrator.spec.loading import SpecOrigin, SpecSource, load_spec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.schema import json_schema
+from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
 from orchestrator.storage.locations import Location, locate
+
+_DATA_SECTION = re.compile(rb'"data"\s*:\s*\{|^data:', re.MULTILINE)
 
 
 def init(
@@ -20,7 +24,7 @@ def init(
     """Writes a first spec that suits your own data, and returns the path of that YAML file.
 
     Args:
-        data: A local folder of pictures, or a CSV, npz or IDX file.
+        data: A local folder, a table, an archive, WebDataset shards, or a Parquet, npz or IDX file.
         overrides: Values to put into the spec, by dotted path, such as `{"train.epochs": 5}`.
         out: The file to write, which must not exist. By default it is named after the data.
     """
@@ -64,8 +68,23 @@ def _is_data(path: Location) -> TypeGuard[Path]:
         return False
     if not path.exists():
         return False  # Reading it as a spec says so, without loading NumPy.
-    from orchestrator.data.sources.kinds import kind_of_file
+    from orchestrator.data.sources.detection import kind_of_file
 
     if RunFolder(path).manifest_file.exists():
         raise InputError(f"{path} is a run; resume it, or submit the spec.yaml in it")
-    return path.is_dir() or bool(kind_of_file(path))
+    return path.is_dir() or (bool(kind_of_file(path)) and not _is_spec_text(path))
+
+
+def _is_spec_text(path: Path) -> bool:
+    """A JSON or text file may be a spec or a table of labels, so its content decides."""
+    if path.suffix.lower() not in (".json", ".txt") or path.stat().st_size > MAX_BYTES:
+        return False
+    try:
+        document, _ = read_yaml(text := path.read_bytes(), str(path))
+    except OSError:
+        return True  # Reading it as a spec says why it cannot be read.
+    except InputError:
+        return bool(_DATA_SECTION.search(text))  # A spec with a syntax error.
+    if not isinstance(document, dict) or isinstance(document.get("data"), list):
+        return False
+    return not document or not {"data", "model"}.isdisjoint(document)

@@ -14,8 +14,9 @@ from orchestrator.data.decoding import decode
 from orchestrator.data.images import Pixels, SourcePart, TrainingReadOptions, numbered
 from orchestrator.data.pictures import Picture, UnreadablePicture, is_picture
 from orchestrator.data.run_images import read_options_of
+from orchestrator.data.sources.detection import kind_of_file, kind_of_folder
 from orchestrator.data.sources.folder import walk
-from orchestrator.data.sources.kinds import kind_of_file, read_unlabelled
+from orchestrator.data.sources.kinds import read_unlabelled
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
@@ -103,9 +104,10 @@ def _kind(item: Any) -> str:
         return "array"
     if not isinstance(item, str | os.PathLike | Image.Image):
         raise InputError(f"expected a path, a Pillow image or a NumPy array, not {type(item)}")
-    if isinstance(item, Image.Image) or Path(item).is_dir():
+    if isinstance(item, Image.Image):
         return "pictures"
-    return kind_of_file(Path(item)) or "pictures"
+    kind = kind_of_folder(Path(item)) if Path(item).is_dir() else kind_of_file(Path(item))
+    return "pictures" if kind in (None, "folder") else str(kind)
 
 
 def _pictures(items: list[tuple[int, Any]]) -> SourcePart:
@@ -135,7 +137,7 @@ def _batched(item: Values, summary: DataSummary) -> Values:
     return item[np.newaxis] if is_grey or has_channels or is_planar else item
 
 
-def _parts(file: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
-    if not file.is_file():
-        raise InputError(f"there is no {file}")
-    return read_unlabelled(file, data, earlier)
+def _parts(path: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
+    if not path.exists():
+        raise InputError(f"there is no {path}")
+    return read_unlabelled(path, data, earlier)

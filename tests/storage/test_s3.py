@@ -11,9 +11,13 @@ import boto3
 import pytest
 from botocore.validate import validate_parameters
 from helpers import ROOT, cli, started, tiny, tiny_file, wait_until, write_pictures
+from packed import class_folders, samples, write_archive, write_parquet
 from ruamel.yaml import YAML
 
-from orchestrator import InputError, check, compare, list_runs, load_run, resume, submit
+from orchestrator import InputError, check, compare, list_cache, list_runs, load_run, resume, submit
+from orchestrator.data.cache import load_decoded
+from orchestrator.data.sources.kinds import guess_data
+from orchestrator.spec.data import DataSpec
 from orchestrator.storage import locks
 from orchestrator.storage.files import atomic_write, write_text
 from orchestrator.storage.locations import files_under, locate, stamp
@@ -70,6 +74,24 @@ def test_every_command_works_on_a_run_and_data_on_s3(s3):
 
     s3.delete_object(Bucket="lab", Key=f"data/{files[0]}")
     assert sum(map((data := check(spec).data).count, data.class_counts)) == 39
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.tar", "a.zip", "hub/data/train-0.parquet"])
+def test_packed_data_on_s3_leaves_only_its_pixels_in_the_cache(s3, name, empty_cache):
+    def upload(rows):
+        if name.endswith("parquet"):
+            write_parquet(name, rows)
+        else:
+            write_archive(name, samples(rows) if name == "a.tar" else class_folders(rows))
+        s3.upload_file(name, "lab", f"packed/{name}")
+
+    top = name.partition("/")[0]
+    for count in (12, 15):
+        upload(range(count))
+        data = DataSpec(source=guess_data(Path(top))["source"], path=f"s3://lab/packed/{top}")
+        assert len(load_decoded(data).splits) == count
+    assert [each.source for each in list_cache()] == [data.path] * 2
+    assert not list(empty_cache.glob("*/*/"))
 
 
 def test_a_search_on_s3_has_one_writer_and_resumes_after_a_kill(s3, monkeypatch):

@@ -1,33 +1,40 @@
-"""Tells the kinds of source apart, and calls the reader of each."""
+"""Calls the reader of each kind of source."""
 
 from pathlib import Path
 
 from orchestrator.data.images import SourceContents, SourcePart, TrainingReadOptions, numbered
 from orchestrator.data.pictures import is_picture
+from orchestrator.data.sources.archive import UnpackedArchive, archive_files
 from orchestrator.data.sources.built_in import built_in_files
 from orchestrator.data.sources.csv_reader import names_pictures, read_csv
+from orchestrator.data.sources.detection import kind_of_file, kind_of_folder, source_in
 from orchestrator.data.sources.folder import read_folder, walk
 from orchestrator.data.sources.idx import find_pairs, read_idx, read_pairs
 from orchestrator.data.sources.npz import read_npz
+from orchestrator.data.sources.parquet import parquet_files, read_parquet
+from orchestrator.data.sources.split_files import choose_files, read_split_files
+from orchestrator.data.sources.webdataset import read_webdataset, webdataset_files
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.data import DataSpec, OwnName
+from orchestrator.spec.data import DataSpec
+
+# These can also list a source's images without their labels.
+_READERS = {
+    "csv": read_csv,
+    "npz": read_npz,
+    "parquet": read_parquet,
+    "webdataset": read_webdataset,
+}
 
 
 def guess_data(path: Path) -> dict[str, str]:
     """Returns the `source` and `path` with which a spec would read a file or a folder."""
     if not path.exists():
         raise InputError(f"there is no {path}")
-    if not path.is_dir():
-        if kind := kind_of_file(path):
-            return {"source": kind, "path": str(path)}
-        raise InputError(f"{path} is not a folder of pictures, or a CSV, npz or IDX file")
-    return {"source": "idx" if any(path.glob("*images*idx3*")) else "folder", "path": str(path)}
-
-
-def kind_of_file(path: Path) -> OwnName | None:
-    """Tells the source that reads a file by its name, or returns None for a picture."""
-    by_suffix: dict[str, OwnName] = {".npz": "npz", ".csv": "csv", ".tsv": "csv"}
-    return "idx" if "idx3-ubyte" in path.name else by_suffix.get(path.suffix.lower())
+    if kind := kind_of_folder(path) if path.is_dir() else kind_of_file(path):
+        return {"source": kind, "path": str(path)}
+    raise InputError(
+        f"{path} is not a folder of pictures, a table, an archive, or a Parquet, npz or IDX file"
+    )
 
 
 def source_paths(data: DataSpec) -> list[Path]:
@@ -37,7 +44,7 @@ def source_paths(data: DataSpec) -> list[Path]:
     for key, path in paths.items():
         if not path.exists():
             raise SpecError(key, f"there is no {path}")
-        if data.source != "idx" and path.is_dir() != (data.source == "folder"):
+        if data.source in ("folder", "csv", "npz") and path.is_dir() != (data.source == "folder"):
             kind = "a folder" if path.is_dir() else "a file"
             raise SpecError(key, f"{path} is {kind}, which source: {data.source} cannot read")
     return list(paths.values())
@@ -49,7 +56,9 @@ def read_path(path: Path, data: DataSpec, earlier: TrainingReadOptions | None) -
         return read_pairs(path)
     if data.source == "folder":
         return read_folder(path, data, earlier)
-    return (read_csv if data.source == "csv" else read_npz)(path, data, earlier)
+    if data.source == "archive":
+        return _read_archive(path, data, earlier)
+    return _READERS[data.source](path, data, earlier)
 
 
 def files_of(contents: SourceContents) -> list[str]:
@@ -65,6 +74,13 @@ def known_files(data: DataSpec) -> list[str] | None:
     paths = source_paths(data)
     if data.source == "idx":
         return [str(file) for path in paths for pair in find_pairs(path) for file in pair]
+    if data.source == "archive":
+        return [str(file) for path in paths for file in archive_files(path)]
+    if data.source == "webdataset":
+        return [file for path in paths for file in webdataset_files(path, data)]
+    if data.source == "parquet":
+        found = [parquet_files(path, data) for path in paths]
+        return None if None in found else [file for each in found for file in each or ()]
     if data.source == "npz" or (data.source == "csv" and not names_pictures(paths[0], data)):
         return list(map(str, paths))
     return None
@@ -79,6 +95,31 @@ def read_unlabelled(path: Path, data: DataSpec, earlier: TrainingReadOptions) ->
         idx = [images for images, _ in find_pairs(path)] if path.is_dir() else [path]
         arrays = {file: read_idx(file, 3)[..., None] for file in idx}
         return [SourcePart("test", each, [], numbered(f, len(each))) for f, each in arrays.items()]
-    return (read_csv if data.source == "csv" else read_npz)(
-        path, data, earlier, labelled=False
-    ).parts
+    if data.source == "archive":
+        return _read_unlabelled_archive(path, data, earlier)
+    return _READERS[data.source](path, data, earlier, labelled=False).parts
+
+
+def _read_archive(
+    path: Path, data: DataSpec, earlier: TrainingReadOptions | None
+) -> SourceContents:
+    archive = UnpackedArchive.of(path)
+    with archive.in_errors():
+        kind, found = source_in(archive.folder)
+        inside = archive.settings(data, kind)
+        if found == [archive.folder]:
+            return archive.renamed(read_path(archive.folder, inside, earlier))
+        files = choose_files(archive.folder, found, inside)
+        return archive.renamed(read_split_files(files, found, inside, earlier))
+
+
+def _read_unlabelled_archive(
+    path: Path, data: DataSpec, earlier: TrainingReadOptions
+) -> list[SourcePart]:
+    archive = UnpackedArchive.of(path)
+    with archive.in_errors():
+        kind, found = source_in(archive.folder)
+        inside = archive.settings(data, kind)
+        files = choose_files(archive.folder, found, inside).values()
+        parts = [part for each in files for part in read_unlabelled(each, inside, earlier)]
+    return archive.renamed(SourceContents(parts)).parts
