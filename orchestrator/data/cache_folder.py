@@ -20,7 +20,7 @@ UNPACKED = "unpacked"
 SCRATCH = "scratch"
 """The folder in an entry that holds downloads, and what is unpacked from the entry's own files."""
 _ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")
-_SOURCE_FILE, _RECEIPT_FILE = "source", "receipt"
+_SOURCE_FILE, _RECEIPT_FILE = ".source", "receipt"
 
 
 def cache_root() -> Path:
@@ -82,10 +82,11 @@ def unpacked_once(
     All items of one `source` share an entry. An item is unpacked anew if its files have changed,
     or if it is incomplete, as after a kill.
     """
-    source = source.resolve() if not entry_holding(source) else source
     parent = entry_holding(source)
+    source = source if parent else source.resolve()
     entry = (parent / SCRATCH if parent else cache_root()) / entry_key(UNPACKED, str(source))
-    home = entry / entry_key("item", item)
+    # The folder is hidden, so that a cache inside the user's folder is not taken for data.
+    home = entry / f".{entry_key('item', item)}"
     with filling(entry):
         # A process that still reads an earlier version then fails, and never mixes the two.
         stamps = [(file.name, (stat := file.stat()).st_size, stat.st_ctime_ns) for file in files]

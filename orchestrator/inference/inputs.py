@@ -106,8 +106,9 @@ def _kind(item: Any) -> str:
         raise InputError(f"expected a path, a Pillow image or a NumPy array, not {type(item)}")
     if isinstance(item, Image.Image):
         return "pictures"
-    kind = kind_of_folder(Path(item)) if Path(item).is_dir() else kind_of_file(Path(item))
-    return "pictures" if kind in (None, "folder") else str(kind)
+    if not Path(item).is_dir():
+        return kind_of_file(Path(item)) or "pictures"
+    return "pictures" if (kind := kind_of_folder(Path(item))) in ("folder", "idx") else kind
 
 
 def _pictures(items: list[tuple[int, Any]]) -> SourcePart:

@@ -74,6 +74,12 @@ def test_archives_may_lie_in_an_archive_or_in_a_folder(inner):
     assert files_in("download") == files
 
 
+def test_a_cache_inside_the_folder_is_not_taken_for_data(monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_CACHE", "download/cache")
+    write_archive("download/train.zip", class_folders(range(6)))
+    assert [counts(read("download")) for _ in range(2)] == [{"train": 6}] * 2
+
+
 def test_a_backup_beside_pictures_is_not_unpacked():
     for name, content in class_folders(range(3), "photos/").items():
         made(name).write_bytes(content)

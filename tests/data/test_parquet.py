@@ -148,8 +148,10 @@ def test_pictures_may_be_plain_bytes_or_paths(form):
     column = {
         "bytes": [png(i) for i in range(6)],
         "paths": [f"images\\{i}.png" for i in range(6)],
-        "struct of paths": [{"bytes": None, "path": f"{i}.png"} for i in range(6)],
-        "mixed": [{"bytes": png(i) if i % 2 else None, "path": f"{i}.png"} for i in range(6)],
+        "struct of paths": [{"bytes": None, "path": f"images/{i}.png"} for i in range(6)],
+        "mixed": [
+            {"bytes": png(i) if i % 2 else None, "path": f"images/{i}.png"} for i in range(6)
+        ],
     }
     file = write_parquet("set/a.parquet", range(6), image=None, scan=column[form], note=["x"] * 6)
     assert counts(read(file)) == {"train": 6}
@@ -190,6 +192,7 @@ def test_bad_files_are_explained():
             read("bad.parquet")
     for message, columns in {
         "has no column of pictures": {"image": [1, 2]},
+        "names pictures that are not beside it": {"image": ["0.png", "1.png"]},
         "has the label 3, but only 3 classes": {"label": [0, 3]},
         "has pictures, but no labels": {"label": None},
         "has no labelled images": {"label": [-1, -1]},

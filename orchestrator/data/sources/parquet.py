@@ -166,13 +166,16 @@ class _ParquetTable:
         np.save(folder / _SIZES_FILE, np.array(sizes, np.int64))
 
     def _located(self, paths: list[str], source: Path) -> list[str]:
-        """Paths may start beside the file, in the dataset's folder, or in `images` there."""
+        """Paths start beside the file, or else in the dataset's folder above it."""
         paths = [path.replace("\\", "/") for path in paths]
         sample = paths[:: len(paths) // _SAMPLE + 1]
-        homes = [self.file.parent, source if source.is_dir() else self.file.parent.parent]
-        homes += [home / "images" for home in homes]
-        best = max(homes, key=lambda home: sum(os.path.isfile(home / path) for path in sample))  # noqa: PTH113
-        return [str(best / path) for path in paths]
+        for home in (self.file.parent, source if source.is_dir() else self.file.parent.parent):
+            if not sample or any(os.path.isfile(home / path) for path in sample):  # noqa: PTH113
+                return [str(home / path) for path in paths]
+        raise InputError(
+            f"{self.file} names pictures that are not beside it, such as {some_of(sample[:1])}. "
+            f"With data.source: csv they are searched for, and data.picture_folder can say where"
+        )
 
     def _named(self, names: list[str], column: str, value: Any) -> Any:
         if isinstance(value, list):

@@ -49,7 +49,7 @@ class TypedRows:
 
 def distinct_names(names: list[str]) -> list[str]:
     """Adds their numbers to classes that share a name, as ImageNet's two kinds of crane do."""
-    counts = Counter(names)
+    counts = Counter(names := [name.strip() for name in names])
     return [f"{name} ({i})" if counts[name] > 1 else name for i, name in enumerate(names)]
 
 
@@ -226,7 +226,8 @@ def _split_column(
     named = [column for column, values in short.items() if holds_splits(values)]
     flags = [c for c, values in short.items() if split_named(c) and set(values) == {"0", "1"}]
     possible = named + flags
-    if len(possible) == 1 and (named or words(flags[0])[0] == "is"):
+    # A flag that is mostly true, such as is_valid, may as well mark the usable rows.
+    if len(possible) == 1 and (named or _marks_a_minority(flags[0], short[flags[0]])):
         return possible[0]
     if not possible:
         return None
@@ -235,6 +236,11 @@ def _split_column(
         f"{rows.path}: does a column give the splits?",
         choices | {"makes the splits here": ["data.split_column=false"]},
     )
+
+
+def _marks_a_minority(column: str, flags: list[str]) -> bool:
+    held_out = flags.count("0" if split_named(column) == "train" else "1")
+    return len(words(column)) == 2 and words(column)[0] == "is" and 2 * held_out < len(flags)
 
 
 def _splits(rows: TypedRows, column: str | None, data: DataSpec) -> list[SplitName]:

@@ -36,7 +36,7 @@ MAX_LABEL_BYTES = 1 << 20
 _LABEL_ENDINGS = ("cls", "json", "txt")
 _CLASS_NAMES_FILE = "classnames.txt"
 _MEMBERS_LOOKED_AT, _BYTES_LOOKED_AT = 64, 1 << 24
-# Longer values, such as captions, are cut so that the memory does not grow with them.
+# Longer values, such as captions, are dropped so that the memory does not grow with them.
 _LONGEST_TEXT, _LONGEST_LIST = 1000, 5000
 
 
@@ -178,14 +178,12 @@ def _values(name: str, ending: str, place: PackedPicture) -> dict[str, Any]:
     except (ValueError, RecursionError):
         raise InputError(f"{name} is not {'JSON' if ending == 'json' else 'UTF-8 text'}") from None
     fields = value if isinstance(value, dict) else {ending: value}
-    return {
-        intern(key): each[:_LONGEST_TEXT] if isinstance(each, str) else each
-        for key, each in fields.items()
-        if _is_plain(each)
-    }
+    return {intern(key): each for key, each in fields.items() if _may_be_a_label(each)}
 
 
-def _is_plain(value: Any) -> bool:
+def _may_be_a_label(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_TEXT
     items = value if isinstance(value, list) else [value]
     return len(items) <= _LONGEST_LIST and not any(isinstance(each, list | dict) for each in items)
 
@@ -215,7 +213,10 @@ def _name_classes(path: Path, samples: list[_Sample]) -> list[str] | None:
     """Replaces the numbers in `cls` by the lines of a classnames.txt, and returns those."""
     if not (file := path / _CLASS_NAMES_FILE).is_file():
         return None
-    classes = distinct_names(file.read_text("utf-8-sig", "replace").strip().splitlines())
+    try:
+        classes = distinct_names([*filter(str.strip, file.read_text("utf-8-sig").splitlines())])
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text") from None
     names = {str(number): name for number, name in enumerate(classes)}
     for sample in samples:
         if (number := str(sample.values.pop("cls", UNLABELLED))) in names:
