@@ -17,7 +17,10 @@ def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> N
         api.clear_cache()
         stdout().say(f"Freed {megabytes(size - sum(each.size for each in api.list_cache()))}.")
     elif entries:
-        rows = ((each.source, f"{each.images:,}", megabytes(each.size)) for each in entries)
+        rows = (
+            (each.source, f"{each.images:,}" if each.images else "", megabytes(each.size))
+            for each in entries
+        )
         print_text(plain_table(("Data", ">Images", ">Size"), rows))
         stdout().line()
         stdout().say(f"{megabytes(size)} in {entries[0].path.parent}")

@@ -54,7 +54,7 @@ class DuplicateGroups:
         )
         sizes = np.bincount(labels, minlength=len(classes))
         counts[(counts < _LEAST_COPIED) | (2 * counts <= sizes)] = 0
-        if not counts.any() or data.layout or data.source not in ("folder", "csv"):
+        if not counts.any() or data.layout or data.source not in ("folder", "csv", "archive"):
             return
         name = classes[worst := int(counts.argmax())]
         rows = next(rows for rows in mixed if worst in labels[rows])

@@ -81,7 +81,8 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None
     train, test, validation = map(decoded.rows, SPLITS)
 
     # A folder's pictures keep their splits when others are added, and so their cached features.
-    keys = keys_by_name(decoded.names(), data.split_seed) if data.source == "folder" else None
+    has_files = data.source in ("folder", "archive")
+    keys = keys_by_name(decoded.names(), data.split_seed) if has_files else None
 
     def divide(rows: Indices, count: int, groups: Indices | None) -> tuple[Indices, Indices]:
         own_rule = rule or partial(stratified_split, keys=None if keys is None else keys[rows])

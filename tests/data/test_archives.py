@@ -27,6 +27,7 @@ from packed import (
 
 from orchestrator import InputError, check, clear_cache, list_cache
 from orchestrator.data.cache_folder import filling
+from orchestrator.data.dataset import load_dataset
 from orchestrator.data.sources import unpacking
 from orchestrator.errors import AmbiguousError
 
@@ -78,6 +79,17 @@ def test_a_cache_inside_the_folder_is_not_taken_for_data(monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_CACHE", "download/cache")
     write_archive("download/train.zip", class_folders(range(6)))
     assert [counts(read("download")) for _ in range(2)] == [{"train": 6}] * 2
+
+
+def test_an_archive_is_split_and_audited_as_its_folder_is():
+    files = class_folders(range(30))
+    for name, content in files.items():
+        made(f"photos/{name}").write_bytes(content)
+    copies = {f"old/{index}.png": png(index) for index in range(6)}
+    with pytest.raises(AmbiguousError, match="in other classes too") as error:
+        load_dataset(data_spec(write_archive("photos.zip", files | copies)))
+    packed = load_dataset(data_spec("photos.zip", offered(error)[0]))
+    assert np.array_equal(packed.splits(), load_dataset(data_spec("photos")).splits())
 
 
 def test_a_backup_beside_pictures_is_not_unpacked():
