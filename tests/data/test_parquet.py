@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from packed import COLOURS, class_label, counts, made, offered, png, read, write_parquet
 
@@ -173,7 +174,8 @@ def test_two_columns_of_pictures_are_ambiguous():
     ],
 )
 def test_columns_give_splits_and_groups(column, held_out):
-    write_parquet("a.parquet", range(6), patient_id=[7, 7, 8, None, 9, 9], **column)
+    taken = np.arange(6).astype("datetime64[ns]")
+    write_parquet("a.parquet", range(6), taken=taken, patient_id=[7, 7, 8, None, 9, 9], **column)
     assert counts(contents := read("a.parquet")) == {"train": 4, held_out: 2}
     assert contents.parts[0].groups == ["7", "7", "8", ""]
     contents = read("a.parquet", "data.split_column=false", "data.group_column=false")

@@ -69,10 +69,16 @@ def read_parquet(
 
 
 def parquet_files(path: Path, data: DataSpec) -> list[str] | None:
-    """Lists the files that the data rests on, or returns None if it names pictures elsewhere."""
+    """Lists the files that the data rests on, or returns None if only reading it would tell."""
     shards, _ = with_splits(path, list_shards(path, _is_parquet, data)[0], data)
-    tables = (table for table in map(_ParquetTable, shards) if table.rows)
-    return _files(shards) if all(table.holds_its_pictures(data) for table in tables) else None
+    files = _files(shards)
+    for table in (table for table in map(_ParquetTable, shards) if table.rows):
+        try:
+            column = table.picture_column(data, ReadOptions())
+        except InputError:
+            return None  # The training file may settle which column a test file has them in.
+        files += [each for each in table.pictures(column, path) if isinstance(each, str)]
+    return files
 
 
 class _ParquetTable:
@@ -81,8 +87,11 @@ class _ParquetTable:
     def __init__(self, shard: Shard) -> None:
         self.shard, self.file = shard, shard.file
         with self._opened() as opened:
-            self.schema, self.metadata = opened.schema_arrow, opened.metadata
-        self.rows: int = self.metadata.num_rows
+            self.schema, footer = opened.schema_arrow, opened.metadata
+            self.rows: int = footer.num_rows
+            # The sizes of single columns are not asked for: in a damaged file, pyarrow aborts.
+            groups = map(footer.row_group, range(footer.num_row_groups))
+            self.bytes: int = max(1, sum(group.total_byte_size for group in groups))
 
     @cached_property
     def class_names(self) -> dict[str, list[str]]:
@@ -112,14 +121,6 @@ class _ParquetTable:
             )
         choices = {f"takes '{name}'": [f"data.path_column={name}"] for name in found}
         raise AmbiguousError.between(f"{self.file}: which column has the pictures?", choices)
-
-    def holds_its_pictures(self, data: DataSpec) -> bool:
-        """Tells from the footer alone whether every row has its picture's bytes."""
-        embedded = self._columns_of(_is_embedded)
-        if not embedded or (data.path_column and data.path_column not in embedded):
-            return False
-        counts = (chunk.statistics for name in embedded for chunk in self._chunks(name, "bytes"))
-        return all(each and each.has_null_count and not each.null_count for each in counts)
 
     def values(self, column: str, classes: list[str] | None = None) -> Iterator[Any]:
         """Yields a column's values, with class numbers as names, or None if the file lacks it."""
@@ -157,7 +158,7 @@ class _ParquetTable:
         return [each.name for each in self.schema if has_type(each.type)]
 
     def _copy_pictures(self, column: str, folder: Path) -> None:
-        require_free_space(folder, self._bytes_in(column), self.file)
+        require_free_space(folder, self.bytes, self.file)
         sizes = []
         with (folder / _BYTES_FILE).open("wb") as target:
             for value in self.values(column):
@@ -192,22 +193,15 @@ class _ParquetTable:
         return names[int(value)]
 
     def _batches(self, column: str) -> Iterator[list[Any]]:
-        rows = _BATCH_BYTES * self.rows // (self._bytes_in(column) + 1)
+        rows = _BATCH_BYTES * self.rows // self.bytes
         # Equal pictures are stored once, so a small column may still give large batches.
         rows = min(max(rows, 1), _MOST_BATCH_ROWS)
         with self._opened() as opened:
             for batch in opened.iter_batches(rows, columns=[column], use_threads=False):
-                yield batch.column(column).to_pylist()
-
-    def _bytes_in(self, column: str) -> int:
-        return sum(chunk.total_uncompressed_size for chunk in self._chunks(column, "bytes"))
-
-    def _chunks(self, column: str, part: str) -> Iterator[Any]:
-        """Yields what the footer says about a column, or that part of it, in each row group."""
-        for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
-            for chunk in map(group.column, range(group.num_columns)):
-                if chunk.path_in_schema in (column, f"{column}.{part}"):
-                    yield chunk
+                cells = batch.column(column)
+                # Python has no type for times in nanoseconds, which pandas writes.
+                is_time = str(cells.type).startswith(("time", "date", "duration"))
+                yield (cells.cast("string") if is_time else cells).to_pylist()
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -225,7 +219,7 @@ class _ParquetTable:
             ) from None
         except (PermissionError, FileNotFoundError) as error:
             raise InputError(f"cannot read {self.file}: {os.strerror(error.errno or 0)}") from None
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (pa.ArrowException, OSError, ValueError) as error:
             raise damaged(self.file, "a Parquet file", error) from None
 
 
