@@ -26,7 +26,10 @@ def guess_data(path: Path) -> dict[str, str]:
 
 def kind_of_file(path: Path) -> OwnName | None:
     """Tells the source that reads a file by its name, or returns None for a picture."""
-    by_suffix: dict[str, OwnName] = {".npz": "npz", ".csv": "csv", ".tsv": "csv"}
+    by_suffix: dict[str, OwnName] = dict.fromkeys(
+        (".csv", ".tsv", ".txt", ".jsonl", ".json"), "csv"
+    )
+    by_suffix[".npz"] = "npz"
     return "idx" if "idx3-ubyte" in path.name else by_suffix.get(path.suffix.lower())
 
 
