@@ -141,7 +141,8 @@ _ONLY_FOR = {
     **dict.fromkeys(("layout", "exclude", "label_file", "label_pattern"), ("folder",)),
     "pixel_range": ("csv", "npz", "idx"),
     "pixel_order": ("csv", "npz"),
-    **dict.fromkeys(("picture_folder", "column_order"), ("csv",)),
+    "picture_folder": ("csv", "folder"),
+    "column_order": ("csv",),
     # A folder may have its labels in a table.
     **dict.fromkeys(COLUMNS, ("csv", "folder", "parquet", "webdataset")),
 }

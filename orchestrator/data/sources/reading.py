@@ -24,7 +24,7 @@ from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DataSpec, TaskChoice
 
 # These describe `data.path` alone. Its `test_path` follows them only where they fit.
-_OF_THE_MAIN_PATH = dict.fromkeys(("layout", "picture_folder", *COLUMNS))
+_OF_THE_MAIN_PATH = dict.fromkeys(("layout", "label_file", "picture_folder", *COLUMNS))
 
 
 def source_files(data: DataSpec, task: TaskChoice = "auto") -> list[str]:
