@@ -60,11 +60,11 @@ def test_a_csv_of_paths_reads_the_same_however_it_was_saved(rows, form):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{rows}", "no header that names a label column"),
-        ("path,kind\n{rows}", "which column has the labels"),
-        ("where,label\n{rows}", "which column has the paths"),
+        ("one,two\nthree,four\n", "names no pictures that are near it"),
+        ("path\n7.png\n", "which column has the labels"),
+        ("where,label\nhere,7\n", "which column has the paths"),
         ("path,label,class\n{rows}", "is it 'label' or 'class'"),
-        ("path,label\n{rows}a.png,\n", "list.csv:14: 'label' is empty"),
+        ("path,label\n{rows},7\n", "list.csv:14: 'path' is empty"),
         ("path,label\n{rows}a.png,7,8\n", "list.csv:14: 3 values"),
         ("path,label\n{rows}gone.png,7\n", "gone.png: No such file"),
         ("path,label\n", "no rows"),

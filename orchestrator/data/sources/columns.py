@@ -1,11 +1,12 @@
-"""Works out which column of a CSV means what, from its name and from its values."""
+"""Works out which column of a table means what, from its name and from its values."""
 
-import re
+import json
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from orchestrator.data.images import SplitName
+from orchestrator.data.sources.label_columns import Cells, label_options
 from orchestrator.data.sources.names import (
     are_splits,
     is_only_a_split,
@@ -13,7 +14,14 @@ from orchestrator.data.sources.names import (
     splits_among,
     words,
 )
-from orchestrator.data.sources.table import CsvTable, plain
+from orchestrator.data.sources.picture_index import PictureIndex
+from orchestrator.data.sources.pixel_columns import (
+    PIXEL_CELLS,
+    is_header_of_pixels,
+    pixel_cell,
+    pixel_columns,
+)
+from orchestrator.data.sources.table import Table, plain
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
@@ -31,66 +39,81 @@ _PATHS = tuple(
 )  # fmt: skip
 _PATHS += ("path", "paths")
 _SPLITS = ("split", "set", "subset", "partition")
-_PIXEL = re.compile(r"(pixel|px|p)?\d+|\d+x\d+")
-_LEAST_PIXELS = 4
 _MOST_SPLIT_VALUES = 8
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "n", "f", "0", "0.0", ""), False),
 }
 
-Cells = Mapping[int, Sequence[str]]
-"""The values of each column that holds no pixels, by its position."""
-
 
 class CsvColumns:
-    """Finds the columns of one CSV.
+    """Finds the columns of one table.
 
     A column that the spec names comes first, then the one that the training data had, and then
-    one that has a usual name.
+    one that has a usual name. Failing those, the values decide.
     """
 
-    def __init__(self, file: Path, data: DataSpec, trained: ReadOptions, *, labelled: bool) -> None:
+    def __init__(
+        self, file: Path, data: DataSpec, trained: ReadOptions, pictures: PictureIndex
+    ) -> None:
         self.data, self.trained = data, trained
-        self.table = self._find_table(file, labelled)
+        self.table = self._find_table(file, pictures)
+        self.notes: list[str] = []
         self.path = self._named("path_column", _PATHS)
-        self.pixels = [] if self.path is not None else self._pixels_in_order()
-        if self.path is None and len(self.pixels) < _LEAST_PIXELS:
-            raise InputError(f"{file}: which column has the paths? Name it in data.path_column")
+        self.pixel_cell = pixel_cell(self.table, self.path, pictures, bool(data.path_column))
+        """The column that has a whole image in each cell, as numbers between spaces."""
+        self.pixels: list[int] = []
+        if self.pixel_cell is not None:
+            self.path, self.pixels = None, [self.pixel_cell]
+        elif self.path is None and self.table.has_names:
+            stated = (data.label_column, data.group_column, data.split_column, trained.label_column)
+            others = {plain(name) for each in stated for name in _listed(each)}
+            self.pixels = pixel_columns(
+                self.table, others, data.column_order or trained.column_order
+            )
+        if self.path is None and not self.pixels:
+            self.path = self._path_by_values(pictures)
 
     def name(self, index: int | None) -> str | None:
         """Returns a column's name as the header spells it."""
         return None if index is None else self.table.header[index]
 
-    def label(self, cells: Cells, *, is_needed: bool) -> int | None:
-        """Finds the column of the labels, or refuses with the columns that it could be."""
-        # Beside an x, a y is a coordinate.
-        has_x = "x" in map(plain, self.table.header)
-        found = self._named("label_column", USUAL_LABELS, _OTHER_LABELS[has_x:])
-        is_chosen = bool(self.data.label_column or self.trained.label_column)
-        if found is None and not is_needed:
-            return None
-        if found is not None and (is_chosen or not holds_splits(cells[found])):
-            return found
+    def labels(self, cells: Cells, *, is_needed: bool) -> list[int]:
+        """Finds the column or columns of the labels, or refuses with those that it could be."""
+        if (found := self._named_labels()) or not is_needed:
+            is_chosen = bool(self.data.label_column or self.trained.label_column)
+            if not found or is_chosen or not holds_splits(cells[found[0]]):
+                return found
+        stated = (self.data.group_column, self.data.split_column)
+        taken = {plain(name) for name in stated if name}
+        free = {i: each for i, each in cells.items() if plain(self.table.header[i]) not in taken}
+        best, others = possible_labels(self.table, free, self.path)
+        if len(best) == 1 and not found:
+            if others:
+                self.notes.append(
+                    f"The labels are column {self._quoted(best[0])} of {self.table.path.name}; "
+                    f"data.label_column can name {self._quoted(others)} instead."
+                )
+            return best[0]
         question = f"{self.table.path}: which column has the labels?"
-        if found is not None:
-            question += f" The values of '{self.name(found)}' are the names of splits."
-        others = [index for index in cells if index != self.path and self.name(index)]
-        if not (possible := [i for i in others if len(set(cells[i])) < len(cells[i])] or others):
-            raise InputError(f"{question} Name it in data.label_column")
+        if found:
+            question += f" The values of '{self.name(found[0])}' are the names of splits."
+        possible = best + [[index] for index in others + found]
+        if not (possible := possible or [[i] for i in cells if i != self.path and self.name(i)]):
+            raise InputError(f"{question} It has none but the pictures'")
         raise self._choose(question, "label_column", possible, cells)
 
-    def group(self, label: int | None, split: int | None) -> int | None:
+    def group(self, labels: list[int], split: int | None) -> int | None:
         """Finds the column whose rows must share a split, if there is one."""
         found = self._named("group_column", GROUP_NAMES)
-        return None if found in (label, split) else found
+        return None if found in (*labels, split, self.path) else found
 
-    def split(self, cells: Cells, label: int | None) -> int | None:
+    def split(self, cells: Cells, labels: list[int]) -> int | None:
         """Finds the split column by its name, by its values, or as a flag such as is_valid."""
         found = self._named("split_column", _SPLITS)
-        if self.data.split_column is False or (found is not None and found != label):
+        if self.data.split_column is False or (found is not None and found not in labels):
             return found
-        others = {index: each for index, each in cells.items() if index not in (label, self.path)}
+        others = {i: each for i, each in cells.items() if i not in (*labels, self.path)}
         flags = [i for i, each in others.items() if flagged_split(self.table.header[i], each)]
         possible = [i for i, each in others.items() if holds_splits(each)] + flags
         if len(possible) == 1 and not flags:
@@ -100,7 +123,8 @@ class CsvColumns:
         if possible:
             names = " or ".join(f"'{self.name(index)}'" for index in possible)
             question = f"{self.table.path}: does {names} give the splits?"
-            raise self._choose(question, "split_column", possible, cells, "makes the splits here")
+            choices = [[index] for index in possible]
+            raise self._choose(question, "split_column", choices, cells, "makes the splits here")
         return None
 
     def splits_in(self, index: int, values: Sequence[str], lines: Sequence[int]) -> list[SplitName]:
@@ -120,79 +144,122 @@ class CsvColumns:
     def _named(self, key: str, *usual: Collection[str]) -> int | None:
         if (stated := getattr(self.data, key)) is False:
             return None
-        header, trained = self.table.header, getattr(self.trained, key)
-        for names in [[plain(stated)]] if stated else ([trained and plain(trained)], *usual):
-            found = [index for index, name in enumerate(header) if plain(name) in names]
-            if len(found) == 1:
-                return found[0]
-            if found:
-                rivals = " or ".join(f"'{header[index]}'" for index in found)
-                raise InputError(
-                    f"{self.table.path}: is it {rivals}? Name the column in data.{key}"
-                )
         if stated:
-            raise InputError(
-                f"{self.table.path} has no column '{stated}' (data.{key}), only {some_of(header)}"
-            )
+            return self._stated(stated, key)
+        trained = getattr(self.trained, key)
+        for names in ([plain(trained)] if isinstance(trained, str) else [], *usual):
+            if (found := self._one_of(names, key)) is not None:
+                return found
         return None
 
+    def _stated(self, name: str, key: str) -> int:
+        header = self.table.header
+        found = header.index(name) if header.count(name) == 1 else self._one_of([plain(name)], key)
+        if found is None:
+            raise InputError(
+                f"{self.table.path} has no column '{name}' (data.{key}), only {some_of(header)}"
+            )
+        return found
+
+    def _one_of(self, names: Collection[str], key: str) -> int | None:
+        header = self.table.header
+        found = [index for index, name in enumerate(header) if plain(name) in names]
+        if len(found) > 1:
+            rivals = " or ".join(f"'{header[index]}'" for index in found)
+            raise InputError(f"{self.table.path}: is it {rivals}? Name the column in data.{key}")
+        return found[0] if found else None
+
+    def _named_labels(self) -> list[int]:
+        header = list(map(plain, self.table.header))
+        chosen = self.data.label_column or self.trained.label_column
+        if isinstance(chosen, list) and (
+            self.data.label_column or set(map(plain, chosen)).issubset(header)
+        ):
+            return [self._stated(name, "label_column") for name in chosen]
+        found = self._named("label_column", USUAL_LABELS, other_label_names(self.table))
+        return [] if found is None or found == self.path else [found]
+
+    def _path_by_values(self, pictures: PictureIndex) -> int:
+        question = f"{self.table.path}: which column has the paths?"
+        if not (found := self.table.picture_columns(pictures)):
+            raise InputError(
+                f"{question} None names a picture near it; set data.path_column and "
+                f"data.picture_folder"
+            )
+        cells = dict(enumerate(zip(*self.table.sample(), strict=True)))
+        if len({cells[index] for index in found}) > 1:
+            raise self._choose(question, "path_column", [[index] for index in found], cells)
+        return found[0]
+
+    def _quoted(self, columns: list[int]) -> str:
+        return some_of([f"'{self.name(index)}'" for index in columns])
+
     def _choose(
-        self, question: str, key: str, possible: list[int], cells: Cells, none: str | None = None
+        self,
+        question: str,
+        key: str,
+        possible: list[list[int]],
+        cells: Cells,
+        none: str | None = None,
     ) -> AmbiguousError:
-        choices = {
-            f"takes '{self.name(index)}', which has {some_of(sorted(set(cells[index])))}": [
-                f"data.{key}={self.name(index)}"
-            ]
-            for index in possible[:_MOST_SPLIT_VALUES]
-        }
+        choices = {}
+        for columns in possible[:_MOST_SPLIT_VALUES]:
+            names = [self.table.header[index] for index in columns]
+            setting = json.dumps(names, ensure_ascii=False) if names[1:] else names[0]
+            values = some_of(sorted(set(cells[columns[0]])))
+            outcome = f"takes {self._quoted(columns)}, which {'have' if names[1:] else 'has'}"
+            choices[f"{outcome} {values}"] = [f"data.{key}={setting}"]
         return AmbiguousError.between(
             question, choices | ({none: [f"data.{key}=false"]} if none else {})
         )
 
-    def _find_table(self, file: Path, labelled: bool) -> CsvTable:
+    def _find_table(self, file: Path, pictures: PictureIndex) -> Table:
         def names(key: str, usual: Sequence[str]) -> set[str]:
-            chosen = filter(None, (getattr(self.data, key), getattr(self.trained, key)))
-            return {*map(plain, chosen), *usual}
+            chosen = _listed(getattr(self.data, key)) + _listed(getattr(self.trained, key))
+            # A number is the name of a column without a header, and may be any row's value.
+            return {*(plain(name) for name in chosen if not name.isdecimal()), *usual}
 
         labels = names("label_column", USUAL_LABELS + _OTHER_LABELS)
-        paths = names("path_column", _PATHS)
+        paths = names("path_column", _PATHS + PIXEL_CELLS)
 
-        def has_images(row: list[str]) -> bool:
-            return bool(paths & set(map(plain, row))) or len(_pixel_columns(row)) >= _LEAST_PIXELS
+        def has_images(row: Sequence[str]) -> bool:
+            return bool(paths & set(map(plain, row))) or is_header_of_pixels(row)
 
-        def has_labels(row: list[str]) -> bool:
+        def has_labels(row: Sequence[str]) -> bool:
             return len(row) > 1 and bool(labels & set(map(plain, row)))
 
-        # Half a header is enough to say which column is missing.
-        tests: list[Callable[[list[str]], bool]] = [has_images]
-        if labelled:
-            tests = [lambda row: has_images(row) and has_labels(row), has_images, has_labels]
-        for is_header in tests:
-            if table := CsvTable.find(file, is_header):
-                return table
-        raise InputError(
-            f"{file} has no header that names {'a label column, and ' * labelled}a path column or "
-            f"pixel0, pixel1, ...; add one, or set data.label_column and data.path_column"
+        table = (
+            Table.by_header(file, lambda row: has_images(row) and has_labels(row))
+            or Table.by_header(file, has_images)
+            or Table.by_pictures(file, pictures)
+            # Half a header is enough to say which column is missing.
+            or Table.by_header(file, has_labels)
         )
-
-    def _pixels_in_order(self) -> list[int]:
-        """Sorting the columns as text, as pandas may, puts pixel10 before pixel2."""
-        header = self.table.header
-        stated = (self.data.label_column, self.data.group_column, self.data.split_column)
-        others = {plain(name) for name in (*stated, self.trained.label_column) if name}
-        placed = [index for index in _pixel_columns(header) if plain(header[index]) not in others]
-        named = sorted(placed, key=lambda i: [int(n) for n in re.findall(r"\d+", header[i])])
-        order = self.data.column_order or self.trained.column_order
-        if order == "unknown" and named != placed:
-            raise AmbiguousError.between(
-                f"{self.table.path} has its pixel columns out of order, and this run did not "
-                f"record the order that it was trained with.",
-                {
-                    "sorts them by their numbers": ["data.column_order=name"],
-                    "takes them as they stand": ["data.column_order=position"],
-                },
+        if table is None:
+            raise InputError(
+                f"{file} names no pictures that are near it, and has no header with a path column "
+                f"or pixel0, pixel1, ...; add one, or set data.path_column and data.picture_folder"
             )
-        return placed if order == "position" else named
+        return table
+
+
+def other_label_names(table: Table) -> Sequence[str]:
+    """Returns the less usual names for the labels. Beside an x, a y is a coordinate."""
+    return _OTHER_LABELS["x" in map(plain, table.header) :]
+
+
+def possible_labels(
+    table: Table, cells: Cells, path: int | None
+) -> tuple[list[list[int]], list[int]]:
+    """Returns the likeliest columns or sets of columns for the labels, and any that are less so."""
+    free = {
+        index: values
+        for index, values in cells.items()
+        if index != path
+        and plain(table.header[index]) not in (*GROUP_NAMES, *_SPLITS)
+        and not holds_splits(values)
+    }
+    return label_options(table, free, path, len(set(cells[path])) if path is not None else None)
 
 
 def holds_splits(values: Sequence[str]) -> bool:
@@ -225,7 +292,5 @@ def _is_surely_a_split(name: str, values: Sequence[str]) -> bool:
     return is_plausible and len(rest) == 1 and words(name) != ["valid"]
 
 
-def _pixel_columns(row: list[str]) -> list[int]:
-    """A row of pixel values is no header, and is told by its repeats."""
-    found = [index for index, name in enumerate(row) if _PIXEL.fullmatch(plain(name))]
-    return found if len({row[index] for index in found}) == len(found) else []
+def _listed(names: str | list[str] | bool | None) -> list[str]:
+    return names if isinstance(names, list) else [names] if isinstance(names, str) else []

@@ -1,4 +1,4 @@
-"""Reads a CSV that has a row for each image, with its label and its path or its pixels."""
+"""Reads a table that has a row for each image, with its label and its path or its pixels."""
 
 import os
 from collections.abc import Sequence
@@ -6,18 +6,27 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
+from orchestrator.data.images import (
+    Label,
+    SourceContents,
+    SourcePart,
+    SplitName,
+    TrainingReadOptions,
+)
 from orchestrator.data.sources.columns import CsvColumns
 from orchestrator.data.sources.layout import splits_by_folder
-from orchestrator.data.sources.names import split_named
-from orchestrator.data.sources.picture_folders import CsvPictureFinder
-from orchestrator.data.sources.table import CsvTable
+from orchestrator.data.sources.names import split_named, split_of_path
+from orchestrator.data.sources.picture_folders import CsvPictureFinder, with_scattered
+from orchestrator.data.sources.picture_index import PictureIndex
+from orchestrator.data.sources.pixel_columns import pixel_values
+from orchestrator.data.sources.records import ListCell
+from orchestrator.data.sources.table import Table
 from orchestrator.data.values import Values, as_images
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
-from orchestrator.spec.data import COLUMNS, DataSpec
+from orchestrator.spec.data import DataSpec
 
-_BLOCK_ROWS = 512
+_BLOCK_VALUES = 400_000
 
 
 def read_csv(
@@ -27,19 +36,22 @@ def read_csv(
     *,
     labelled: bool = True,
     needs_labels: bool = True,
+    pictures: PictureIndex | None = None,
 ) -> SourceContents:
-    """Lists a CSV's images.
+    """Lists a table's images.
 
     Without `labelled`, as for `predict`, only the images are read. Without `needs_labels`, groups
-    and splits are read too, and the labels stay empty if no column has them.
+    and splits are read too, and the labels stay empty if no column is named for them. `pictures`
+    are those of the folder that the table was found in.
     """
-    columns = CsvColumns(
-        file, data, earlier.reading if earlier else ReadOptions(), labelled=labelled
-    )
+    trained = earlier.reading if earlier else ReadOptions()
+    pictures = pictures or PictureIndex.around(file, *_picture_folders(file, data, trained))
+    columns = CsvColumns(file, data, trained, pictures)
     lines, cells, pixels = _read_rows(columns)
-    label = group = split = None
+    label: list[int] = []
+    group = split = None
     if labelled:
-        label = columns.label(cells, is_needed=needs_labels)
+        label = columns.labels(cells, is_needed=needs_labels)
         split = columns.split(cells, label)
         group = columns.group(label, split)
 
@@ -49,34 +61,63 @@ def read_csv(
             raise InputError(f"{file}:{line}: '{columns.name(index)}' is empty")
         return [""] * len(lines) if index is None else cells[index]
 
-    found = zip(COLUMNS, (label, columns.path, group, split), strict=True)
-    reading = ReadOptions(label_file=file.name).updated(**{k: columns.name(i) for k, i in found})
-    labels, names, notes = filled(label), filled(columns.path), []
+    label_names = [columns.table.header[index] for index in label]
+    label_columns = label_names if len(label) > 1 else None
+    reading = ReadOptions(
+        label_file=file.name,
+        label_column=label_columns or next(iter(label_names), None),
+        path_column=columns.name(columns.path),
+        group_column=columns.name(group),
+        split_column=columns.name(split),
+    )
+    labels = _labels([cells[index] for index in label] or [filled(None)])
+    names, notes = filled(columns.path), columns.notes
     splits: Sequence[SplitName] = ["train"] * len(lines)
     if split is not None:
         splits = columns.splits_in(split, cells[split], lines)
     elif labelled and columns.path is not None and data.split_column is None:
-        splits = splits_by_folder(names, classes=set(labels))
+        splits = splits_by_folder(names, classes={each for each in labels if isinstance(each, str)})
     images: Values | list[str]
     if columns.path is None:
         images, order = as_images(pixels, data, str(file), earlier)
         names = [f"{file.name}:{line}" for line in lines]
         reading = reading.updated(pixel_order=order, column_order=data.column_order)
     else:
-        images, folders = _find_pictures(names, splits, file, data, earlier, labelled=labelled)
+        images, folders = _find_pictures(
+            names, splits, file, data, earlier, pictures, labelled=labelled
+        )
+        if not data.skip_unreadable or pictures.is_complete:
+            is_test = bool(earlier) and split_named(file.stem) == "test"
+            images, folders = with_scattered(images, folders, names, pictures, is_test=is_test)
         reading = reading.updated(picture_folder=os.path.relpath(folders[0], file.parent))
-        if len(folders) > 1 or earlier:
-            where = " and ".join(f"{os.path.relpath(each)}/" for each in folders)
+        if len(folders) > 1 or (earlier and not pictures.is_complete):
+            shown = [f"{os.path.relpath(each)}/" for each in folders]
+            where = some_of(shown) if shown[2:] else " and ".join(shown)
             notes.append(f"The pictures of {file.name} are read from {where}.")
     if group is not None:
         notes.append(f"Rows with the same '{columns.name(group)}' share a split that is made here.")
     whole = SourcePart("train", images, labels, names, None if group is None else filled(group))
-    return SourceContents(whole.divided(splits), notes=notes, reading=reading, files=[str(file)])
+    return SourceContents(whole.divided(splits), None, notes, reading, [str(file)], label_columns)
 
 
 def names_pictures(file: Path, data: DataSpec) -> bool:
-    """Tells from its header whether the CSV has paths and not pixels."""
-    return CsvColumns(file, data, ReadOptions(), labelled=True).path is not None
+    """Tells from its first rows whether the table has paths and not pixels."""
+    pictures = PictureIndex.around(file, *_picture_folders(file, data, ReadOptions()))
+    return CsvColumns(file, data, ReadOptions(), pictures).path is not None
+
+
+def _picture_folders(
+    file: Path, data: DataSpec, trained: ReadOptions
+) -> tuple[Path | None, Path | None]:
+    """Returns the folder that the spec states, and the one where the training pictures were."""
+    stated = Path(data.picture_folder) if data.picture_folder else None
+    return stated, file.parent / trained.picture_folder if trained.picture_folder else None
+
+
+def _labels(columns: list[list[str]]) -> Sequence[Label]:
+    if len(columns) > 1:
+        return list(zip(*columns, strict=True))
+    return [cell.items if isinstance(cell, ListCell) else cell for cell in columns[0]]
 
 
 def _read_rows(columns: CsvColumns) -> tuple[list[int], dict[int, list[str]], Values]:
@@ -84,13 +125,20 @@ def _read_rows(columns: CsvColumns) -> tuple[list[int], dict[int, list[str]], Va
     table, lines, blocks, block = columns.table, [], [], []
     texts = sorted(set(range(len(table.header))).difference(columns.pixels))
     cells: dict[int, list[str]] = {index: [] for index in texts}
+    count = None
     for line, row in table.rows():
         lines.append(line)
         for index, values in cells.items():
             values.append(row[index])
-        if columns.pixels:
+        if columns.pixel_cell is not None:
+            block.append(image := pixel_values(row[columns.pixel_cell]))
+            if len(image) != (count := count or len(image)):
+                raise InputError(
+                    f"{table.path}:{line}: {len(image):,} pixels, but the first row has {count:,}"
+                )
+        elif columns.pixels:
             block.append([row[index] for index in columns.pixels])
-        if len(block) == _BLOCK_ROWS:
+        if block and len(block) * len(block[0]) >= _BLOCK_VALUES:
             blocks.append(_numbers(block, lines[-len(block) :], table))
             block = []
     if not lines:
@@ -105,18 +153,22 @@ def _find_pictures(
     file: Path,
     data: DataSpec,
     earlier: TrainingReadOptions | None,
+    pictures: PictureIndex,
     *,
     labelled: bool,
 ) -> tuple[list[str], list[Path]]:
     """Returns each row's file, and the folders that they were found in."""
-    stated = Path(data.picture_folder) if data.picture_folder else None
-    usual = file.parent / folder if earlier and (folder := earlier.reading.picture_folder) else None
-    is_training = not earlier or file.name == earlier.reading.label_file
+    trained = earlier.reading if earlier else ReadOptions()
+    stated, usual = _picture_folders(file, data, trained)
+    is_training = not earlier or file.name == Path(trained.label_file or "").name
     own_split = split_named(file.stem) or ("test" if str(file) == data.test_path else None)
     rows = {s: [row for row, each in enumerate(splits) if each == s] for s in dict.fromkeys(splits)}
-    whole = CsvPictureFinder(paths, file, stated, usual)
+    whole = CsvPictureFinder(paths, file, stated, usual, pictures)
     several = rows if len(rows) > 1 else {}
-    parts = {s: CsvPictureFinder([paths[r] for r in rows[s]], file, stated, usual) for s in several}
+    parts = {
+        s: CsvPictureFinder([paths[r] for r in rows[s]], file, stated, usual, pictures)
+        for s in several
+    }
     whole.candidates = [
         f for f in whole.candidates if all(f in p.candidates for p in parts.values())
     ]
@@ -126,7 +178,8 @@ def _find_pictures(
     repeats = 2 * sum(path in trained_on for path in held_out) > len(held_out)
     if len(rows) == 1 or (whole.candidates and not repeats):
         chosen = whole.choose(own_split, is_training=is_training)
-        if not (labelled or stated) and own_split == "test" and split_named(chosen.name) == "train":
+        held = split_named(chosen.name) or split_of_path(os.path.relpath(chosen, file.parent))
+        if not (labelled or stated) and own_split == "test" and held == "train":
             raise whole.ambiguous("names pictures that are only in the training folder", [chosen])
         return whole.files_in(chosen), [chosen]
 
@@ -143,7 +196,7 @@ def _find_pictures(
     return files, list(dict.fromkeys(folders.values()))
 
 
-def _numbers(rows: list[list[str]], lines: list[int], table: CsvTable) -> Values:
+def _numbers(rows: list[list[str]], lines: list[int], table: Table) -> Values:
     try:
         return np.array(rows, np.float32)
     except ValueError:

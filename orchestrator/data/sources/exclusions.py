@@ -52,6 +52,8 @@ def without_excluded(
     for why, folders in found.items():
         starts = tuple(f"{folder.path}/" for folder in folders)
         if starts and (inside := {path for path in files if path.startswith(starts)}):
+            # A folder of annotations may have the label files beside its masks.
+            inside = inside.intersection(pictures) if why == "masks" else inside
             leave_out(why, inside, list(starts))
     if (masks := _mask_files(pictures).intersection(files)) and _look_like_masks(root, masks):
         leave_out("masks", masks, sorted(masks))

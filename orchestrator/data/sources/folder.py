@@ -1,107 +1,270 @@
-"""Reads a folder of pictures, with labels and splits from its subfolders or its metadata.csv."""
+"""Reads a folder of pictures, with labels from its subfolders, its tables or its files' names."""
 
 import os
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
-from posixpath import basename
+from posixpath import basename, dirname, normpath
 
 from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
 from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.columns import USUAL_LABELS
-from orchestrator.data.sources.csv_reader import read_csv
 from orchestrator.data.sources.exclusions import without_excluded
+from orchestrator.data.sources.file_names import (
+    WORDS_BEFORE_A_NUMBER,
+    inferred_labels,
+    stated_labels,
+)
+from orchestrator.data.sources.folder_tables import (
+    label_tables,
+    read_tables,
+    with_listed_splits,
+    with_other_splits,
+)
 from orchestrator.data.sources.label_files import LabelFiles, Place
 from orchestrator.data.sources.layout import (
-    Assignment,
     FolderTree,
     apply_layout,
     infer_layout,
     splits_by_folder,
 )
-from orchestrator.data.sources.table import plain
+from orchestrator.data.sources.names import class_like
+from orchestrator.data.sources.picture_index import is_our_folder, walk
+from orchestrator.data.sources.table import TABLE_SUFFIXES, plain
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DataSpec
 
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
+__all__ = ["is_our_folder", "read_folder", "walk"]
+
 # Hugging Face's image folders keep their labels under this name.
 _METADATA = "metadata.csv"
 _MOST_UNLISTED = 0.1
-
-
-def is_our_folder(names: Collection[str]) -> bool:
-    """Tells a run or a cache entry by its files. People keep those inside their data folder."""
-    return ("run.json" in names and "spec.yaml" in names) or (
-        ".lock" in names and "pixels" in names
-    )
-
-
-def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yields all files but clutter, in order. It follows links unless they lead in a circle."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    with os.scandir(folder) as found:
-        entries = {entry.name: entry for entry in found}
-    if above and is_our_folder(entries):
-        return
-    for name in sorted(entries):
-        if name[0] == "." or name.lower() in _CLUTTER:
-            continue
-        if entries[name].is_dir():
-            yield from walk(entries[name].path, above | {real})
-        else:
-            yield entries[name].path
+# A repository has a few pictures outside its dataset, and their folders are no classes.
+_MOST_STRAYS = 0.01
 
 
 def read_folder(
     root: Path, data: DataSpec, earlier: TrainingReadOptions | None = None
 ) -> SourceContents:
-    """Lists a folder's pictures with their classes and splits, or refuses it as ambiguous."""
-    start = os.path.join(root, "")  # noqa: PTH118
-    files = [path[len(start) :] for path in walk(str(root))]
-    kept, notes = without_excluded(root, files, data.exclude, must_match=not earlier)
-    pictures, others = list(filter(is_picture, kept)), list(filterfalse(is_picture, kept))
-    if not pictures:
-        raise InputError(f"{root} holds no pictures")
-    tree = FolderTree.tree(pictures)
-    layout, is_stated, doubt = _find_layout(root, tree, data, earlier)
-    assignment = apply_layout(layout, tree, earlier.classes if earlier else ())
-    places = {path: assignment.get(path.rpartition("/")[0]) for path in pictures}
+    """Lists a folder's pictures with their labels and splits, or refuses it as ambiguous."""
+    return _FolderReader(root, data, earlier).read()
 
-    label_files = LabelFiles(root, [] if is_stated else others, places)
-    tables = [file for file in others if basename(file) == _METADATA]
-    names_columns = any(getattr(data, key) for key in COLUMNS)
-    if label_files.findings.keys() & tables or (tables and names_columns):
-        is_relabelled = bool(doubt) or "labels" in label_files.findings.values()
-        folder_labels = None if is_relabelled else places
-        contents = _read_metadata(
-            root, tables, set(files) - set(kept), folder_labels, data, earlier
-        )
+
+class _FolderReader:
+    """Decides where a folder's labels are: in tables, in its subfolders, or in its files' names."""
+
+    def __init__(self, root: Path, data: DataSpec, earlier: TrainingReadOptions | None) -> None:
+        self.root, self.data, self.earlier = root, data, earlier
+        self.start = os.path.join(root, "")  # noqa: PTH118
+        files = [path[len(self.start) :] for path in walk(str(root))]
+        kept, self.notes = without_excluded(root, files, data.exclude, must_match=not earlier)
+        self.excluded = set(files) - set(kept)
+        pictures, self.others = list(filter(is_picture, kept)), list(filterfalse(is_picture, kept))
+        if not pictures:
+            raise InputError(f"{root} holds no pictures")
+        tree = FolderTree.tree(pictures)
+        self.layout, is_stated, self.doubt = _find_layout(root, tree, data, earlier)
+        assignment = apply_layout(self.layout, tree, earlier.classes if earlier else ())
+        self.places = {path: assignment.get(dirname(path)) for path in pictures}
+        self.classes = sorted({label for _, label in assignment.values()})
+        is_known = bool(earlier and self.classes and set(self.classes) <= set(earlier.classes))
+        self.gives_labels = not self.doubt and (is_stated or is_known or len(self.classes) > 1)
+        """Whether the subfolders alone would do as the labels."""
+        is_ignored = is_stated and not data.label_file
+        self.files = LabelFiles(root, [] if is_ignored else self.others, self.places)
+        self.has_class_folders = is_stated or is_known or self._look_like_classes()
+
+    def read(self) -> SourceContents:
+        if self.data.label_pattern and self.data.label_file:
+            raise SpecError("data.label_pattern", "cannot be used together with data.label_file")
+        may_have_tables = not self.data.label_pattern
+        if may_have_tables and (
+            tables := self._stated_tables() or self._metadata() or self._found_tables()
+        ):
+            contents = self._read_tables(tables)
+            why = f"not in {some_of(list(dict.fromkeys(map(basename, tables))))}"
+        elif (
+            may_have_tables
+            and self.files.findings
+            and (self.gives_labels or self.has_class_folders)
+        ):
+            file, finding = min(self.files.findings.items())
+            raise self._ignored_file(file, f"gives the pictures {finding} that the folders do not")
+        elif named := self._read_names():
+            contents, why = named, "their names have no label"
+        else:
+            contents, why = self._read_subfolders(), "in no class folder"
         listed = {name for part in contents.parts for name in part.names}
-        unused = {f"not in {_METADATA}": [path for path in pictures if path not in listed]}
-        in_classes = sum(bool(places[path]) for paths in unused.values() for path in paths)
-        if not doubt and in_classes > _MOST_UNLISTED * len(pictures):
-            found = f"lists only {len(listed):,} of the {len(pictures):,} pictures"
-            raise _ignored_file(root, tables[0], found, layout, assignment, earlier)
+        used = set(contents.files)
+        unused = [file for file in self.others if self.start + file not in used]
+        tables = [file for file in unused if file in self.files.listings]
+        left_out = {
+            why: [path for path in self.places if path not in listed],
+            "not needed for the labels": tables,
+            "not named as pictures": [file for file in unused if file not in self.files.listings],
+        }
+        notes = [
+            f"Left out, as {why}: {some_of(names)}." for why, names in left_out.items() if names
+        ]
+        return replace(contents, notes=contents.notes + self.notes + notes)
+
+    def _look_like_classes(self) -> bool:
+        """Tells folders such as cat and dog from ones such as images, part2 or train and test."""
+        listed = {path for each in self.files.listings.values() for path in each.paths}
+        by_layout = {path: place[1] for path, place in self.places.items() if place}
+        by_parent = {path: basename(dirname(path)) for path in self.places if self.doubt}
+        for folders in (by_layout, by_parent):
+            classes = class_like(set(folders.values()))
+            found = {path: classes[name] for path, name in folders.items() if name in classes}
+            sizes = sorted(Counter(found.values()).values())
+            spanned = {name for path, name in found.items() if path in listed}
+            if len(spanned) > 1 or sum(sizes[:-1]) > _MOST_STRAYS * len(self.places):
+                return True
+        return False
+
+    def _stated_tables(self) -> list[str]:
+        """Returns the table that the spec names, or that training read, with its other splits."""
+        if stated := self.data.label_file:
+            file = self.files.relative(str(self.root / normpath(stated)))
+            if not (self.root / file).is_file():
+                raise SpecError("data.label_file", f"there is no {stated} in {self.root}")
+            return with_other_splits(file, self.files)
+        trained = self.earlier.reading if self.earlier else ReadOptions()
+        if trained.label_column and trained.label_file in self.files.listings:
+            with suppress(AmbiguousError):
+                if trained.label_file in (tables := label_tables(self.files, self.data)):
+                    return tables
+            return with_other_splits(trained.label_file, self.files)
+        return []
+
+    def _metadata(self) -> list[str]:
+        tables = [file for file in self.others if basename(file) == _METADATA]
+        return tables if self.files.findings.keys() & tables or self._stated_column() else []
+
+    def _found_tables(self) -> list[str]:
+        is_open = not self.has_class_folders or self._stated_column()
+        return label_tables(self.files, self.data) if is_open else []
+
+    def _stated_column(self) -> str | None:
+        return next((key for key in COLUMNS if getattr(self.data, key)), None)
+
+    def _read_tables(self, tables: list[str]) -> SourceContents:
+        is_relabelled = any(self.files.findings.get(file) == "labels" for file in tables)
+        if not self.has_class_folders:
+            listings = self.files.listings
+            is_relabelled |= any(
+                listings[file].label_options for file in tables if file in listings
+            )
+        by_folder = self.gives_labels and not is_relabelled
+        try:
+            contents = read_tables(
+                self.files,
+                tables,
+                self.excluded,
+                self.data,
+                self.earlier,
+                labels_by_folder=by_folder,
+            )
+        except AmbiguousError as error:
+            if not self.has_class_folders or self.data.label_file:
+                raise
+            raise AmbiguousError(f"{error}\n  --set data.layout=CLASS  ignores that file") from None
+        if self.doubt or not self.has_class_folders or self.data.label_file:
+            return contents
+        listed = {name for part in contents.parts for name in part.names}
+        unlisted = sum(bool(place) for path, place in self.places.items() if path not in listed)
+        if unlisted > _MOST_UNLISTED * len(self.places):
+            found = f"lists only {len(listed):,} of the {len(self.places):,} pictures"
+            raise self._ignored_file(tables[0], found)
         column = contents.reading.label_column or ""
-        if not (doubt or data.label_column or earlier or plain(column) in ("", *USUAL_LABELS)):
-            found = f"has a column '{column}' that may be the label"
-            raise _ignored_file(root, tables[0], found, layout, assignment, earlier)
-    elif label_files.findings:
-        file, finding = min(label_files.findings.items())
-        found = f"gives the pictures {finding} that the folders do not"
-        raise _ignored_file(root, file, found, layout, assignment, earlier)
-    elif doubt:
-        raise doubt
-    else:
-        contents = _read_subfolders(root, places, layout, label_files, data)
-        unused = {"in no class folder": [path for path, place in places.items() if not place]}
-    unused["not named as pictures"] = [f for f in others if start + f not in contents.files]
-    notes += [f"Left out, as {why}: {some_of(names)}." for why, names in unused.items() if names]
-    return replace(contents, notes=contents.notes + notes)
+        is_usual = isinstance(column, str) and plain(column) in ("", *USUAL_LABELS)
+        if not (self.data.label_column or self.earlier or is_usual):
+            raise self._ignored_file(tables[0], f"has a column '{column}' that may be the label")
+        return contents
+
+    def _read_names(self) -> SourceContents | None:
+        """Reads the labels in the files' names, if the spec says so or no folders have any."""
+        pattern = self.data.label_pattern or (self.earlier and self.earlier.reading.label_pattern)
+        is_open = not self.gives_labels and (pattern or not self.has_class_folders)
+        if not (self.data.label_pattern or is_open):
+            return None
+        paths = list(self.places)
+        splits, lists = splits_by_folder(paths), list[str]()
+        if self.data.split_column is None:
+            splits, lists = with_listed_splits(self.files, paths, splits)
+        by_path = dict(zip(paths, splits, strict=True))
+        labels = (
+            stated_labels(self.root, by_path, pattern)
+            if pattern
+            else inferred_labels(self.root, by_path)
+        )
+        places = {path: (by_path[path], label) for path, label in labels.items()}
+        reading = ReadOptions(
+            label_pattern=pattern or WORDS_BEFORE_A_NUMBER, label_file=some_of(lists) or None
+        )
+        return self._contents(places, reading, lists) if places else None
+
+    def _read_subfolders(self) -> SourceContents:
+        if self.doubt:
+            raise self.doubt
+        if stated := self._stated_column():
+            raise SpecError(f"data.{stated}", f"is for a table, and {self.root} has no label file")
+        if not self.classes and self.data.layout:
+            example = min(self.places)
+            raise SpecError("data.layout", f"fits no picture of {self.root}, such as {example}")
+        if not self.classes:
+            raise self._no_labels()
+        places, files = dict(self.places), []
+        if all(place[0] == "train" for place in places.values() if place):
+            listed = self.files.listed_splits(list(self.files.listings))
+            if listed.overlapping:
+                found = "gives the pictures splits that the folders do not"
+                raise self._ignored_file(listed.overlapping[0], found)
+            places = {p: at and (listed.splits.get(p, "train"), at[1]) for p, at in places.items()}
+            files = listed.files
+        for file, labelled in self.files.unplaced_labels():
+            if any(places[path] not in (None, place) for path, place in labelled.items()):
+                raise self._ignored_file(file, "gives the pictures other labels than another file")
+            places |= labelled
+            files = list(dict.fromkeys([*files, file]))
+        reading = ReadOptions(layout=self.layout, label_file=some_of(files) or None)
+        return self._contents(places, reading, files)
+
+    def _contents(
+        self, places: Mapping[str, Place], reading: ReadOptions, files: list[str]
+    ) -> SourceContents:
+        found: dict[SplitName, dict[str, str]] = defaultdict(dict)
+        for path, place in places.items():
+            if place:
+                found[place[0]][path] = place[1]
+        parts = [
+            SourcePart(split, [self.start + path for path in labels], [*labels.values()], [*labels])
+            for split, labels in found.items()
+        ]
+        return SourceContents(parts, reading=reading, files=[self.start + file for file in files])
+
+    def _no_labels(self) -> InputError:
+        tables = [file for file in self.others if file.lower().endswith(TABLE_SUFFIXES)]
+        return InputError(
+            f"{self.root} has no class folders"
+            + (f", and no labels for its pictures were found in {some_of(tables)}" * bool(tables))
+            + "; put each class's pictures in a folder, or set data.label_file or "
+            "data.label_pattern"
+        )
+
+    def _ignored_file(self, file: str, found: str) -> InputError:
+        choices = {}
+        if len(self.classes) > 1:
+            outcome = f"ignores it, and gives the classes {some_of(self.classes)}"
+            choices[outcome] = [f"data.layout={self.layout}"]
+        if file not in self.files.listings or self.files.listings[file].columns:
+            choices["reads that file"] = [f"data.label_file={file}"]
+        question = f"{self.root}: {file} {found}."
+        return AmbiguousError.between(question, choices) if choices else InputError(question)
 
 
 def _find_layout(
@@ -117,7 +280,7 @@ def _find_layout(
     except InputError as doubt:
         if earlier and (layout := _fitting(earlier.reading.layout, tree, earlier.classes)):
             return layout, False, None
-        return "CLASS", False, doubt  # A metadata file may yet settle it.
+        return "CLASS", False, doubt  # A label file may yet settle it.
 
 
 def _fitting(layout: str | None, tree: FolderTree, classes: list[str]) -> str | None:
@@ -127,79 +290,3 @@ def _fitting(layout: str | None, tree: FolderTree, classes: list[str]) -> str | 
         if found and found.issubset(classes):
             return each
     return None
-
-
-def _read_subfolders(
-    root: Path, places: dict[str, Place], layout: str, label_files: LabelFiles, data: DataSpec
-) -> SourceContents:
-    if stated := next((key for key in COLUMNS if getattr(data, key)), None):
-        raise SpecError(f"data.{stated}", f"is for a CSV, and {root} has no {_METADATA}")
-    found: dict[SplitName, dict[str, str]] = defaultdict(dict)
-    for path, place in places.items():
-        if place:
-            found[label_files.splits.get(path, place[0])][path] = place[1]
-    if not found and data.layout:
-        raise SpecError("data.layout", f"fits no picture of {root}, such as {min(places)}")
-    if not found:
-        raise InputError(f"{root} has no class folders; put each class's pictures in a folder")
-    start = os.path.join(root, "")  # noqa: PTH118
-    parts = [
-        SourcePart(split, [start + path for path in labels], list(labels.values()), list(labels))
-        for split, labels in found.items()
-    ]
-    lists = label_files.split_lists
-    reading = ReadOptions(layout=layout, label_file=some_of(lists) or None)
-    return SourceContents(parts, reading=reading, files=[start + file for file in lists])
-
-
-def _read_metadata(
-    root: Path,
-    tables: list[str],
-    excluded: set[str],
-    places: dict[str, Place] | None,
-    data: DataSpec,
-    earlier: TrainingReadOptions | None,
-) -> SourceContents:
-    """Reads the tables. The folders give the splits, and `places` the labels, that they lack."""
-    try:
-        read = [read_csv(root / t, data, earlier, needs_labels=places is None) for t in tables]
-    except AmbiguousError as error:
-        raise AmbiguousError(f"{error}\n  --set data.layout=CLASS  ignores that file") from None
-    parts = [
-        replace(part, names=[os.path.relpath(path, root) for path in part.images])
-        for contents in read
-        for part in contents.parts
-    ]
-    reading = read[0].reading.updated(label_file=some_of(tables), picture_folder=None)
-    by_folder = iter(splits_by_folder([name for part in parts for name in part.names]))
-    divided = []
-    for part in parts:
-        found = [(places or {}).get(name) for name in part.names]
-        labels = [own or (p[1] if p else "") for own, p in zip(part.labels, found, strict=True)]
-        splits = [part.split if reading.split_column else next(by_folder) for _ in labels]
-        rows = zip(splits, labels, part.names, strict=True)
-        kept = [split if label and name not in excluded else None for split, label, name in rows]
-        divided += replace(part, labels=labels).divided(kept)
-    files = [str(root / table) for table in tables]
-    return SourceContents(divided, notes=read[0].notes, reading=reading, files=files)
-
-
-def _ignored_file(
-    root: Path,
-    file: str,
-    found: str,
-    layout: str,
-    assignment: Assignment,
-    earlier: TrainingReadOptions | None,
-) -> InputError:
-    choices = {}
-    if len(classes := sorted({label for _, label in assignment.values()})) > 1:
-        choices[f"ignores it, and gives the classes {some_of(classes)}"] = [f"data.layout={layout}"]
-    question = f"{root}: {file} {found}."
-    if not file.lower().endswith((".csv", ".tsv")):
-        question += " To use it, save it as a CSV with a header."
-    elif earlier:
-        question += " To use it, name that file instead of the folder."
-    else:
-        choices["reads that file"] = ["data.source=csv", f"data.path={root / file}"]
-    return AmbiguousError.between(question, choices) if choices else InputError(question)

@@ -1,31 +1,79 @@
-"""Finds a file inside a folder that says something else about its pictures than the folders do."""
+"""Finds the tables inside a folder that name its pictures, and compares them with the folders."""
 
 import csv
-import json
+import os
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from posixpath import basename, dirname, splitext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.data.images import SplitName
-from orchestrator.data.sources.columns import GROUP_NAMES, LABEL_NAMES, flagged_split, holds_splits
-from orchestrator.data.sources.names import is_only_a_split, split_named
-from orchestrator.data.sources.table import plain
-
-_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json")
-_CREDITS = re.compile(r"licen[cs]e|readme|credit|attribution", re.IGNORECASE)
-_NO_LABELS = re.compile(
-    r".*(width|height|size|licen[cs]e|author|photographer|source|url|date|format|channels)"
+from orchestrator.data.sources.columns import (
+    GROUP_NAMES,
+    LABEL_NAMES,
+    USUAL_LABELS,
+    flagged_split,
+    holds_splits,
+    other_label_names,
+    possible_labels,
 )
-_MOST_FILES, _MOST_ROWS, _MOST_JSON_BYTES = 100, 200_000, 50_000_000
-_SAMPLED_ROWS = 200
+from orchestrator.data.sources.label_columns import ABOUT_THE_FILE, are_flags, hints_at_label
+from orchestrator.data.sources.names import (
+    is_only_a_split,
+    split_named,
+    split_of_path,
+    splits_among,
+    words,
+)
+from orchestrator.data.sources.picture_index import PictureIndex
+from orchestrator.data.sources.table import TABLE_SUFFIXES, Table, plain
+from orchestrator.errors import InputError
+
+_CREDITS = re.compile(r"licen[cs]e|readme|credit|attribution", re.IGNORECASE)
+_ANSWERS = re.compile(r"submission|submit|predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
+_MOST_OTHER_FILES, _MOST_COLUMNS, _MOST_JSON_BYTES = 100, 200, 50_000_000
+_MOST_NAMESAKES = 8
 
 Place = tuple[SplitName, str] | None
 """The split and the class that the folders give a picture, if they give it any."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Holds the rows of a file that name pictures."""
+
+    file: str
+    table: Table
+    at: int
+    """The column that names them. `columns` has the others."""
+    paths: list[str]
+    columns: dict[int, list[str]]
+
+    @cached_property
+    def label_options(self) -> list[list[int]]:
+        """Returns the columns, or sets of columns, that may hold labels."""
+        names = (*USUAL_LABELS, *other_label_names(self.table))
+        if named := [[i] for i in self.columns if plain(self.table.header[i]) in names]:
+            return named
+        if not self.paths:  # Only reading it in full tells which of several namesakes it means.
+            return [[index] for index in self.columns]
+        return possible_labels(self.table, self.columns | {self.at: self.paths}, self.at)[0]
+
+    @property
+    def names_its_labels(self) -> bool:
+        """Tells whether the header says that there are labels, or there is a column per class."""
+        names = [self.table.header[option[0]] for option in self.label_options]
+        is_named = any(plain(name) in LABEL_NAMES or hints_at_label(name) for name in names)
+        return is_named or any(len(option) > 1 for option in self.label_options)
+
+    @property
+    def has_answers(self) -> bool:
+        """Tells a sample submission or a model's predictions, which look like labels."""
+        return bool(_ANSWERS.search(basename(self.file))) or "confidence" in self.table.header
 
 
 class LabelFiles:
@@ -35,103 +83,117 @@ class LabelFiles:
     """
 
     def __init__(self, root: Path, files: Sequence[str], places: Mapping[str, Place]) -> None:
-        self.findings: dict[str, str] = {}
+        self._start = os.path.join(os.path.abspath(root), "")  # noqa: PTH100, PTH118
+        self.root, self.places = root, places
+        self.pictures = PictureIndex((self._start + path for path in places), is_complete=True)
+        self.listings = {each.file: each for each in self._listings(files)}
+        differences = {f: _difference(each, places) for f, each in self.listings.items()}
+        self.findings = {file: found for file, found in differences.items() if found}
         """What each file has that the folders do not: labels, splits or groups."""
-        self.splits: dict[str, SplitName] = {}
-        """The split of each picture that a list such as test.txt names."""
-        self.split_lists: list[str] = []
-        candidates = [f for f in files if f.lower().endswith(_SUFFIXES) and not _CREDITS.search(f)]
-        if not candidates:
-            return
-        pictures = _Pictures(places)
-        has_splits = any(place and place[0] != "train" for place in places.values())
-        # A file that is named after a picture describes only that one.
-        candidates = [f for f in candidates if PurePosixPath(f).stem not in pictures.stems]
-        for file in sorted(candidates, key=lambda each: each.count("/"))[:_MOST_FILES]:
-            if not (listing := _listing(_rows(root / file), dirname(file), pictures)):
+
+    def relative(self, path: str) -> str:
+        """Returns a picture's path from the root."""
+        return os.path.abspath(path).removeprefix(self._start)  # noqa: PTH100
+
+    def listed_splits(self, files: Sequence[str]) -> "ListedSplits":
+        """Gathers the splits that these files give, by their names or in a column."""
+        found = ListedSplits({}, [], [])
+        for listing in (self.listings[file] for file in files):
+            stem = PurePosixPath(listing.file).stem
+            if column := next(filter(holds_splits, listing.columns.values()), None):
+                named = splits_among(set(column))
+                splits = [named.get(value, "train") for value in column]
+            elif is_only_a_split(stem) and not {"trainval", "trainvalid"} & set(words(stem)):
+                splits = [split_named(stem) or "train"] * len(listing.paths)
+            else:
                 continue
-            if finding := _difference(listing, places):
-                self.findings[file] = finding
-            elif is_only_a_split(stem := PurePosixPath(file).stem) and not has_splits:
-                self._add_split_list(file, split_named(stem) or "train", listing.paths)
+            pairs = zip(listing.paths, splits, strict=True)
+            if any(found.splits.setdefault(path, split) != split for path, split in pairs):
+                found.overlapping.append(listing.file)
+            found.files.append(listing.file)
+        return found
 
-    def _add_split_list(self, file: str, split: SplitName, paths: list[str]) -> None:
-        # Lists that overlap belong to several folds, and only the user can choose one.
-        if any(self.splits.setdefault(path, split) != split for path in paths):
-            self.findings[file] = "splits"
-        self.split_lists.append(file)
+    def unplaced_labels(self) -> Iterator[tuple[str, dict[str, Place]]]:
+        """Yields each file that gives known classes to held-out pictures in no class folder."""
+        classes = {place[1] for place in self.places.values() if place}
+        for file, listing in self.listings.items():
+            if listing.has_answers or any(self.places[path] for path in listing.paths):
+                continue
+            columns = (listing.columns[each[0]] for each in listing.label_options if not each[1:])
+            fitting = [each for each in columns if len(set(each)) > 1 and classes.issuperset(each)]
+            if len(fitting) != 1 or len(set(listing.paths)) < len(listing.paths):
+                continue
+            split = split_of_path(file) or split_of_path(dirname(listing.paths[0]))
+            if split and split != "train":
+                pairs = zip(listing.paths, fitting[0], strict=True)
+                yield file, {path: (split, label) for path, label in pairs}
 
+    def _listings(self, files: Sequence[str]) -> Iterator[Listing]:
+        tables = [f for f in files if f.lower().endswith(TABLE_SUFFIXES) and not _CREDITS.search(f)]
+        # A file that is named after a picture describes only that one.
+        stems = {splitext(basename(path))[0] for path in self.places} if tables else set()
+        tables = [file for file in tables if PurePosixPath(file).stem not in stems]
+        others = 0
+        for file in sorted(tables, key=lambda each: each.count("/")):
+            listing = None
+            # A file that cannot be read is no evidence.
+            with suppress(OSError, InputError, csv.Error):
+                listing = self._listing(file)
+            if listing:
+                yield listing
+            elif (others := others + 1) == _MOST_OTHER_FILES:
+                return
 
-class _Listing(NamedTuple):
-    """Holds the rows of a file that name pictures. `at` is the column that names them."""
+    def _listing(self, file: str) -> Listing | None:
+        path = self.root / file
+        if not path.is_file() or (
+            path.suffix == ".json" and path.stat().st_size > _MOST_JSON_BYTES
+        ):
+            return None
+        table = Table.by_pictures(path, self.pictures, is_lenient=True)
+        if not (table and (found := table.picture_columns(self.pictures))):
+            return None
+        at, first = found[0], table.sample()[0]
+        if len(first) > _MOST_COLUMNS and not are_flags(first[at + 1 :]):
+            return None  # These are pixels or features, and reading them would take long.
+        rows = [row for _, row in table.rows(is_lenient=True)]
+        cells = {row[at] for row in rows}
+        if 2 * sum(bool(self.pictures.nearest(cell)) for cell in cells) < len(cells):
+            return None
+        paths = {cell: self._find(cell, file) for cell in cells}
+        rows = [row for row in rows if paths[row[at]]]
+        columns = {i: [row[i] for row in rows] for i in range(len(first)) if i != at}
+        return Listing(file, table, at, [paths[row[at]] for row in rows], columns)
 
-    paths: list[str]
-    columns: dict[int, list[str]]
-    header: list[str]
-    at: int
-
-
-class _Pictures:
-    """Finds the picture that a cell names, by its path, its name, or its name without an ending."""
-
-    def __init__(self, places: Mapping[str, Place]) -> None:
-        self.places = places
-        self.names = self._unique({path: basename(path) for path in places})
-        self.stems = {splitext(basename(path))[0] for path in places}
-        tails = {
-            path: "/".join(splitext(path)[0].split("/")[-2:]) for path in places if "/" in path
-        }
-        self.bare_paths = self._unique(tails)
-        self.ids = self._unique({path: splitext(basename(path))[0] for path in places})
-
-    def find(self, cell: str, folder: str, *, may_be_id: bool) -> str | None:
-        cell = cell.replace("\\", "/").removeprefix("./")
-        beside = f"{folder}/{cell}".lstrip("/")
-        if without_ending := self.bare_paths.get("/".join(cell.split("/")[-2:])):
-            return without_ending
-        tails = (beside, cell, cell.partition("/")[2], "/".join(cell.split("/")[-2:]))
-        found = next((each for each in tails if each in self.places), None)
-        return (
-            found or self.names.get(basename(cell)) or (self.ids.get(cell) if may_be_id else None)
-        )
-
-    @staticmethod
-    def _unique(keys: dict[str, str]) -> dict[str, str]:
-        counts = Counter(keys.values())
-        return {key: path for path, key in keys.items() if counts[key] == 1}
-
-
-def _listing(rows: list[list[str]], folder: str, pictures: _Pictures) -> _Listing | None:
-    if len(rows) < 2:
-        return None
-    ((width, count),) = Counter(map(len, rows)).most_common(1)
-    if 2 * count < len(rows):
-        return None
-    rows = [row for row in rows if len(row) == width]
-    header = list(map(plain, rows[0]))
-
-    def named(index: int, some: list[list[str]]) -> list[tuple[str, list[str]]]:
-        # Any column of numbers would match pictures that are called 1.png, 2.png and so on.
-        may_be_id = bool(re.search("id$|image|file|name", header[index]))
-        found = ((pictures.find(row[index], folder, may_be_id=may_be_id), row) for row in some)
-        return [(path, row) for path, row in found if path]
-
-    sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
-    at = max(range(width), key=lambda index: len(named(index, sample)))
-    if 2 * len(named(at, sample)) < len(sample):
-        return None
-    has_header, listed = not named(at, rows[:1]), named(at, rows)
-    columns = {index: [row[index] for _, row in listed] for index in range(width) if index != at}
-    return _Listing([path for path, _ in listed], columns, rows[0] if has_header else [], at)
+    def _find(self, cell: str, file: str) -> str:
+        """Returns the picture that a cell names, or nothing. Of namesakes, it is the file's own."""
+        found = self.pictures.nearest(cell)
+        for folder in (dirname(file), ""):
+            if len(found) > 1:
+                found = self.pictures.matches(os.path.join(self._start, folder, cell)) or found  # noqa: PTH118
+        paths = [each.removeprefix(self._start) for each in found[:_MOST_NAMESAKES]]
+        if 1 < len(found) <= _MOST_NAMESAKES:
+            paths = [each for each in paths if split_of_path(dirname(each)) == split_of_path(file)]
+        return paths[0] if len(paths) == 1 else ""
 
 
-def _difference(listing: _Listing, known: Mapping[str, Place]) -> str | None:
+class ListedSplits(NamedTuple):
+    """Holds the split of each picture that a list such as test.txt names."""
+
+    splits: dict[str, SplitName]
+    files: list[str]
+    overlapping: list[str]
+    """Lists that overlap belong to several folds, and only the user can choose one."""
+
+
+def _difference(listing: Listing, known: Mapping[str, Place]) -> str | None:
     """Compares the columns with the folders, and names what they add or contradict."""
     places, columns = [known[path] for path in listing.paths], listing.columns
-    if not any(places) and any(known.values()):
-        return None  # It is about pictures that are left out anyway.
+    if not places or listing.has_answers or (not any(places) and any(known.values())):
+        return None  # It is about pictures that are left out anyway, or has no true labels.
     splits, classes = ([each and each[index] for each in places] for index in (0, 1))
-    header, spans_classes = dict(enumerate(listing.header)), len(set(classes)) > 1
+    header = dict(enumerate(listing.table.header)) if listing.table.has_names else {}
+    spans_classes = len(set(classes)) > 1
     groups = {index for index in columns if plain(header.get(index, "")) in GROUP_NAMES}
     split_columns = {
         index
@@ -143,7 +205,7 @@ def _difference(listing: _Listing, known: Mapping[str, Place]) -> str | None:
             name, values = plain(header.get(index, "")), columns[index]
             # A list of boxes inside a class folder has coordinates after each name.
             is_beside = abs(index - listing.at) == 1 and (len(columns) == 1 or spans_classes)
-            is_possible = not _NO_LABELS.fullmatch(name) if header else is_beside
+            is_possible = not ABOUT_THE_FILE.fullmatch(name) if header else is_beside
             if name in LABEL_NAMES or (is_possible and 1 < len(set(values)) <= len(values) / 2):
                 return "labels"
     if any(not _are_alike(columns[index], splits) for index in split_columns):
@@ -158,33 +220,3 @@ def _are_alike(values: Sequence[str], others: Sequence[str | None]) -> bool:
     # Folders 1 to 10 may well have the labels 0 to 9.
     is_numbered = all(value.isdecimal() for value, _ in pairs)
     return len(pairs) == len(set(values)) == len(names) and (is_numbered or not is_swapped)
-
-
-def _rows(file: Path) -> list[list[str]]:
-    """Reads leniently, because the file is only evidence. One that is no table has no rows."""
-    with (
-        suppress(OSError, ValueError, csv.Error, RecursionError),
-        file.open(encoding="utf-8-sig", errors="replace", newline="") as text,
-    ):
-        if file.suffix.lower() == ".jsonl":
-            return _json_rows([json.loads(x) for x in islice(text, _MOST_ROWS) if x.strip()])
-        if file.suffix.lower() == ".json":
-            return _json_rows(json.loads(text.read(_MOST_JSON_BYTES)))
-        start = text.read(1 << 14)
-        text.seek(0)
-        separator = max(",;\t|", key=start.count)
-        separator = separator if 2 * start.count(separator) >= start.count("\n") else " "
-        if start.count(separator, 0, start.find("\n")) > _SAMPLED_ROWS:
-            return []  # These are pixels or features, and reading them would take long.
-        rows = csv.reader(text, delimiter=separator, skipinitialspace=separator != "\t")
-        return [[cell.strip() for cell in row] for row in islice(rows, _MOST_ROWS) if any(row)]
-    return []
-
-
-def _json_rows(content: Any) -> list[list[str]]:
-    """Makes rows of a list of records, or of a mapping from pictures to their labels."""
-    if isinstance(content, dict):
-        return [[name, str(label)] for name, label in content.items()]
-    if not (isinstance(content, list) and content and all(isinstance(x, dict) for x in content)):
-        return []
-    return [list(content[0]), *([str(each.get(key)) for key in content[0]] for each in content)]

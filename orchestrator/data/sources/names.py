@@ -1,7 +1,7 @@
 """Tells what the name of a folder, file or column says about the images in it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ _GENERIC_WORDS = {
     *("annotations", "labels", "masks", "runs", "logs", "checkpoints"),
 }
 _NUMBERED_WORDS = {"batch", "part", "fold", "shard", "chunk", "set", "split"}
+_REPOSITORY_WORDS = {"doc", "documentation", "media", "screenshots", "photos", "pictures"}
+_LIST_WORDS = {"meta", "metadata", "splits", "lists", "imagesets", "annotations", "labels"}
 
 
 class SplitNameMatch(NamedTuple):
@@ -68,7 +70,8 @@ def is_only_a_split(name: str) -> bool:
 def splits_among(names: Iterable[str]) -> dict[str, SplitName]:
     """Gives the split of each name that mentions one."""
     found = {name: split for name in names if (split := split_named(name))}
-    evaluation = [name for name in found if {"eval", "evaluation"} & set(words(name))]
+    # Beside a test split, such as a competition's private one, these serve for validation.
+    evaluation = [name for name in found if {"eval", "evaluation", "public"} & set(words(name))]
     others = {split for name, split in found.items() if name not in evaluation}
     if "test" in others and "validation" not in others:
         found |= dict.fromkeys(evaluation, "validation")
@@ -78,8 +81,8 @@ def splits_among(names: Iterable[str]) -> dict[str, SplitName]:
 def are_splits(names: Iterable[str]) -> bool:
     """Tells whether several splits are among the names, spelt alike as seg_train and seg_test."""
     splits = splits_among(names)
-    rests = {mention.rest for name in splits if (mention := split_mention(name))} - {()}
-    return len(set(splits.values())) > 1 and len(rests) <= 1
+    rests = {mention.rest for name in splits if (mention := split_mention(name))}
+    return len(set(splits.values())) > 1 and len(rests - {(), ("public",), ("private",)}) <= 1
 
 
 def is_generic(name: str) -> bool:
@@ -93,6 +96,29 @@ def is_generic(name: str) -> bool:
     # ALL in capitals is a kind of leukaemia, and a class in several medical sets.
     meaning = set(letters) - {"v", "to", "seg", "all"}
     return meaning <= _GENERIC_WORDS and (bool(meaning) or name in ("all", "All"))
+
+
+def class_like(names: Collection[str]) -> dict[str, str]:
+    """Returns the folders' names that may be classes, each with the class that it would be.
+
+    Numbered parts, such as `skin_images_1` and `skin_images_2`, would be one class.
+    """
+    splits = splits_among(names) if are_splits(names) else {}
+    return {
+        name: name if _IMAGE_WORDS.isdisjoint(words(name)) else re.sub(r"\d", "", name)
+        for name in names
+        if name and not (name in splits or is_generic(name) or name.lower() in _REPOSITORY_WORDS)
+    }
+
+
+def split_of_path(path: str) -> SplitName | None:
+    """Returns the split that the last name on a path to mention one does, as in val/labels.csv."""
+    return next(filter(None, map(split_named, reversed(path.split("/")))), None)
+
+
+def holds_annotations(name: str) -> bool:
+    """Tells whether a folder, such as `meta`, has the lists for pictures that lie outside it."""
+    return name.lower() in _LIST_WORDS
 
 
 def meaningful_words(names: Iterable[str]) -> tuple[SplitName | None, tuple[str, ...]]:
