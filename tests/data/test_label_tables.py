@@ -178,8 +178,23 @@ def test_a_table_of_labels_goes_before_one_of_facts_about_the_same_pictures():
     rows = ids(paint("data/Training_Input"))
     flags = [(name, float(c == "red"), float(c == "green")) for name, c in rows]
     write_table("data/Training_GroundTruth.csv", "image,MEL,NV", flags)
-    write_table("data/Training_Metadata.csv", "image,age", [(p, p[1]) for p, _ in rows])
+    write_table("data/Training_Metadata.csv", "image,scan_type", [(p, p[1]) for p, _ in rows])
     assert read().label_columns == ["MEL", "NV"]
+
+
+def test_a_list_of_classes_is_not_taken_for_the_labels_of_numbered_pictures():
+    files = numbered("data")
+    write("data/classes.txt", ["1 cat", "2 dog"])
+    assert "no labels for its pictures were found in classes.txt" in str(refusal())
+    write("data/labels.txt", map(" ".join, ids(files)))
+    assert labels(read()) == files
+
+
+def test_a_file_of_splits_beside_the_labels():
+    rows = ids(paint("data/images"))
+    write_table("data/labels.csv", "id,kind", rows)
+    write("data/parts.json", json.dumps({"train": [p for p, _ in rows[1:]], "test": ["r0"]}))
+    assert labels(read(), "test") == {"data/images/r0.png": "red"}
 
 
 def test_lists_and_empty_cells_are_handed_on_as_they_are():

@@ -181,6 +181,8 @@ class CsvColumns:
 
     def _path_by_values(self, pictures: PictureIndex) -> int:
         question = f"{self.table.path}: which column has the paths?"
+        if not self.table.sample():
+            raise InputError(f"{self.table.path} has no rows under its header")
         if not (found := self.table.picture_columns(pictures)):
             raise InputError(
                 f"{question} None names a picture near it; set data.path_column and "

@@ -31,7 +31,7 @@ from orchestrator.data.sources.layout import (
     infer_layout,
     splits_by_folder,
 )
-from orchestrator.data.sources.names import class_like
+from orchestrator.data.sources.names import class_like, is_generic, is_only_a_split
 from orchestrator.data.sources.picture_index import is_our_folder, walk
 from orchestrator.data.sources.table import TABLE_SUFFIXES, plain
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
@@ -216,7 +216,8 @@ class _FolderReader:
         if not self.classes and self.data.layout:
             example = min(self.places)
             raise SpecError("data.layout", f"fits no picture of {self.root}, such as {example}")
-        if not self.classes:
+        is_container = all(is_generic(name) or is_only_a_split(name) for name in self.classes)
+        if not self.classes or (is_container and not self.gives_labels):
             raise self._no_labels()
         places, files = dict(self.places), []
         if all(place[0] == "train" for place in places.values() if place):

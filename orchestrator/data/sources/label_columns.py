@@ -40,15 +40,20 @@ def label_options(
         for index, values in cells.items()
         if index not in flags and _may_be_label(table.header[index], values, pictures)
     ]
-    named = [index for index in single if hints_at_label(table.header[index])]
+    named = [index for index in single if _hints_at_label(table.header[index])]
     best = [[index] for index in named or single] + [flags] * bool(flags)
     return best, [index for index in single if [index] not in best]
 
 
-def hints_at_label(name: str) -> bool:
-    """Tells whether a column's name is such as tags, class_id or cell_type."""
-    found = words(name)
-    return not _LABEL_WORDS.isdisjoint(found) or found[-1:] == ["type"]
+def has_label_word(name: str) -> bool:
+    """Tells whether a column's name is such as tags, class_id or Finding Labels."""
+    return not _LABEL_WORDS.isdisjoint(words(name))
+
+
+def are_one_hot(cells: Cells, columns: list[int]) -> bool:
+    """Tells whether each row has a 1 in exactly one of the columns."""
+    rows = set(zip(*(cells[index] for index in columns), strict=True))
+    return all(sum(value.lower() in _ONES for value in row) == 1 for row in rows)
 
 
 def are_flags(values: Sequence[str]) -> bool:
@@ -60,7 +65,7 @@ def _by_position(cells: Cells, path: int) -> tuple[list[list[int]], list[int]]:
     """Takes the column after the path, or all of them if they are a row of 0 and 1."""
     columns = sorted(cells, key=lambda index: (index < path, abs(index - path)))
     is_flagged = len(columns) > 1 and all(map(are_flags, cells.values()))
-    if is_flagged and (len(columns) > 2 or _are_one_hot(cells, columns)):
+    if is_flagged and (len(columns) > 2 or are_one_hot(cells, columns)):
         return [sorted(columns)], []
     # A column before the path may only number the rows.
     columns = [i for i in columns if i > path or len(set(cells[i])) < len(cells[i])]
@@ -70,7 +75,7 @@ def _by_position(cells: Cells, path: int) -> tuple[list[list[int]], list[int]]:
 def _flag_columns(header: Sequence[str], cells: Cells) -> list[int]:
     """Finds the columns of 0 and 1 that stand for a class or a tag each, if there are several."""
     flags = [index for index, values in cells.items() if header[index] and are_flags(values)]
-    if len(flags) > 1 and not _are_one_hot(cells, flags):
+    if len(flags) > 1 and not are_one_hot(cells, flags):
         # Between other tags, `train` is a vehicle.
         ends = flags[0], flags[-1]
         flags = [i for i in flags if not _is_split_flag(header[i], is_outer=i in ends)]
@@ -81,9 +86,8 @@ def _is_split_flag(name: str, *, is_outer: bool) -> bool:
     return bool(split_named(name)) and (is_outer or words(name)[0] == "is")
 
 
-def _are_one_hot(cells: Cells, columns: list[int]) -> bool:
-    rows = set(zip(*(cells[index] for index in columns), strict=True))
-    return all(sum(value.lower() in _ONES for value in row) == 1 for row in rows)
+def _hints_at_label(name: str) -> bool:
+    return has_label_word(name) or words(name)[-1:] == ["type"]
 
 
 def _may_be_label(name: str, values: Sequence[str], pictures: int | None) -> bool:
@@ -92,7 +96,7 @@ def _may_be_label(name: str, values: Sequence[str], pictures: int | None) -> boo
         return False
     if len(distinct) == 1 or (are_flags(values) and split_named(name)):
         return False
-    if hints_at_label(name):
+    if _hints_at_label(name):
         return True
     if values[0].startswith(("{", "[{", "[[")):
         return False

@@ -12,6 +12,7 @@ from posixpath import basename, dirname, splitext
 from typing import NamedTuple
 
 from orchestrator.data.images import SplitName
+from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.columns import (
     GROUP_NAMES,
     LABEL_NAMES,
@@ -21,7 +22,12 @@ from orchestrator.data.sources.columns import (
     other_label_names,
     possible_labels,
 )
-from orchestrator.data.sources.label_columns import ABOUT_THE_FILE, are_flags, hints_at_label
+from orchestrator.data.sources.label_columns import (
+    ABOUT_THE_FILE,
+    are_flags,
+    are_one_hot,
+    has_label_word,
+)
 from orchestrator.data.sources.names import (
     is_only_a_split,
     split_named,
@@ -66,9 +72,12 @@ class Listing:
     @property
     def names_its_labels(self) -> bool:
         """Tells whether the header says that there are labels, or there is a column per class."""
-        names = [self.table.header[option[0]] for option in self.label_options]
-        is_named = any(plain(name) in LABEL_NAMES or hints_at_label(name) for name in names)
-        return is_named or any(len(option) > 1 for option in self.label_options)
+        return any(
+            are_one_hot(self.columns, option)
+            if option[1:]
+            else _names_label(self.table.header[option[0]])
+            for option in self.label_options
+        )
 
     @property
     def has_answers(self) -> bool:
@@ -160,6 +169,8 @@ class LabelFiles:
         cells = {row[at] for row in rows}
         if 2 * sum(bool(self.pictures.nearest(cell)) for cell in cells) < len(cells):
             return None
+        if not table.has_names and _names_numbers(rows):
+            return None
         paths = {cell: self._find(cell, file) for cell in cells}
         rows = [row for row in rows if paths[row[at]]]
         columns = {i: [row[i] for row in rows] for i in range(len(first)) if i != at}
@@ -211,6 +222,17 @@ def _difference(listing: Listing, known: Mapping[str, Place]) -> str | None:
     if any(not _are_alike(columns[index], splits) for index in split_columns):
         return "splits"
     return "groups" if groups and set(splits) == {"train"} else None
+
+
+def _names_numbers(rows: list[list[str]]) -> bool:
+    """Tells a list of classes, such as `1 cat` and `2 dog`, whose numbers match 1.jpg and 2.jpg."""
+    is_numbered = all(row[0].isdecimal() for row in rows) and not any(map(is_picture, rows[0]))
+    names = {row[-1] for row in rows if row[-1][:1].isalpha()}
+    return is_numbered and len(names) == len(rows)
+
+
+def _names_label(name: str) -> bool:
+    return plain(name) in LABEL_NAMES or has_label_word(name)
 
 
 def _are_alike(values: Sequence[str], others: Sequence[str | None]) -> bool:
