@@ -197,6 +197,19 @@ def test_a_file_of_splits_beside_the_labels():
     assert labels(read(), "test") == {"data/images/r0.png": "red"}
 
 
+def test_a_metadata_file_of_facts_gives_way_to_labels_and_does_not_replace_classes():
+    files = paint("data/images")
+    write_table("data/metadata.csv", "file,camera", [(p, int(p[1]) % 2) for p, _ in names(files)])
+    write_table("data/labels.csv", "file,label", names(files))
+    assert labels(read()) == files
+    rows = [
+        (p.removeprefix("sorted/"), p[-5])
+        for p in paint("sorted/{}/2023") | paint("sorted/{}/2024")
+    ]
+    write_table("sorted/metadata.csv", "file,camera", rows)
+    assert "a column 'camera' that may be the label" in str(refusal("sorted"))
+
+
 def test_lists_and_empty_cells_are_handed_on_as_they_are():
     tags = [["wet", "dark"], [], None, ["dark"]]
     records = zip(names(paint("data", 2)), tags, strict=True)

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from posixpath import basename, dirname
 
 from orchestrator.data.images import SplitName
+from orchestrator.data.labels import class_name
 from orchestrator.data.sources.names import is_generic, is_only_a_split, words
 from orchestrator.errors import AmbiguousError, SpecError, some_of
 
@@ -46,6 +47,16 @@ def _labels_in_names(splits: Mapping[str, SplitName], pattern: str) -> dict[str,
     # Unlabelled test pictures may have the same form of name, as in test_1.jpg.
     labelled = {splits[path] for path, label in labels.items() if label in known}
     return {path: label for path, label in labels.items() if splits[path] in labelled}
+
+
+def fits(pattern: str, paths: Iterable[str], classes: Collection[str]) -> bool:
+    """Tells whether new pictures are named as the training pictures were."""
+    labels = set(_labels_in_names(dict.fromkeys(paths, "test"), pattern).values())
+    return (
+        not set(map(class_name, labels)).isdisjoint(classes)
+        if pattern == WORDS_BEFORE_A_NUMBER
+        else bool(labels)
+    )
 
 
 def inferred_labels(root: Path, splits: Mapping[str, SplitName]) -> dict[str, str]:

@@ -11,10 +11,11 @@ from posixpath import basename, dirname, normpath
 
 from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
 from orchestrator.data.pictures import is_picture
-from orchestrator.data.sources.columns import USUAL_LABELS
+from orchestrator.data.sources.columns import LABEL_NAMES, USUAL_LABELS
 from orchestrator.data.sources.exclusions import without_excluded
 from orchestrator.data.sources.file_names import (
     WORDS_BEFORE_A_NUMBER,
+    fits,
     inferred_labels,
     stated_labels,
 )
@@ -43,8 +44,7 @@ __all__ = ["is_our_folder", "read_folder", "walk"]
 # Hugging Face's image folders keep their labels under this name.
 _METADATA = "metadata.csv"
 _MOST_UNLISTED = 0.1
-# A repository has a few pictures outside its dataset, and their folders are no classes.
-_MOST_STRAYS = 0.01
+_UNNAMED = "their names have no label"
 
 
 def read_folder(
@@ -71,33 +71,16 @@ class _FolderReader:
         assignment = apply_layout(self.layout, tree, earlier.classes if earlier else ())
         self.places = {path: assignment.get(dirname(path)) for path in pictures}
         self.classes = sorted({label for _, label in assignment.values()})
-        is_known = bool(earlier and self.classes and set(self.classes) <= set(earlier.classes))
-        self.gives_labels = not self.doubt and (is_stated or is_known or len(self.classes) > 1)
+        self.is_known = bool(earlier and self.classes and set(self.classes) <= set(earlier.classes))
+        """Whether the subfolders are classes that the model was trained on."""
+        self.gives_labels = not self.doubt and (is_stated or self.is_known or len(self.classes) > 1)
         """Whether the subfolders alone would do as the labels."""
         is_ignored = is_stated and not data.label_file
         self.files = LabelFiles(root, [] if is_ignored else self.others, self.places)
-        self.has_class_folders = is_stated or is_known or self._look_like_classes()
+        self.has_class_folders = is_stated or self.is_known or self._look_like_classes()
 
     def read(self) -> SourceContents:
-        if self.data.label_pattern and self.data.label_file:
-            raise SpecError("data.label_pattern", "cannot be used together with data.label_file")
-        may_have_tables = not self.data.label_pattern
-        if may_have_tables and (
-            tables := self._stated_tables() or self._metadata() or self._found_tables()
-        ):
-            contents = self._read_tables(tables)
-            why = f"not in {some_of(list(dict.fromkeys(map(basename, tables))))}"
-        elif (
-            may_have_tables
-            and self.files.findings
-            and (self.gives_labels or self.has_class_folders)
-        ):
-            file, finding = min(self.files.findings.items())
-            raise self._ignored_file(file, f"gives the pictures {finding} that the folders do not")
-        elif named := self._read_names():
-            contents, why = named, "their names have no label"
-        else:
-            contents, why = self._read_subfolders(), "in no class folder"
+        contents, why = self._read_labelled()
         listed = {name for part in contents.parts for name in part.names}
         used = set(contents.files)
         unused = [file for file in self.others if self.start + file not in used]
@@ -112,17 +95,43 @@ class _FolderReader:
         ]
         return replace(contents, notes=contents.notes + self.notes + notes)
 
+    def _read_labelled(self) -> tuple[SourceContents, str]:
+        """Returns the labelled pictures, and the reason why any others are left out."""
+        if self.data.label_pattern and self.data.label_file:
+            raise SpecError("data.label_pattern", "cannot be used together with data.label_file")
+        pattern = self.data.label_pattern or self._trained_pattern()
+        if pattern and (named := self._read_names(pattern)):
+            return named, _UNNAMED
+        if tables := self._stated_tables() or self._found_tables():
+            names = list(dict.fromkeys(map(basename, tables)))
+            return self._read_tables(tables), f"not in {some_of(names)}"
+        if not (self.gives_labels or self.has_class_folders):
+            if named := self._read_names(None):
+                return named, _UNNAMED
+        elif self.files.findings:
+            file, finding = min(self.files.findings.items())
+            raise self._ignored_file(file, f"gives the pictures {finding} that the folders do not")
+        return self._read_subfolders(), "in no class folder"
+
+    def _trained_pattern(self) -> str | None:
+        if not self.earlier or self.is_known or self.data.label_file:
+            return None
+        pattern = self.earlier.reading.label_pattern
+        return pattern if pattern and fits(pattern, self.places, self.earlier.classes) else None
+
     def _look_like_classes(self) -> bool:
         """Tells folders such as cat and dog from ones such as images, part2 or train and test."""
         listed = {path for each in self.files.listings.values() for path in each.paths}
         by_layout = {path: place[1] for path, place in self.places.items() if place}
         by_parent = {path: basename(dirname(path)) for path in self.places if self.doubt}
+        # A repository has a few pictures outside its dataset, and their folders are no classes.
+        most_strays = max(0.01 * len(self.places), min(5, 0.1 * len(self.places)))
         for folders in (by_layout, by_parent):
             classes = class_like(set(folders.values()))
             found = {path: classes[name] for path, name in folders.items() if name in classes}
             sizes = sorted(Counter(found.values()).values())
             spanned = {name for path, name in found.items() if path in listed}
-            if len(spanned) > 1 or sum(sizes[:-1]) > _MOST_STRAYS * len(self.places):
+            if len(spanned) > 1 or sum(sizes[:-1]) > most_strays:
                 return True
         return False
 
@@ -141,11 +150,13 @@ class _FolderReader:
             return with_other_splits(trained.label_file, self.files)
         return []
 
-    def _metadata(self) -> list[str]:
-        tables = [file for file in self.others if basename(file) == _METADATA]
-        return tables if self.files.findings.keys() & tables or self._stated_column() else []
-
     def _found_tables(self) -> list[str]:
+        """Beside class folders, a metadata.csv is the only table that is used unasked."""
+        metadata = [file for file in self.others if basename(file) == _METADATA]
+        telling = [self.files.listings[file] for file in metadata if file in self.files.findings]
+        is_first = any(self.has_class_folders or each.names_its_labels for each in telling)
+        if metadata and (is_first or self._stated_column()):
+            return metadata
         is_open = not self.has_class_folders or self._stated_column()
         return label_tables(self.files, self.data) if is_open else []
 
@@ -153,12 +164,12 @@ class _FolderReader:
         return next((key for key in COLUMNS if getattr(self.data, key)), None)
 
     def _read_tables(self, tables: list[str]) -> SourceContents:
-        is_relabelled = any(self.files.findings.get(file) == "labels" for file in tables)
-        if not self.has_class_folders:
-            listings = self.files.listings
-            is_relabelled |= any(
-                listings[file].label_options for file in tables if file in listings
-            )
+        listings = [self.files.listings[file] for file in tables if file in self.files.listings]
+        is_relabelled = any(
+            self.files.findings.get(each.file) == "labels"
+            or (each.label_options and not self.has_class_folders)
+            for each in listings
+        )
         by_folder = self.gives_labels and not is_relabelled
         try:
             contents = read_tables(
@@ -173,25 +184,22 @@ class _FolderReader:
             if not self.has_class_folders or self.data.label_file:
                 raise
             raise AmbiguousError(f"{error}\n  --set data.layout=CLASS  ignores that file") from None
-        if self.doubt or not self.has_class_folders or self.data.label_file:
+        if not self.has_class_folders or self.data.label_file:
             return contents
         listed = {name for part in contents.parts for name in part.names}
         unlisted = sum(bool(place) for path, place in self.places.items() if path not in listed)
-        if unlisted > _MOST_UNLISTED * len(self.places):
+        if not self.doubt and unlisted > _MOST_UNLISTED * len(self.places):
             found = f"lists only {len(listed):,} of the {len(self.places):,} pictures"
             raise self._ignored_file(tables[0], found)
         column = contents.reading.label_column or ""
-        is_usual = isinstance(column, str) and plain(column) in ("", *USUAL_LABELS)
+        usual = ("", *LABEL_NAMES, "y") if self.doubt else ("", *USUAL_LABELS)
+        is_usual = isinstance(column, str) and plain(column) in usual
         if not (self.data.label_column or self.earlier or is_usual):
             raise self._ignored_file(tables[0], f"has a column '{column}' that may be the label")
         return contents
 
-    def _read_names(self) -> SourceContents | None:
-        """Reads the labels in the files' names, if the spec says so or no folders have any."""
-        pattern = self.data.label_pattern or (self.earlier and self.earlier.reading.label_pattern)
-        is_open = not self.gives_labels and (pattern or not self.has_class_folders)
-        if not (self.data.label_pattern or is_open):
-            return None
+    def _read_names(self, pattern: str | None) -> SourceContents | None:
+        """Without a pattern, it returns None unless the names plainly have labels."""
         paths = list(self.places)
         splits, lists = splits_by_folder(paths), list[str]()
         if self.data.split_column is None:

@@ -269,7 +269,7 @@ def _doubt_class_names(top: FolderTree, above: str, layout: str) -> None:
     if len(classes) > 1 and len(splits_among(classes)) == len(classes) and are_splits(classes):
         raise _DoubtError(
             f"{some_of(sorted(classes))} are splits, but there is no training split with class "
-            f"folders in it; put each class's pictures in a folder, or name their labels in a table.",
+            f"folders in it; put each class's pictures in a folder, or name their labels in a CSV.",
             above,
             [layout],
         )

@@ -30,7 +30,6 @@ _GENERIC_WORDS = {
     *("annotations", "labels", "masks", "runs", "logs", "checkpoints"),
 }
 _NUMBERED_WORDS = {"batch", "part", "fold", "shard", "chunk", "set", "split"}
-_REPOSITORY_WORDS = {"doc", "documentation", "media", "screenshots", "photos", "pictures"}
 _LIST_WORDS = {"meta", "metadata", "splits", "lists", "imagesets", "annotations", "labels"}
 
 
@@ -107,7 +106,7 @@ def class_like(names: Collection[str]) -> dict[str, str]:
     return {
         name: name if _IMAGE_WORDS.isdisjoint(words(name)) else re.sub(r"\d", "", name)
         for name in names
-        if name and not (name in splits or is_generic(name) or name.lower() in _REPOSITORY_WORDS)
+        if name and not (name in splits or is_generic(name))
     }
 
 
