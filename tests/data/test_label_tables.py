@@ -115,6 +115,17 @@ def test_a_run_reads_new_data_as_it_read_its_own(table):
     assert [each.label for each in run.predict(f"new/{table}")] == list(files.values())
 
 
+@pytest.mark.parametrize("start", ["{}/data/a/b/c/", "/home/me/c/", "C:\\c\\", "./c/", "../a/b/c/"])
+def test_paths_may_start_elsewhere(start):
+    files = paint("data/a/b/c")
+    rows = [(start.format(Path.cwd()) + name, colour) for name, colour in names(files)]
+    write_table("data/meta/labels.csv", "path,label", rows)
+    for contents in (read(), read("data/meta/labels.csv")):
+        assert [Path(each).resolve() for each in labels(contents)] == [
+            *map(Path.resolve, map(Path, files))
+        ]
+
+
 def test_a_competition_has_unlabelled_test_pictures_with_the_same_ids():
     files = numbered("data/train_images")
     numbered("data/test_images", shift=1)

@@ -123,7 +123,8 @@ class CsvPictureFinder:
             for picture in self.pictures.nearest(path)[:_MOST_SEARCHED]:
                 cuts = range(path.count("/") + 1)
                 cut = next(n for n in cuts if self.pictures.matches(path.split("/", n)[-1]))
-                starts[Path(picture).parents[path.count("/") - cut], cut] = None
+                levels = path.split("/", cut)[-1].removeprefix("./").count("/") + 1
+                starts[Path(picture.rsplit("/", levels)[0] or "/"), cut] = None
         return {(folder, cut): self._count(folder, cut, sample) for folder, cut in starts}
 
     def _names(self, folder: Path) -> tuple[str, ...]:
