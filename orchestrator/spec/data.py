@@ -142,7 +142,8 @@ _ONLY_FOR = {
     "exclude": ("folder", "parquet", "webdataset"),
     "pixel_range": get_args(OwnName),
     "pixel_order": ("csv", "npz"),
-    **dict.fromkeys(("picture_folder", "column_order"), ("csv",)),
+    "picture_folder": ("csv", "folder"),
+    "column_order": ("csv",),
     # A folder may have its labels in a table.
     **dict.fromkeys(COLUMNS, ("csv", "folder", "parquet", "webdataset")),
 }
