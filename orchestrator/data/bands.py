@@ -14,9 +14,9 @@ import numpy as np
 
 from orchestrator.data.conversion import are_bands, looks_like_alpha
 from orchestrator.data.images import SourcePart
+from orchestrator.data.picture_files import Picture
 from orchestrator.data.pictures import (
     ImageHeader,
-    Picture,
     StoredValues,
     UnreadablePicture,
     has_transparency,

@@ -29,7 +29,7 @@ from orchestrator.data.entry import (
     write_entry,
 )
 from orchestrator.data.images import DecodedData
-from orchestrator.data.sources.folder import is_our_folder
+from orchestrator.data.sources.picture_index import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
 from orchestrator.errors import InputError, SpecError
 from orchestrator.spec.data import DATA_PATHS, DataSpec, TaskChoice

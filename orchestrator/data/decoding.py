@@ -11,9 +11,9 @@ import numpy as np
 from orchestrator.data.bands import count_bands, later_ranges, with_band_scale
 from orchestrator.data.conversion import SURELY_16_BITS, are_bands, bits_for, require_channels
 from orchestrator.data.images import SPLITS, Indices, Pixels, SourceContents, SourcePart
+from orchestrator.data.picture_files import Picture
 from orchestrator.data.pictures import (
     ImageHeader,
-    Picture,
     StoredValues,
     UnreadablePicture,
     read_each,

@@ -45,8 +45,9 @@ def with_numbers(
     contents: SourceContents, what: str, earlier: TrainingReadOptions | None
 ) -> SourceContents:
     """Makes each label a tuple of plainly spelt numbers, in the order of the targets' names."""
-    column = contents.reading.label_column
-    names = contents.label_columns or [column if isinstance(column, str) else "value"]
+    column = str(contents.reading.label_column or "")
+    has_name = column and not column.isdecimal()  # The columns without a header have numbers.
+    names = contents.label_columns or [column if has_name else "value"]
     targets = earlier.classes if earlier else names
     if len(names) == len(targets) == 1:
         names = targets

@@ -26,9 +26,14 @@ from orchestrator.data.conversion import (
     require_channels,
 )
 from orchestrator.data.images import Pixels
-from orchestrator.data.picture_files import MAX_PIXELS, binary_file, loaded, opened
-from orchestrator.data.picture_files import PackedPicture as PackedPicture
-from orchestrator.data.picture_files import Picture as Picture
+from orchestrator.data.picture_files import (
+    MAX_PIXELS,
+    PackedPicture,
+    Picture,
+    binary_file,
+    loaded,
+    opened,
+)
 from orchestrator.spec.data import FourthChannel, Resize
 from orchestrator.spec.model import Shape
 

@@ -13,11 +13,12 @@ from PIL import Image
 from orchestrator.data.conversion import are_bands
 from orchestrator.data.decoding import decode
 from orchestrator.data.images import Pixels, SourcePart, TrainingReadOptions, numbered
-from orchestrator.data.pictures import Picture, UnreadablePicture, is_picture
+from orchestrator.data.picture_files import Picture
+from orchestrator.data.pictures import UnreadablePicture, is_picture
 from orchestrator.data.run_images import read_options_of
 from orchestrator.data.sources.detection import kind_of_file, kind_of_folder
-from orchestrator.data.sources.folder import walk
 from orchestrator.data.sources.kinds import read_unlabelled
+from orchestrator.data.sources.picture_index import walk
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder

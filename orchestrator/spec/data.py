@@ -141,9 +141,9 @@ _ONLY_FOR = {
     **dict.fromkeys(("layout", "label_file", "label_pattern"), ("folder",)),
     "exclude": ("folder", "parquet", "webdataset"),
     "pixel_range": get_args(OwnName),
-    "pixel_order": ("csv", "npz"),
+    "pixel_order": ("csv", "npz", "folder"),
     "picture_folder": ("csv", "folder"),
-    "column_order": ("csv",),
+    "column_order": ("csv", "folder"),
     # A folder may have its labels in a table.
     **dict.fromkeys(COLUMNS, ("csv", "folder", "parquet", "webdataset")),
 }

@@ -33,7 +33,7 @@ class DistributedContext:
         """Join the workers' vectors, which may differ in length, by summing zero-padded copies."""
         if self.size == 1:
             return values
-        own_length = values.new_zeros(self.size)
+        own_length = values.new_zeros(self.size, dtype=torch.int64)
         own_length[self.rank] = len(values)
         lengths = self.all_reduce(own_length).tolist()
         margins = sum(lengths[: self.rank]), sum(lengths[self.rank + 1 :])

@@ -28,7 +28,7 @@ from packed import (
 from orchestrator import InputError, check, clear_cache, list_cache
 from orchestrator.data.cache_folder import filling
 from orchestrator.data.dataset import load_dataset
-from orchestrator.data.sources import unpacking
+from orchestrator.data.sources.packed import unpacking
 from orchestrator.errors import AmbiguousError
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

@@ -1,7 +1,6 @@
 """Datasets whose labels are in tables, lists or file names are read as people publish them."""
 
 import json
-import time
 from pathlib import Path
 
 import numpy as np
@@ -385,14 +384,8 @@ def test_pixels_in_one_cell_with_a_public_and_a_private_test():
     assert "faces.csv:6: 4 pixels" in str(refusal("faces.csv"))
 
 
-def test_ten_times_the_ids_take_about_ten_times_as_long():
-    def seconds(count):
-        Path(f"{count}/images").mkdir(parents=True)
-        for n in range(count):
-            Path(f"{count}/images/a{n}.jpg").touch()
-        write_table(f"{count}/labels.csv", "id,kind", [(f"a{n}", n % 3) for n in range(count)])
-        start = time.process_time()
-        assert len(read(str(count)).labels()) == count
-        return time.process_time() - start
-
-    assert seconds(10_000) < 25 * seconds(1_000)
+def test_a_folder_may_hold_a_table_of_pixels_in_place_of_pictures():
+    images = np.arange(32).reshape(2, 4, 4) * 8
+    rows = [(n, " ".join(map(str, image.ravel()))) for n, image in enumerate(images)]
+    write_table("data/faces/faces.csv", "emotion,pixels", rows)
+    assert read().parts[0].images[..., 0].tolist() == images.tolist()

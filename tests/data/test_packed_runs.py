@@ -55,7 +55,7 @@ def write(kind, name, rows):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_command_takes_it_with_no_setting(kind, empty_cache):
     path, new = write(kind, "colours", range(60)), write(kind, "new", range(100, 112))
-    assert "60 training images of 3x8x8, in 3 classes" in init(path).read_text()
+    assert "60 training images of 3x8x8, with 3 classes" in init(path).read_text()
     run = submit(path, overrides=SMALL_MODEL)
     assert (run.result.test.accuracy, set(run.result.classes)) == (1, set(COLOURS))
     assert run.evaluate(new).accuracy == 1

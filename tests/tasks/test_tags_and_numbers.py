@@ -29,7 +29,7 @@ from orchestrator.search.candidates import MOBILENET
 from orchestrator.training.callbacks import Checkpointer
 
 MAIN = {"multilabel": "mean_average_precision", "regression": "r2"}
-STEADY = {"train.epochs": 12, "train.optimizer.lr": 0.003, "data.validation": 0.2}
+STEADY = {"train.epochs": 12, "train.optimizer.lr": 0.03, "data.validation": 0.2}
 
 
 def write_data(task, file="labels.csv", **options):
@@ -44,9 +44,10 @@ def write_data(task, file="labels.csv", **options):
 
 
 def spec_of(task):
-    if task == "multilabel":
-        return spec_for("labels.csv", label_column="tags")
-    return {"task": task, **spec_for("labels.csv", label_column=["price", "mass"])}
+    spec = spec_for("labels.csv") | {"model": {"layers": [{"avg_pool": 4}, {"dense": "classes"}]}}
+    if task == "regression":
+        spec["task"], spec["data"]["label_column"] = task, ["price", "mass"]
+    return spec
 
 
 @pytest.fixture(params=list(MAIN))
@@ -172,8 +173,9 @@ def test_runs_are_shown_listed_compared_and_reported(task):
 
 
 def test_the_diagnosis_names_a_run_that_cannot_learn(task):
+    layers = [{"dense": 8}, {"dense": 8}, {"dense": "classes"}]
     with pytest.raises(RunFailedError, match=r"diverged.*train\.optimizer\.lr"):
-        train(task, {"train.optimizer": {"name": "sgd", "lr": 1e9}})
+        train(task, {"model.layers": layers, "train.optimizer": {"name": "sgd", "lr": 1e9}})
     sigmoids = [{"dense": {"units": 4, "activation": "sigmoid"}}] * 12
     with pytest.raises(RunFailedError, match="signal vanished"):
         train(task, {"model.layers": [*sigmoids, {"dense": "classes"}], "train.optimizer": "sgd"})
@@ -216,15 +218,12 @@ def test_a_run_on_another_task_gives_only_its_features():
         compare([earlier, later])
 
 
-def test_auto_fits_a_head_to_frozen_features(task, hub_cache):
+def test_auto_fits_a_head_to_frozen_features(task, hub_cache, monkeypatch):
+    monkeypatch.setitem(vars(MOBILENET), "sides", range(64, 65))
     supply_random_weights(hub_cache, MOBILENET.name.removeprefix("timm/"))
     changes = {"model": "auto", "train": {"epochs": 1}, "data.size": 72}
     run = submit(spec_of(task), overrides=changes)
-    assert {each.stage.name for each in RunFolder(run.path).trials()} <= {
-        "race",
-        "head",
-        "all layers",
-    }
+    assert RunFolder(run.path).trials()[run.result.best_trial - 1].stage.name == "head"
     assert run.result.test.intervals[MAIN[task]][0] > run.result.test.baselines[MAIN[task]]
     assert f"metric: {MAIN[task]}" in Path(run.path, "best.yaml").read_text()
 

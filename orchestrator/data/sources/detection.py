@@ -4,9 +4,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from orchestrator.data.pictures import is_picture
-from orchestrator.data.sources.folder import walk
-from orchestrator.data.sources.unpacking import is_archive
-from orchestrator.data.sources.webdataset import looks_like_a_shard
+from orchestrator.data.sources.packed.unpacking import is_archive
+from orchestrator.data.sources.packed.webdataset import looks_like_a_shard
+from orchestrator.data.sources.picture_index import walk
 from orchestrator.spec.data import OwnName
 
 _BY_SUFFIX: dict[str, OwnName] = {

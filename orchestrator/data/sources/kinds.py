@@ -1,21 +1,23 @@
 """Calls the reader of each kind of source."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.data.images import SourceContents, SourcePart, TrainingReadOptions, numbered
 from orchestrator.data.pictures import is_picture
-from orchestrator.data.sources.archive import UnpackedArchive, archive_files
 from orchestrator.data.sources.built_in import built_in_files
-from orchestrator.data.sources.csv_reader import names_pictures, read_csv
 from orchestrator.data.sources.detection import kind_of_file, kind_of_folder, source_in
-from orchestrator.data.sources.folder import read_folder, walk
+from orchestrator.data.sources.folders.reader import read_folder
 from orchestrator.data.sources.idx import find_pairs, read_idx, read_pairs
 from orchestrator.data.sources.npz import read_npz
-from orchestrator.data.sources.parquet import parquet_files, read_parquet
+from orchestrator.data.sources.packed.archive import UnpackedArchive, archive_files
+from orchestrator.data.sources.packed.parquet import parquet_files, read_parquet
+from orchestrator.data.sources.packed.webdataset import read_webdataset, webdataset_files
+from orchestrator.data.sources.picture_index import walk
 from orchestrator.data.sources.split_files import choose_files, read_split_files
-from orchestrator.data.sources.webdataset import read_webdataset, webdataset_files
+from orchestrator.data.sources.tables.reader import names_pictures, read_csv
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.data import DataSpec
+from orchestrator.spec.data import DataSpec, OwnName
 
 # These can also list a source's images without their labels.
 _READERS = {
@@ -55,7 +57,12 @@ def read_path(path: Path, data: DataSpec, earlier: TrainingReadOptions | None) -
     if data.source == "idx":
         return read_pairs(path)
     if data.source == "folder":
-        return read_folder(path, data, earlier)
+        kind, found = _inside(path)
+        if not found:
+            return read_folder(path, data, earlier)
+        inside = data.model_copy(update={"source": kind})
+        contents = read_split_files(choose_files(path, found, inside), found, inside, earlier)
+        return replace(contents, files=[*contents.files, *map(str, found)])
     if data.source == "archive":
         return _read_archive(path, data, earlier)
     return _READERS[data.source](path, data, earlier)
@@ -89,6 +96,11 @@ def known_files(data: DataSpec) -> list[str] | None:
 def read_unlabelled(path: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
     """Lists every image at a path, whatever its layout and labels are."""
     if data.source == "folder":
+        kind, found = _inside(path)
+        if found:
+            inside = data.model_copy(update={"source": kind})
+            chosen = choose_files(path, found, inside).values()
+            return [part for each in chosen for part in read_unlabelled(each, inside, earlier)]
         files = list(filter(is_picture, walk(str(path))))
         return [SourcePart("test", files, [], [file.removeprefix(f"{path}/") for file in files])]
     if data.source == "idx":
@@ -98,6 +110,12 @@ def read_unlabelled(path: Path, data: DataSpec, earlier: TrainingReadOptions) ->
     if data.source == "archive":
         return _read_unlabelled_archive(path, data, earlier)
     return _READERS[data.source](path, data, earlier, labelled=False).parts
+
+
+def _inside(folder: Path) -> tuple[OwnName, list[Path]]:
+    """Returns the tables of pixels or the npz files that a folder has in place of pictures."""
+    kind, found = source_in(folder)
+    return kind, found if kind in ("csv", "npz") else []
 
 
 def _read_archive(

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.data.images import SourceContents, SplitName, TrainingReadOptions
-from orchestrator.data.sources.csv_reader import read_csv
 from orchestrator.data.sources.idx import read_pairs
 from orchestrator.data.sources.names import splits_among
 from orchestrator.data.sources.npz import read_npz
+from orchestrator.data.sources.tables.reader import read_csv
 from orchestrator.errors import AmbiguousError, SpecError, some_of
 from orchestrator.spec.data import DataSpec
 

@@ -13,21 +13,6 @@ from typing import NamedTuple
 
 from orchestrator.data.images import SplitName
 from orchestrator.data.pictures import is_picture
-from orchestrator.data.sources.columns import (
-    GROUP_NAMES,
-    LABEL_NAMES,
-    USUAL_LABELS,
-    flagged_split,
-    holds_splits,
-    other_label_names,
-    possible_labels,
-)
-from orchestrator.data.sources.label_columns import (
-    ABOUT_THE_FILE,
-    are_flags,
-    are_one_hot,
-    has_label_word,
-)
 from orchestrator.data.sources.names import (
     is_only_a_split,
     split_named,
@@ -36,7 +21,22 @@ from orchestrator.data.sources.names import (
     words,
 )
 from orchestrator.data.sources.picture_index import PictureIndex
-from orchestrator.data.sources.table import TABLE_SUFFIXES, Table, plain
+from orchestrator.data.sources.tables.columns import (
+    GROUP_NAMES,
+    LABEL_NAMES,
+    USUAL_LABELS,
+    flagged_split,
+    holds_splits,
+    other_label_names,
+    possible_labels,
+)
+from orchestrator.data.sources.tables.label_columns import (
+    ABOUT_THE_FILE,
+    are_flags,
+    are_one_hot,
+    has_label_word,
+)
+from orchestrator.data.sources.tables.table import TABLE_SUFFIXES, Table, plain
 from orchestrator.errors import InputError
 
 _CREDITS = re.compile(r"licen[cs]e|readme|credit|attribution", re.IGNORECASE)

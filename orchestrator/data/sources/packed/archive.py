@@ -10,8 +10,8 @@ from pathlib import Path
 from orchestrator.data.cache_folder import unpacked_once
 from orchestrator.data.images import SourceContents
 from orchestrator.data.sources.detection import kind_of_folder
-from orchestrator.data.sources.folder import walk
-from orchestrator.data.sources.unpacking import Unpacker, archive_stem, is_archive
+from orchestrator.data.sources.packed.unpacking import Unpacker, archive_stem, is_archive
+from orchestrator.data.sources.picture_index import walk
 from orchestrator.errors import InputError, SpecError
 from orchestrator.spec.data import DataSpec, OwnName
 

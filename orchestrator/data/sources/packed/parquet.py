@@ -13,16 +13,21 @@ import numpy as np
 
 from orchestrator.data.cache_folder import require_free_space, unpacked_once
 from orchestrator.data.images import SourceContents, SourcePart, TrainingReadOptions, numbered
-from orchestrator.data.pictures import PackedPicture, Picture, is_picture
-from orchestrator.data.sources.hub_classes import classes_in_card, classes_in_schema, find_card
-from orchestrator.data.sources.shard_files import Shard, list_shards, with_splits
-from orchestrator.data.sources.typed_columns import (
+from orchestrator.data.picture_files import PackedPicture, Picture
+from orchestrator.data.pictures import is_picture
+from orchestrator.data.sources.packed.hub_classes import (
+    classes_in_card,
+    classes_in_schema,
+    find_card,
+)
+from orchestrator.data.sources.packed.shard_files import Shard, list_shards, with_splits
+from orchestrator.data.sources.packed.typed_columns import (
     UNLABELLED,
     TypedRows,
     labelled_contents,
     named_column,
 )
-from orchestrator.data.sources.unpacking import damaged
+from orchestrator.data.sources.packed.unpacking import damaged
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec

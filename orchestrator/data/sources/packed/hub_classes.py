@@ -9,7 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from orchestrator.data.sources.typed_columns import distinct_names
+from orchestrator.data.sources.packed.typed_columns import distinct_names
 from orchestrator.errors import InputError
 
 ClassNames = dict[str, list[str]]

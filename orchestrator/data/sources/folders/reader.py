@@ -11,35 +11,33 @@ from posixpath import basename, dirname, normpath
 
 from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
 from orchestrator.data.pictures import is_picture
-from orchestrator.data.sources.columns import LABEL_NAMES, USUAL_LABELS
-from orchestrator.data.sources.exclusions import without_excluded
-from orchestrator.data.sources.file_names import (
+from orchestrator.data.sources.folders.exclusions import without_excluded
+from orchestrator.data.sources.folders.file_names import (
     WORDS_BEFORE_A_NUMBER,
     fits,
     inferred_labels,
     stated_labels,
 )
-from orchestrator.data.sources.folder_tables import (
+from orchestrator.data.sources.folders.label_files import LabelFiles, Place
+from orchestrator.data.sources.folders.label_tables import (
     label_tables,
     read_tables,
     with_listed_splits,
     with_other_splits,
 )
-from orchestrator.data.sources.label_files import LabelFiles, Place
-from orchestrator.data.sources.layout import (
+from orchestrator.data.sources.folders.layout import (
     FolderTree,
     apply_layout,
     infer_layout,
     splits_by_folder,
 )
 from orchestrator.data.sources.names import class_like, is_generic, is_only_a_split
-from orchestrator.data.sources.picture_index import is_our_folder, walk
-from orchestrator.data.sources.table import TABLE_SUFFIXES, plain
+from orchestrator.data.sources.picture_index import walk
+from orchestrator.data.sources.tables.columns import LABEL_NAMES, USUAL_LABELS
+from orchestrator.data.sources.tables.table import TABLE_SUFFIXES, plain
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DataSpec
-
-__all__ = ["is_our_folder", "read_folder", "walk"]
 
 # Hugging Face's image folders keep their labels under this name.
 _METADATA = "metadata.csv"

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from orchestrator.data.cache_folder import entry_holding
 from orchestrator.data.images import SplitName
 from orchestrator.data.labels import naturally
-from orchestrator.data.sources.exclusions import without_excluded
-from orchestrator.data.sources.folder import walk
+from orchestrator.data.sources.folders.exclusions import without_excluded
 from orchestrator.data.sources.names import is_only_a_split, meaningful_words, splits_among
+from orchestrator.data.sources.picture_index import walk
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.spec.data import DataSpec
 

@@ -15,19 +15,25 @@ from typing import Any
 
 from orchestrator.data.cache_folder import unpacked_once
 from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
-from orchestrator.data.pictures import PackedPicture, Picture, is_picture
-from orchestrator.data.sources.folder import walk
-from orchestrator.data.sources.layout import splits_by_folder
+from orchestrator.data.picture_files import PackedPicture, Picture
+from orchestrator.data.pictures import is_picture
+from orchestrator.data.sources.folders.layout import splits_by_folder
 from orchestrator.data.sources.names import are_splits
-from orchestrator.data.sources.shard_files import Shard, list_shards, with_splits
-from orchestrator.data.sources.typed_columns import (
+from orchestrator.data.sources.packed.shard_files import Shard, list_shards, with_splits
+from orchestrator.data.sources.packed.typed_columns import (
     UNLABELLED,
     TypedRows,
     distinct_names,
     labelled_contents,
     named_column,
 )
-from orchestrator.data.sources.unpacking import TAR_SUFFIXES, Unpacker, opened_tar, tar_members
+from orchestrator.data.sources.packed.unpacking import (
+    TAR_SUFFIXES,
+    Unpacker,
+    opened_tar,
+    tar_members,
+)
+from orchestrator.data.sources.picture_index import walk
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec

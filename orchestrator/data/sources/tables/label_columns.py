@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from orchestrator.data.sources.names import split_named, words
-from orchestrator.data.sources.table import Table, plain
+from orchestrator.data.sources.tables.table import Table, plain
 
 _BOX = (
     r"(b?box|roi)?([xywh]|[xy](min|max|\d|cent(er|re))|(min|max|c|cent(er|re))[xy]"

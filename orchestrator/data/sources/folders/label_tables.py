@@ -14,11 +14,11 @@ from orchestrator.data.images import (
     SplitName,
     TrainingReadOptions,
 )
-from orchestrator.data.sources.csv_reader import read_csv
-from orchestrator.data.sources.label_files import LabelFiles, Listing
-from orchestrator.data.sources.layout import splits_by_folder
+from orchestrator.data.sources.folders.label_files import LabelFiles, Listing
+from orchestrator.data.sources.folders.layout import splits_by_folder
 from orchestrator.data.sources.names import meaningful_words, split_of_path, words
-from orchestrator.data.sources.table import plain
+from orchestrator.data.sources.tables.reader import read_csv
+from orchestrator.data.sources.tables.table import plain
 from orchestrator.errors import AmbiguousError, some_of
 from orchestrator.spec.data import DataSpec
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from orchestrator.data.labels import class_name
 from orchestrator.data.pictures import has_few_colours, is_picture, read_each
-from orchestrator.data.sources.layout import FolderTree
+from orchestrator.data.sources.folders.layout import FolderTree
 from orchestrator.data.sources.names import may_hold_masks
 from orchestrator.errors import SpecError, some_of
 

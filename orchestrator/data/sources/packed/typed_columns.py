@@ -16,10 +16,15 @@ from orchestrator.data.images import (
     SplitName,
     TrainingReadOptions,
 )
-from orchestrator.data.pictures import Picture
-from orchestrator.data.sources.columns import GROUP_NAMES, LABEL_NAMES, USUAL_LABELS, holds_splits
+from orchestrator.data.picture_files import Picture
 from orchestrator.data.sources.names import split_named, splits_among, words
-from orchestrator.data.sources.table import plain
+from orchestrator.data.sources.tables.columns import (
+    GROUP_NAMES,
+    LABEL_NAMES,
+    USUAL_LABELS,
+    holds_splits,
+)
+from orchestrator.data.sources.tables.table import plain
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec

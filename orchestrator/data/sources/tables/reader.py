@@ -13,14 +13,14 @@ from orchestrator.data.images import (
     SplitName,
     TrainingReadOptions,
 )
-from orchestrator.data.sources.columns import CsvColumns
-from orchestrator.data.sources.layout import splits_by_folder
+from orchestrator.data.sources.folders.layout import splits_by_folder
 from orchestrator.data.sources.names import split_named, split_of_path
-from orchestrator.data.sources.picture_folders import CsvPictureFinder, with_scattered
 from orchestrator.data.sources.picture_index import PictureIndex
-from orchestrator.data.sources.pixel_columns import pixel_values
-from orchestrator.data.sources.records import ListCell
-from orchestrator.data.sources.table import Table
+from orchestrator.data.sources.tables.columns import CsvColumns
+from orchestrator.data.sources.tables.picture_folders import CsvPictureFinder, with_scattered
+from orchestrator.data.sources.tables.pixel_columns import pixel_values
+from orchestrator.data.sources.tables.records import ListCell
+from orchestrator.data.sources.tables.table import Table
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError, some_of
 from orchestrator.runs.records.data import ReadOptions

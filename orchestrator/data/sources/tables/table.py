@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.picture_index import PictureIndex
-from orchestrator.data.sources.records import RECORD_SUFFIXES, Rows, record_rows
+from orchestrator.data.sources.tables.records import RECORD_SUFFIXES, Rows, record_rows
 from orchestrator.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *RECORD_SUFFIXES)

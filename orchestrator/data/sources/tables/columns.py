@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from orchestrator.data.images import SplitName
-from orchestrator.data.sources.label_columns import Cells, label_options
 from orchestrator.data.sources.names import (
     are_splits,
     is_only_a_split,
@@ -15,13 +14,14 @@ from orchestrator.data.sources.names import (
     words,
 )
 from orchestrator.data.sources.picture_index import PictureIndex
-from orchestrator.data.sources.pixel_columns import (
+from orchestrator.data.sources.tables.label_columns import Cells, label_options
+from orchestrator.data.sources.tables.pixel_columns import (
     PIXEL_CELLS,
     is_header_of_pixels,
     pixel_cell,
     pixel_columns,
 )
-from orchestrator.data.sources.table import Table, plain
+from orchestrator.data.sources.tables.table import Table, plain
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec

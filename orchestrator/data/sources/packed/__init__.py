@@ -1,0 +1,1 @@
+"""Reads pictures that are packed into larger files: Parquet, WebDataset shards and archives."""

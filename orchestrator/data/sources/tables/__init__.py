@@ -1,0 +1,1 @@
+"""Reads tables that have a row for each image. Start with `reader`."""
