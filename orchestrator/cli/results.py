@@ -99,7 +99,7 @@ def evaluate(
 
 def predict(
     run: RunPath,
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Pictures, folders, CSV or npz.")],
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Pictures, or files of them.")],
     top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 1,
     settings: Settings = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,

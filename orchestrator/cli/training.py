@@ -29,7 +29,9 @@ JobName = Annotated[str, Argument(metavar="JOB", help="As submit printed it.")]
 
 
 def init(
-    path: Annotated[str, Argument(help="A folder of class folders, or a CSV, npz or IDX file.")],
+    path: Annotated[
+        str, Argument(help="A dataset: a folder, a table, an archive or another file.")
+    ],
     settings: Settings = None,
     out: Annotated[
         str | None, Option(metavar="SPEC", help="Default: named after the data.")

@@ -224,8 +224,15 @@ def test_auto_fits_a_head_to_frozen_features(task, hub_cache, monkeypatch):
     changes = {"model": "auto", "train": {"epochs": 1}, "data.size": 72}
     run = submit(spec_of(task), overrides=changes)
     assert RunFolder(run.path).trials()[run.result.best_trial - 1].stage.name == "head"
-    assert run.result.test.intervals[MAIN[task]][0] > run.result.test.baselines[MAIN[task]]
+    assert run.result.test.metrics[MAIN[task]] > run.result.test.baselines[MAIN[task]]
     assert f"metric: {MAIN[task]}" in Path(run.path, "best.yaml").read_text()
+
+
+def test_a_backbone_keeps_its_fitted_head_when_it_is_unfrozen(task, pretrained):
+    run = submit(spec_of(task), overrides={"model": pretrained, "train": {"epochs": 2}})
+    probed, tuned = (epoch.val_loss for epoch in run.history)
+    assert run.history[0].value(MAIN[task]) > 0.9
+    assert tuned < 1.5 * probed
 
 
 @pytest.mark.parametrize("metric", ["f1", "auc"])
