@@ -232,7 +232,7 @@ def test_a_backbone_keeps_its_fitted_head_when_it_is_unfrozen(task, pretrained):
     run = submit(spec_of(task), overrides={"model": pretrained, "train": {"epochs": 2}})
     probed, tuned = (epoch.val_loss for epoch in run.history)
     assert run.history[0].value(MAIN[task]) > 0.9
-    assert tuned < 1.5 * probed
+    assert tuned < probed + 0.1
 
 
 @pytest.mark.parametrize("metric", ["f1", "auc"])
