@@ -14,6 +14,7 @@ from typing import cast
 
 import numpy as np
 
+from orchestrator.data.flags import FLAGS, flag_meanings
 from orchestrator.data.images import Label, SourceContents, SourcePart, TrainingReadOptions
 from orchestrator.data.labels import distinct_values, quoted, values_of
 from orchestrator.data.numeric_labels import as_number, doubt_classes, with_numbers
@@ -26,12 +27,6 @@ _SEPARATORS = (";", "|", ",", " ")
 _RECOMBINED = 0.8
 # Fewer pictures than this with rows that disagree are mistakes in a table of classes.
 _LEAST_TAGGED_SHARE, _LEAST_TAGGED = 0.05, 4
-_FLAGS = {
-    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "false", "no"), False),
-}
-# CelebA and others write -1 for an absent tag.
-_SIGNED_FLAGS = {"1": True, "1.0": True, "-1": False, "-1.0": False}
 
 Cells = tuple[str, ...]
 
@@ -94,11 +89,11 @@ def _flagged(
     """Gives each image the names of the columns in which it has a 1."""
     columns = contents.label_columns or []
     values = {cell.lower() for cell in distinct_values(contents.labels())}
-    flags = next((each for each in (_FLAGS, _SIGNED_FLAGS) if values <= each.keys()), None)
+    flags = flag_meanings(values)
     if flags is None:
         if task == "auto":
             doubt_classes(contents, what)
-        odd = quoted(values - _FLAGS.keys())
+        odd = quoted(values - FLAGS.keys())
         raise InputError(f"{what}: the columns {some_of(columns)} must hold 0 or 1, and not {odd}")
     if earlier and earlier.task == "multilabel":
         renamed = earlier.reading.class_names
