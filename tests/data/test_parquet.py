@@ -111,12 +111,12 @@ def test_numbers_vectors_and_several_columns_are_handed_on_as_text():
     write_parquet("a.parquet", range(2), {}, label=None, **columns)
     with pytest.raises(AmbiguousError, match="which column has the labels") as error:
         read("a.parquet")
-    found = [read("a.parquet", setting) for setting in offered(error)]
+    settings = ["data.label_column=hot", "data.label_column=a", *offered(error)]
+    found = [read("a.parquet", setting) for setting in settings]
     assert [(each.labels(), each.label_columns) for each in found] == [
-        (["0.25", "31.0"], None),
-        ([("0", "1"), ("1", "0")], ["0", "1"]),
+        ([("0", "1"), ("1", "0")], None),
         (["1", "0"], None),
-        (["0", "1"], None),
+        (["0.25", "31.0"], None),
         ([("1", "0"), ("0", "1")], ["a", "b"]),
     ]
 

@@ -47,7 +47,7 @@ def kind_of_folder(root: Path) -> OwnName:
 
 
 def source_in(root: Path) -> tuple[OwnName, list[Path]]:
-    """Tells what an unpacked archive holds, with the folders or files that may be the source."""
+    """Tells which source a folder holds, with the folders or files that may be that source."""
     if (kind := kind_of_folder(root)) != "folder" or any(map(is_picture, walk(str(root)))):
         return kind, [root]
     files = list(map(Path, walk(str(root))))

@@ -16,8 +16,9 @@ from orchestrator.data.sources.packed.webdataset import read_webdataset, webdata
 from orchestrator.data.sources.picture_index import walk
 from orchestrator.data.sources.split_files import choose_files, read_split_files
 from orchestrator.data.sources.tables.reader import names_pictures, read_csv
+from orchestrator.data.sources.unlabelled import without_unlabelled_splits
 from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.data import DataSpec, OwnName
+from orchestrator.spec.data import DataSpec
 
 # These can also list a source's images without their labels.
 _READERS = {
@@ -54,18 +55,12 @@ def source_paths(data: DataSpec) -> list[Path]:
 
 def read_path(path: Path, data: DataSpec, earlier: TrainingReadOptions | None) -> SourceContents:
     """Lists the images at one path, with their labels as they are spelt there."""
-    if data.source == "idx":
-        return read_pairs(path)
-    if data.source == "folder":
-        kind, found = _inside(path)
-        if not found:
-            return read_folder(path, data, earlier)
-        inside = data.model_copy(update={"source": kind})
-        contents = read_split_files(choose_files(path, found, inside), found, inside, earlier)
-        return replace(contents, files=[*contents.files, *map(str, found)])
-    if data.source == "archive":
-        return _read_archive(path, data, earlier)
-    return _READERS[data.source](path, data, earlier)
+    return without_unlabelled_splits(_read(path, data, earlier, labelled=True))
+
+
+def read_unlabelled(path: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
+    """Lists every image at a path, whatever its layout and labels are."""
+    return _read(path, data, earlier, labelled=False).parts
 
 
 def files_of(contents: SourceContents) -> list[str]:
@@ -93,51 +88,44 @@ def known_files(data: DataSpec) -> list[str] | None:
     return None
 
 
-def read_unlabelled(path: Path, data: DataSpec, earlier: TrainingReadOptions) -> list[SourcePart]:
-    """Lists every image at a path, whatever its layout and labels are."""
-    if data.source == "folder":
-        kind, found = _inside(path)
-        if found:
-            inside = data.model_copy(update={"source": kind})
-            chosen = choose_files(path, found, inside).values()
-            return [part for each in chosen for part in read_unlabelled(each, inside, earlier)]
-        files = list(filter(is_picture, walk(str(path))))
-        return [SourcePart("test", files, [], [file.removeprefix(f"{path}/") for file in files])]
-    if data.source == "idx":
-        idx = [images for images, _ in find_pairs(path)] if path.is_dir() else [path]
-        arrays = {file: read_idx(file, 3)[..., None] for file in idx}
-        return [SourcePart("test", each, [], numbered(f, len(each))) for f, each in arrays.items()]
-    if data.source == "archive":
-        return _read_unlabelled_archive(path, data, earlier)
-    return _READERS[data.source](path, data, earlier, labelled=False).parts
-
-
-def _inside(folder: Path) -> tuple[OwnName, list[Path]]:
-    """Returns the tables of pixels or the npz files that a folder has in place of pictures."""
-    kind, found = source_in(folder)
-    return kind, found if kind in ("csv", "npz") else []
-
-
-def _read_archive(
-    path: Path, data: DataSpec, earlier: TrainingReadOptions | None
+def _read(
+    path: Path, data: DataSpec, earlier: TrainingReadOptions | None, *, labelled: bool
 ) -> SourceContents:
-    archive = UnpackedArchive.of(path)
-    with archive.in_errors():
-        kind, found = source_in(archive.folder)
-        inside = archive.settings(data, kind)
-        if found == [archive.folder]:
-            return archive.renamed(read_path(archive.folder, inside, earlier))
-        files = choose_files(archive.folder, found, inside)
-        return archive.renamed(read_split_files(files, found, inside, earlier))
+    def read_inside(root: Path, found: list[Path], inside: DataSpec) -> SourceContents:
+        """Reads what was `found` in a folder: the folder itself, or a file for each split."""
+        files = choose_files(root, found, inside)
+        if labelled and found != [root]:
+            return read_split_files(files, found, inside, earlier)
+        first, *others = (
+            _read(each, inside, earlier, labelled=labelled) for each in files.values()
+        )
+        return replace(first, parts=[part for each in (first, *others) for part in each.parts])
+
+    if data.source == "archive":
+        archive = UnpackedArchive.of(path)
+        with archive.in_errors():
+            kind, found = source_in(archive.folder)
+            return archive.renamed(read_inside(archive.folder, found, archive.settings(data, kind)))
+    if data.source == "folder":
+        kind, found = source_in(path)
+        if kind in ("csv", "npz"):  # It has tables of pixels or arrays in place of pictures.
+            contents = read_inside(path, found, data.model_copy(update={"source": kind}))
+            return replace(contents, files=[*contents.files, *map(str, found)])
+        return read_folder(path, data, earlier) if labelled else _unlabelled_folder(path)
+    if data.source == "idx":
+        return read_pairs(path) if labelled else _unlabelled_idx(path)
+    return _READERS[data.source](path, data, earlier, labelled=labelled)
 
 
-def _read_unlabelled_archive(
-    path: Path, data: DataSpec, earlier: TrainingReadOptions
-) -> list[SourcePart]:
-    archive = UnpackedArchive.of(path)
-    with archive.in_errors():
-        kind, found = source_in(archive.folder)
-        inside = archive.settings(data, kind)
-        files = choose_files(archive.folder, found, inside).values()
-        parts = [part for each in files for part in read_unlabelled(each, inside, earlier)]
-    return archive.renamed(SourceContents(parts)).parts
+def _unlabelled_folder(path: Path) -> SourceContents:
+    files = list(filter(is_picture, walk(str(path))))
+    names = [file.removeprefix(f"{path}/") for file in files]
+    return SourceContents([SourcePart("test", files, [], names)])
+
+
+def _unlabelled_idx(path: Path) -> SourceContents:
+    files = [images for images, _ in find_pairs(path)] if path.is_dir() else [path]
+    arrays = {file: read_idx(file, 3)[..., None] for file in files}
+    return SourceContents(
+        [SourcePart("test", each, [], numbered(file, len(each))) for file, each in arrays.items()]
+    )

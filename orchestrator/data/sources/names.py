@@ -47,6 +47,11 @@ def words(name: str) -> list[str]:
     return [each for word in found for each in _apart(word)]
 
 
+def plain(name: str) -> str:
+    """Drops case and punctuation, so that `File Name`, `file_name` and `filename` are equal."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 @lru_cache(maxsize=1024)
 def split_mention(name: str) -> SplitNameMatch | None:
     """Finds the split that a name mentions, or returns None if it has none or several."""

@@ -1,4 +1,4 @@
-"""Reads an archive's tables of pixels, npz files or IDX folders, of which each is one split."""
+"""Reads the tables of pixels, npz files or IDX folders in a folder, each as one split."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -44,7 +44,7 @@ def without_excluded(
         elif must_match:
             raise SpecError("data.exclude", f"'{pattern}' matches no file under {root}")
     pictures = list(filter(is_picture, files))
-    tree = FolderTree.tree(pictures)
+    tree = FolderTree.of(pictures)
     found = {
         "a second copy": _nested_copies(root, tree, pictures),
         "masks": _mask_folders(root, tree, pictures),

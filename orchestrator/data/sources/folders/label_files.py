@@ -15,32 +15,34 @@ from orchestrator.data.images import SplitName
 from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.names import (
     is_only_a_split,
+    plain,
     split_named,
     split_of_path,
     splits_among,
     words,
 )
 from orchestrator.data.sources.picture_index import PictureIndex
-from orchestrator.data.sources.tables.columns import (
+from orchestrator.data.sources.tables.label_columns import (
+    ABOUT_THE_FILE,
     GROUP_NAMES,
     LABEL_NAMES,
     USUAL_LABELS,
-    flagged_split,
-    holds_splits,
-    other_label_names,
-    possible_labels,
-)
-from orchestrator.data.sources.tables.label_columns import (
-    ABOUT_THE_FILE,
     are_flags,
     are_one_hot,
     has_label_word,
+    label_options,
+    other_label_names,
 )
-from orchestrator.data.sources.tables.table import TABLE_SUFFIXES, Table, plain
+from orchestrator.data.sources.tables.split_columns import (
+    flagged_splits,
+    holds_splits,
+    numbered_splits,
+)
+from orchestrator.data.sources.tables.table import TABLE_SUFFIXES, Table
 from orchestrator.errors import InputError
 
 _CREDITS = re.compile(r"licen[cs]e|readme|credit|attribution", re.IGNORECASE)
-_ANSWERS = re.compile(r"submission|submit|predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
+_PREDICTIONS = re.compile(r"submission|submit|predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
 _MOST_OTHER_FILES, _MOST_COLUMNS, _MOST_JSON_BYTES = 100, 200, 50_000_000
 _MOST_NAMESAKES = 8
 
@@ -54,7 +56,7 @@ class Listing:
 
     file: str
     table: Table
-    at: int
+    path_column: int
     """The column that names them. `columns` has the others."""
     paths: list[str]
     columns: dict[int, list[str]]
@@ -62,12 +64,13 @@ class Listing:
     @cached_property
     def label_options(self) -> list[list[int]]:
         """Returns the columns, or sets of columns, that may hold labels."""
-        names = (*USUAL_LABELS, *other_label_names(self.table))
+        names = (*USUAL_LABELS, *other_label_names(self.table.header))
         if named := [[i] for i in self.columns if plain(self.table.header[i]) in names]:
             return named
         if not self.paths:  # Only reading it in full tells which of several namesakes it means.
             return [[index] for index in self.columns]
-        return possible_labels(self.table, self.columns | {self.at: self.paths}, self.at)[0]
+        table, cells = self.table, self.columns | {self.path_column: self.paths}
+        return label_options(table.header, cells, self.path_column, has_names=table.has_names)[0]
 
     @property
     def names_its_labels(self) -> bool:
@@ -80,9 +83,20 @@ class Listing:
         )
 
     @property
-    def has_answers(self) -> bool:
+    def has_predictions(self) -> bool:
         """Tells a sample submission or a model's predictions, which look like labels."""
-        return bool(_ANSWERS.search(basename(self.file))) or "confidence" in self.table.header
+        return bool(_PREDICTIONS.search(basename(self.file))) or "confidence" in self.table.header
+
+    def splits(self) -> list[SplitName]:
+        """Returns each row's split if a column or the file's name gives it, and else nothing."""
+        for index, values in self.columns.items():
+            named = splits_among(set(values)) if holds_splits(values) else {}
+            if meanings := named or numbered_splits(self.table.header[index], values):
+                return [meanings.get(value, "train") for value in values]
+        stem = PurePosixPath(self.file).stem
+        if is_only_a_split(stem) and not {"trainval", "trainvalid"} & set(words(stem)):
+            return [split_named(stem) or "train"] * len(self.paths)
+        return []
 
 
 class LabelFiles:
@@ -108,13 +122,7 @@ class LabelFiles:
         """Gathers the splits that these files give, by their names or in a column."""
         found = ListedSplits({}, [], [])
         for listing in (self.listings[file] for file in files):
-            stem = PurePosixPath(listing.file).stem
-            if column := next(filter(holds_splits, listing.columns.values()), None):
-                named = splits_among(set(column))
-                splits = [named.get(value, "train") for value in column]
-            elif is_only_a_split(stem) and not {"trainval", "trainvalid"} & set(words(stem)):
-                splits = [split_named(stem) or "train"] * len(listing.paths)
-            else:
+            if not (splits := listing.splits()):
                 continue
             pairs = zip(listing.paths, splits, strict=True)
             if any(found.splits.setdefault(path, split) != split for path, split in pairs):
@@ -126,7 +134,7 @@ class LabelFiles:
         """Yields each file that gives known classes to held-out pictures in no class folder."""
         classes = {place[1] for place in self.places.values() if place}
         for file, listing in self.listings.items():
-            if listing.has_answers or any(self.places[path] for path in listing.paths):
+            if listing.has_predictions or any(self.places[path] for path in listing.paths):
                 continue
             columns = (listing.columns[each[0]] for each in listing.label_options if not each[1:])
             fitting = [each for each in columns if len(set(each)) > 1 and classes.issuperset(each)]
@@ -200,7 +208,7 @@ class ListedSplits(NamedTuple):
 def _difference(listing: Listing, known: Mapping[str, Place]) -> str | None:
     """Compares the columns with the folders, and names what they add or contradict."""
     places, columns = [known[path] for path in listing.paths], listing.columns
-    if not places or listing.has_answers or (not any(places) and any(known.values())):
+    if not places or listing.has_predictions or (not any(places) and any(known.values())):
         return None  # It is about pictures that are left out anyway, or has no true labels.
     splits, classes = ([each and each[index] for each in places] for index in (0, 1))
     header = dict(enumerate(listing.table.header)) if listing.table.has_names else {}
@@ -209,13 +217,15 @@ def _difference(listing: Listing, known: Mapping[str, Place]) -> str | None:
     split_columns = {
         index
         for index, values in columns.items()
-        if holds_splits(values) or flagged_split(header.get(index, ""), values)
+        if holds_splits(values) or flagged_splits(header.get(index, ""), values)
     }
     if not any(_are_alike(values, classes) for values in columns.values()):
         for index in columns.keys() - split_columns - groups:
             name, values = plain(header.get(index, "")), columns[index]
             # A list of boxes inside a class folder has coordinates after each name.
-            is_beside = abs(index - listing.at) == 1 and (len(columns) == 1 or spans_classes)
+            is_beside = abs(index - listing.path_column) == 1 and (
+                len(columns) == 1 or spans_classes
+            )
             is_possible = not ABOUT_THE_FILE.fullmatch(name) if header else is_beside
             if name in LABEL_NAMES or (is_possible and 1 < len(set(values)) <= len(values) / 2):
                 return "labels"

@@ -16,9 +16,8 @@ from orchestrator.data.images import (
 )
 from orchestrator.data.sources.folders.label_files import LabelFiles, Listing
 from orchestrator.data.sources.folders.layout import splits_by_folder
-from orchestrator.data.sources.names import meaningful_words, split_of_path, words
+from orchestrator.data.sources.names import meaningful_words, plain, split_of_path, words
 from orchestrator.data.sources.tables.reader import read_csv
-from orchestrator.data.sources.tables.table import plain
 from orchestrator.errors import AmbiguousError, some_of
 from orchestrator.spec.data import DataSpec
 
@@ -28,11 +27,13 @@ _LEAST_PLACEHOLDERS = 3
 
 def label_tables(found: LabelFiles, data: DataSpec) -> list[str]:
     """Returns the one table that has labels, or one for each split or part of the pictures."""
-    listings = [each for each in found.listings.values() if not each.has_answers]
+    listings = [each for each in found.listings.values() if not each.has_predictions]
     stated = [data.label_column] if isinstance(data.label_column, str) else data.label_column or []
-    having = [e for e in listings if set(map(plain, stated)) <= set(map(plain, e.table.header))]
-    if stated and having:
-        listings = having
+    with_stated = [
+        e for e in listings if set(map(plain, stated)) <= set(map(plain, e.table.header))
+    ]
+    if stated and with_stated:
+        listings = with_stated
     else:
         listings = [each for each in listings if each.label_options]
         # Beside a table of labels, one about the same pictures has facts such as age or camera.
@@ -43,17 +44,17 @@ def label_tables(found: LabelFiles, data: DataSpec) -> list[str]:
             if each.names_its_labels or 2 * len(labelled & set(each.paths)) <= len(set(each.paths))
         ]
     listings = _without_repeats(listings)
+    # Tables compete if they share most of their pictures, or differ in columns within a split.
     counts = Counter(path for each in listings for path in set(each.paths))
     forms = {(split_of_path(each.file) or "train", *sorted(each.table.header)) for each in listings}
     is_shared = any(2 * sum(counts[p] > 1 for p in e.paths) > len(e.paths) for e in listings)
     if is_shared or len(forms) > len({form[0] for form in forms}):
+        offered = sorted(listings, key=lambda each: _is_held_out(each.file))[:_MOST_CHOICES]
         choices = {
             f"reads {each.file}, with the columns {some_of(each.table.header)}": [
                 f"data.label_file={each.file}"
             ]
-            for each in sorted(listings, key=lambda each: _training_first(each.file))[
-                :_MOST_CHOICES
-            ]
+            for each in offered
         }
         raise AmbiguousError.between(f"{found.root} has several tables with labels.", choices)
     return [each.file for each in listings]
@@ -85,7 +86,7 @@ def read_tables(
     labels_by_folder: bool,
 ) -> SourceContents:
     """Reads the tables. With `labels_by_folder`, the folders give the labels if no column does."""
-    first, *others = sorted(tables, key=_training_first)
+    first, *others = sorted(tables, key=_is_held_out)
     main = read_csv(
         found.root / first,
         data,
@@ -134,7 +135,7 @@ def with_listed_splits(
     files = [
         file
         for file, listing in found.listings.items()
-        if file not in used and not listing.has_answers and not known.isdisjoint(listing.paths)
+        if file not in used and not listing.has_predictions and not known.isdisjoint(listing.paths)
     ]
     listed = found.listed_splits(files)
     if listed.overlapping:
@@ -155,7 +156,7 @@ def with_listed_splits(
 def _splits(
     found: LabelFiles, read: dict[str, SourceContents], data: DataSpec
 ) -> tuple[list[SplitName], list[str]]:
-    """Returns each row's split, and the lists that had a say in them.
+    """Returns each row's split, and the lists that gave any of them.
 
     A column goes before the table's name, and that before the pictures' folders.
     """
@@ -206,11 +207,14 @@ def _read_alike(
         return None
     # Competitions fill the test set's column with nothing, or with one number such as 0 or -1.
     is_constant = len(distinct) == 1 and not any(map(str.isalpha, "".join(labels[0])))
-    is_filler = is_constant and (len(labels) >= _LEAST_PLACEHOLDERS or not labels[0])
-    return None if (is_filler and split_of_path(file) == "test") or distinct == {""} else other
+    are_placeholders = is_constant and (len(labels) >= _LEAST_PLACEHOLDERS or not labels[0])
+    return (
+        None if (are_placeholders and split_of_path(file) == "test") or distinct == {""} else other
+    )
 
 
 def _in_columns(labels: Sequence[Label], own: list[str] | None, columns: list[str]) -> list[Label]:
+    """Rewrites flags from a table's `own` columns to all columns, with 0 in those it lacks."""
     if not own or own == columns:
         return list(labels)
     places = [own.index(name) if name in own else None for name in columns]
@@ -230,5 +234,5 @@ def _without_repeats(listings: list[Listing]) -> list[Listing]:
     return [each for each in listings if each.file in rows]
 
 
-def _training_first(file: str) -> bool:
+def _is_held_out(file: str) -> bool:
     return split_of_path(file) not in (None, "train")

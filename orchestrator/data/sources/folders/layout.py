@@ -30,7 +30,7 @@ _DOMINANT = 2 / 3
 
 @dataclass
 class FolderTree:
-    """Stands for a folder that has pictures in it, or somewhere under it."""
+    """Describes a folder that has pictures in it, or somewhere under it."""
 
     path: str = ""
     """From the data's root, with slashes."""
@@ -39,7 +39,7 @@ class FolderTree:
     children: dict[str, "FolderTree"] = field(default_factory=dict)
 
     @classmethod
-    def tree(cls, pictures: Iterable[str]) -> "FolderTree":
+    def of(cls, pictures: Iterable[str]) -> "FolderTree":
         """Builds the folders from the pictures' paths."""
         root = cls()
         for path, count in Counter(each.rpartition("/")[0] for each in pictures).items():
@@ -124,28 +124,26 @@ def infer_layout(root: FolderTree, what: str, excluded: Collection[str] = ()) ->
     """
     try:
         return _layout_under(root, "")
-    except _DoubtError as doubt:
+    except _AmbiguousLayoutError as error:
         choices: dict[str, list[str]] = {}
-        if doubt.excludable:
-            paths = [*excluded, *(each.path for each in doubt.excludable)]
-            left_out = some_of([f"{each.path}/" for each in doubt.excludable])
+        if error.excludable:
+            paths = [*excluded, *(each.path for each in error.excludable)]
+            left_out = some_of([f"{each.path}/" for each in error.excludable])
             choices[f"leaves out {left_out}"] = [
                 f"data.exclude={json.dumps(paths, ensure_ascii=False)}"
             ]
-        for layout in doubt.layouts:
+        for layout in error.layouts:
             if outcome := _outcome(apply_layout(layout, root), root):
                 choices.setdefault(outcome, [f"data.layout={layout}"])
         if not choices:
-            raise InputError(f"{what}: {doubt.evidence}") from None
-        raise AmbiguousError.between(f"{what}: {doubt.evidence}", choices) from None
+            raise InputError(f"{what}: {error.evidence}") from None
+        raise AmbiguousError.between(f"{what}: {error.evidence}", choices) from None
 
 
 def splits_by_folder(paths: Sequence[str], classes: Collection[str] = ()) -> list[SplitName]:
     """Gives each picture the split of the first folder on its path that is one of several."""
     paths = [path.replace("\\", "/") for path in paths]
-    siblings = (
-        each.children for each in FolderTree.tree(paths).walk() if are_splits(each.children)
-    )
+    siblings = (each.children for each in FolderTree.of(paths).walk() if are_splits(each.children))
     named = {n: s for some in siblings for n, s in splits_among(some).items() if n not in classes}
     folders = [path.rpartition("/")[0] for path in paths]
     found = {
@@ -155,8 +153,8 @@ def splits_by_folder(paths: Sequence[str], classes: Collection[str] = ()) -> lis
     return [found[folder] or "train" for folder in folders]
 
 
-class _DoubtError(Exception):
-    """Some evidence speaks against the plain reading, and these are the readings to choose from."""
+class _AmbiguousLayoutError(Exception):
+    """Holds the evidence against the obvious layout, and the layouts and exclusions to offer."""
 
     def __init__(
         self,
@@ -184,7 +182,7 @@ def _layout_under(folder: FolderTree, above: str) -> str:
     has_class_folders = any(len(split.unwrapped().children) > 1 for split in inside)
     others = {name: each for name, each in top.children.items() if name not in holders}
     if not has_class_folders and all(_is_split_only(each) for each in top.children.values()):
-        _doubt_class_names(top, above, "CLASS/SPLIT")
+        _check_class_names(top, above, "CLASS/SPLIT")
         return f"{above}CLASS/SPLIT"
     if len(holders) == 1 and has_class_folders and all(map(_is_unlabelled, others.items())):
         ((name, holder),) = holders.items()
@@ -199,7 +197,9 @@ def _layout_under(folder: FolderTree, above: str) -> str:
         "CLASS/SPLIT",
         "CLASS",
     ]
-    raise _DoubtError(f"there are splits inside {_listed(holders.values())}.", above, layouts)
+    raise _AmbiguousLayoutError(
+        f"there are splits inside {_listed(holders.values())}.", above, layouts
+    )
 
 
 def _split_folders(top: FolderTree, above: str) -> dict[str, SplitName]:
@@ -219,13 +219,13 @@ def _split_folders(top: FolderTree, above: str) -> dict[str, SplitName]:
             name = min(with_classes)
             beside = some_of(sorted(top.children.keys() - {name}))
             evidence = f"is '{name}' the training split, or a class beside {beside}?"
-            raise _DoubtError(evidence, above, ["SPLIT/CLASS", "CLASS"])
+            raise _AmbiguousLayoutError(evidence, above, ["SPLIT/CLASS", "CLASS"])
         return {}
     for split, count in Counter(nested.values()).items():
         alike = [top.children[name] for name, each in nested.items() if each == split]
         if count > 1 and sum(len(each.unwrapped().children) > 1 for each in alike) > 1:
             evidence = f"several folders are named as the {split} split: {_listed(alike)}."
-            raise _DoubtError(evidence, above, ["SPLIT/CLASS"], alike[1:])
+            raise _AmbiguousLayoutError(evidence, above, ["SPLIT/CLASS"], alike[1:])
     return splits
 
 
@@ -236,7 +236,9 @@ def _class_layout(top: FolderTree, above: str) -> str:
     for name, subfolders in inside.items():
         if len(repeated := subfolders.keys() & classes.keys() - {name}) > 1:
             evidence = f"{classes[name].path}/ has {some_of(sorted(repeated))} inside it again."
-            raise _DoubtError(evidence, above, [f"{name}/CLASS", "CLASS"], [classes[name]])
+            raise _AmbiguousLayoutError(
+                evidence, above, [f"{name}/CLASS", "CLASS"], [classes[name]]
+            )
 
     counts = Counter(name.casefold() for subfolders in inside.values() for name in subfolders)
     repeats = [
@@ -246,28 +248,31 @@ def _class_layout(top: FolderTree, above: str) -> str:
     if len(shared) > 1 and 2 * sum(each.total for _, each in repeats) >= top.total:
         evidence = f"{_listed(classes.values())} have the same subfolders: {some_of(shared)}."
         layouts = ["CLASS", "ANY/CLASS", f"{min(classes)}/CLASS", f"CLASS/{shared[0]}"]
-        raise _DoubtError(evidence, above, layouts)
+        raise _AmbiguousLayoutError(evidence, above, layouts)
     if held_out := [f for n, f in repeats if is_only_a_split(n) and split_named(n) != "train"]:
-        raise _DoubtError(f"{_listed(held_out)} may be a split.", above, ["CLASS"], held_out)
+        raise _AmbiguousLayoutError(
+            f"{_listed(held_out)} may be a split.", above, ["CLASS"], held_out
+        )
     # Subfolders with numbers in their names are patients, sessions or videos, and not classes.
     is_worded = not any(letter.isdecimal() for name in counts for letter in name)
     is_nested = not any(each.own for each in classes.values()) and len(counts) >= 1.5 * len(classes)
     if is_worded and is_nested and len(classes) > 1:
         evidence = f"all the pictures of {_listed(classes.values())} are in their subfolders."
-        raise _DoubtError(evidence, above, ["CLASS", "ANY/CLASS"])
+        raise _AmbiguousLayoutError(evidence, above, ["CLASS", "ANY/CLASS"])
 
-    _doubt_class_names(top, above, "CLASS")
+    _check_class_names(top, above, "CLASS")
     for name, each in classes.items():
         if len(classes) > 1 < len(inside[name]) and each.total - each.own > _DOMINANT * top.total:
             evidence = f"most of the pictures are in the subfolders of {each.path}/."
-            raise _DoubtError(evidence, above, [f"{name}/CLASS", "CLASS"])
+            raise _AmbiguousLayoutError(evidence, above, [f"{name}/CLASS", "CLASS"])
     return f"{above}CLASS"
 
 
-def _doubt_class_names(top: FolderTree, above: str, layout: str) -> None:
+def _check_class_names(top: FolderTree, above: str, layout: str) -> None:
+    """Refuses folders that would be classes, but are named as splits or containers are."""
     classes = top.children
     if len(classes) > 1 and len(splits_among(classes)) == len(classes) and are_splits(classes):
-        raise _DoubtError(
+        raise _AmbiguousLayoutError(
             f"{some_of(sorted(classes))} are splits, but there is no training split with class "
             f"folders in it; put each class's pictures in a folder, or name their labels in a CSV.",
             above,
@@ -277,7 +282,7 @@ def _doubt_class_names(top: FolderTree, above: str, layout: str) -> None:
     if odd and len(classes) > 1:
         evidence = f"{_listed(odd.values())} may be no class, to judge by the name."
         layouts = [*(f"{name}/CLASS" for name in list(odd)[:_MOST_CHOICES]), "ANY/CLASS", layout]
-        raise _DoubtError(
+        raise _AmbiguousLayoutError(
             evidence, above, layouts, odd.values() if len(classes) > len(odd) + 1 else ()
         )
 
@@ -301,6 +306,7 @@ def _named_as_splits(top: FolderTree) -> dict[str, FolderTree]:
 
 
 def _above_splits(folder: FolderTree) -> FolderTree:
+    """Returns the folder, or the one that it wraps, whose children are splits."""
     chain = list(folder.wrapped())
     several = (each for each in chain if len(set(splits_among(each.children).values())) > 1)
     return next(several, None) or next((f for f in chain if splits_among(f.children)), folder)

@@ -31,10 +31,10 @@ from orchestrator.data.sources.folders.layout import (
     infer_layout,
     splits_by_folder,
 )
-from orchestrator.data.sources.names import class_like, is_generic, is_only_a_split
+from orchestrator.data.sources.names import class_like, is_generic, is_only_a_split, plain
 from orchestrator.data.sources.picture_index import walk
-from orchestrator.data.sources.tables.columns import LABEL_NAMES, USUAL_LABELS
-from orchestrator.data.sources.tables.table import TABLE_SUFFIXES, plain
+from orchestrator.data.sources.tables.label_columns import LABEL_NAMES, USUAL_LABELS
+from orchestrator.data.sources.tables.table import TABLE_SUFFIXES
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import COLUMNS, DataSpec
@@ -42,7 +42,7 @@ from orchestrator.spec.data import COLUMNS, DataSpec
 # Hugging Face's image folders keep their labels under this name.
 _METADATA = "metadata.csv"
 _MOST_UNLISTED = 0.1
-_UNNAMED = "their names have no label"
+_NO_LABEL_IN_NAME = "their names have no label"
 
 
 def read_folder(
@@ -57,36 +57,45 @@ class _FolderReader:
 
     def __init__(self, root: Path, data: DataSpec, earlier: TrainingReadOptions | None) -> None:
         self.root, self.data, self.earlier = root, data, earlier
-        self.start = os.path.join(root, "")  # noqa: PTH118
-        files = [path[len(self.start) :] for path in walk(str(root))]
+        self.prefix = os.path.join(root, "")  # noqa: PTH118
+        files = [path[len(self.prefix) :] for path in walk(str(root))]
         kept, self.notes = without_excluded(root, files, data.exclude, must_match=not earlier)
         self.excluded = set(files) - set(kept)
-        pictures, self.others = list(filter(is_picture, kept)), list(filterfalse(is_picture, kept))
+        pictures, self.other_files = (
+            list(filter(is_picture, kept)),
+            list(filterfalse(is_picture, kept)),
+        )
         if not pictures:
             raise InputError(f"{root} holds no pictures")
-        tree = FolderTree.tree(pictures)
-        self.layout, is_stated, self.doubt = _find_layout(root, tree, data, earlier)
+        tree = FolderTree.of(pictures)
+        self.layout, is_stated, self.layout_error = _find_layout(root, tree, data, earlier)
         assignment = apply_layout(self.layout, tree, earlier.classes if earlier else ())
         self.places = {path: assignment.get(dirname(path)) for path in pictures}
         self.classes = sorted({label for _, label in assignment.values()})
-        self.is_known = bool(earlier and self.classes and set(self.classes) <= set(earlier.classes))
+        self.has_trained_classes = bool(
+            earlier and self.classes and set(self.classes) <= set(earlier.classes)
+        )
         """Whether the subfolders are classes that the model was trained on."""
-        self.gives_labels = not self.doubt and (is_stated or self.is_known or len(self.classes) > 1)
+        self.gives_labels = not self.layout_error and (
+            is_stated or self.has_trained_classes or len(self.classes) > 1
+        )
         """Whether the subfolders alone would do as the labels."""
-        is_ignored = is_stated and not data.label_file
-        self.files = LabelFiles(root, [] if is_ignored else self.others, self.places)
-        self.has_class_folders = is_stated or self.is_known or self._look_like_classes()
+        ignores_tables = is_stated and not data.label_file
+        self.label_files = LabelFiles(root, [] if ignores_tables else self.other_files, self.places)
+        self.has_class_folders = is_stated or self.has_trained_classes or self._look_like_classes()
 
     def read(self) -> SourceContents:
         contents, why = self._read_labelled()
         listed = {name for part in contents.parts for name in part.names}
         used = set(contents.files)
-        unused = [file for file in self.others if self.start + file not in used]
-        tables = [file for file in unused if file in self.files.listings]
+        unused = [file for file in self.other_files if self.prefix + file not in used]
+        tables = [file for file in unused if file in self.label_files.listings]
         left_out = {
             why: [path for path in self.places if path not in listed],
             "not needed for the labels": tables,
-            "not named as pictures": [file for file in unused if file not in self.files.listings],
+            "not named as pictures": [
+                file for file in unused if file not in self.label_files.listings
+            ],
         }
         notes = [
             f"Left out, as {why}: {some_of(names)}." for why, names in left_out.items() if names
@@ -99,29 +108,32 @@ class _FolderReader:
             raise SpecError("data.label_pattern", "cannot be used together with data.label_file")
         pattern = self.data.label_pattern or self._trained_pattern()
         if pattern and (named := self._read_names(pattern)):
-            return named, _UNNAMED
+            return named, _NO_LABEL_IN_NAME
         if tables := self._stated_tables() or self._found_tables():
             names = list(dict.fromkeys(map(basename, tables)))
             return self._read_tables(tables), f"not in {some_of(names)}"
         if not (self.gives_labels or self.has_class_folders):
             if named := self._read_names(None):
-                return named, _UNNAMED
-        elif self.files.findings:
-            file, finding = min(self.files.findings.items())
-            raise self._ignored_file(file, f"gives the pictures {finding} that the folders do not")
+                return named, _NO_LABEL_IN_NAME
+        elif self.label_files.findings:
+            file, finding = min(self.label_files.findings.items())
+            raise self._ambiguous_table(
+                file, f"gives the pictures {finding} that the folders do not"
+            )
         return self._read_subfolders(), "in no class folder"
 
     def _trained_pattern(self) -> str | None:
-        if not self.earlier or self.is_known or self.data.label_file:
+        """Returns the training data's pattern for file names, if these names fit it."""
+        if not self.earlier or self.has_trained_classes or self.data.label_file:
             return None
         pattern = self.earlier.reading.label_pattern
         return pattern if pattern and fits(pattern, self.places, self.earlier.classes) else None
 
     def _look_like_classes(self) -> bool:
         """Tells folders such as cat and dog from ones such as images, part2 or train and test."""
-        listed = {path for each in self.files.listings.values() for path in each.paths}
+        listed = {path for each in self.label_files.listings.values() for path in each.paths}
         by_layout = {path: place[1] for path, place in self.places.items() if place}
-        by_parent = {path: basename(dirname(path)) for path in self.places if self.doubt}
+        by_parent = {path: basename(dirname(path)) for path in self.places if self.layout_error}
         # A repository has a few pictures outside its dataset, and their folders are no classes.
         most_strays = max(0.01 * len(self.places), min(5, 0.1 * len(self.places)))
         for folders in (by_layout, by_parent):
@@ -136,42 +148,52 @@ class _FolderReader:
     def _stated_tables(self) -> list[str]:
         """Returns the table that the spec names, or that training read, with its other splits."""
         if stated := self.data.label_file:
-            file = self.files.relative(str(self.root / normpath(stated)))
+            file = self.label_files.relative(str(self.root / normpath(stated)))
             if not (self.root / file).is_file():
                 raise SpecError("data.label_file", f"there is no {stated} in {self.root}")
-            return with_other_splits(file, self.files)
+            return with_other_splits(file, self.label_files)
         trained = self.earlier.reading if self.earlier else ReadOptions()
-        if trained.label_column and trained.label_file in self.files.listings:
+        if trained.label_column and trained.label_file in self.label_files.listings:
             with suppress(AmbiguousError):
-                if trained.label_file in (tables := label_tables(self.files, self.data)):
+                if trained.label_file in (tables := label_tables(self.label_files, self.data)):
                     return tables
-            return with_other_splits(trained.label_file, self.files)
+            return with_other_splits(trained.label_file, self.label_files)
         return []
 
     def _found_tables(self) -> list[str]:
         """Beside class folders, a metadata.csv is the only table that is used unasked."""
-        metadata = [file for file in self.others if basename(file) == _METADATA]
-        telling = [self.files.listings[file] for file in metadata if file in self.files.findings]
-        is_first = any(self.has_class_folders or each.names_its_labels for each in telling)
-        if metadata and (is_first or self._stated_column()):
+        metadata = [file for file in self.other_files if basename(file) == _METADATA]
+        informative = [
+            self.label_files.listings[file]
+            for file in metadata
+            if file in self.label_files.findings
+        ]
+        prefers_metadata = any(
+            self.has_class_folders or each.names_its_labels for each in informative
+        )
+        if metadata and (prefers_metadata or self._stated_column()):
             return metadata
-        is_open = not self.has_class_folders or self._stated_column()
-        return label_tables(self.files, self.data) if is_open else []
+        may_use_tables = not self.has_class_folders or self._stated_column()
+        return label_tables(self.label_files, self.data) if may_use_tables else []
 
     def _stated_column(self) -> str | None:
+        """Returns a key of the spec that names a column, if any does."""
         return next((key for key in COLUMNS if getattr(self.data, key)), None)
 
     def _read_tables(self, tables: list[str]) -> SourceContents:
-        listings = [self.files.listings[file] for file in tables if file in self.files.listings]
+        """Reads the tables, and refuses where class folders may as well be the labels."""
+        listings = [
+            self.label_files.listings[file] for file in tables if file in self.label_files.listings
+        ]
         is_relabelled = any(
-            self.files.findings.get(each.file) == "labels"
+            self.label_files.findings.get(each.file) == "labels"
             or (each.label_options and not self.has_class_folders)
             for each in listings
         )
         by_folder = self.gives_labels and not is_relabelled
         try:
             contents = read_tables(
-                self.files,
+                self.label_files,
                 tables,
                 self.excluded,
                 self.data,
@@ -186,14 +208,14 @@ class _FolderReader:
             return contents
         listed = {name for part in contents.parts for name in part.names}
         unlisted = sum(bool(place) for path, place in self.places.items() if path not in listed)
-        if not self.doubt and unlisted > _MOST_UNLISTED * len(self.places):
+        if not self.layout_error and unlisted > _MOST_UNLISTED * len(self.places):
             found = f"lists only {len(listed):,} of the {len(self.places):,} pictures"
-            raise self._ignored_file(tables[0], found)
+            raise self._ambiguous_table(tables[0], found)
         column = contents.reading.label_column or ""
-        usual = ("", *LABEL_NAMES, "y") if self.doubt else ("", *USUAL_LABELS)
+        usual = ("", *LABEL_NAMES, "y") if self.layout_error else ("", *USUAL_LABELS)
         is_usual = isinstance(column, str) and plain(column) in usual
         if not (self.data.label_column or self.earlier or is_usual):
-            raise self._ignored_file(tables[0], f"has a column '{column}' that may be the label")
+            raise self._ambiguous_table(tables[0], f"has a column '{column}' that may be the label")
         return contents
 
     def _read_names(self, pattern: str | None) -> SourceContents | None:
@@ -201,7 +223,7 @@ class _FolderReader:
         paths = list(self.places)
         splits, lists = splits_by_folder(paths), list[str]()
         if self.data.split_column is None:
-            splits, lists = with_listed_splits(self.files, paths, splits)
+            splits, lists = with_listed_splits(self.label_files, paths, splits)
         by_path = dict(zip(paths, splits, strict=True))
         labels = (
             stated_labels(self.root, by_path, pattern)
@@ -215,8 +237,8 @@ class _FolderReader:
         return self._contents(places, reading, lists) if places else None
 
     def _read_subfolders(self) -> SourceContents:
-        if self.doubt:
-            raise self.doubt
+        if self.layout_error:
+            raise self.layout_error
         if stated := self._stated_column():
             raise SpecError(f"data.{stated}", f"is for a table, and {self.root} has no label file")
         if not self.classes and self.data.layout:
@@ -227,15 +249,17 @@ class _FolderReader:
             raise self._no_labels()
         places, files = dict(self.places), []
         if all(place[0] == "train" for place in places.values() if place):
-            listed = self.files.listed_splits(list(self.files.listings))
+            listed = self.label_files.listed_splits(list(self.label_files.listings))
             if listed.overlapping:
                 found = "gives the pictures splits that the folders do not"
-                raise self._ignored_file(listed.overlapping[0], found)
+                raise self._ambiguous_table(listed.overlapping[0], found)
             places = {p: at and (listed.splits.get(p, "train"), at[1]) for p, at in places.items()}
             files = listed.files
-        for file, labelled in self.files.unplaced_labels():
+        for file, labelled in self.label_files.unplaced_labels():
             if any(places[path] not in (None, place) for path, place in labelled.items()):
-                raise self._ignored_file(file, "gives the pictures other labels than another file")
+                raise self._ambiguous_table(
+                    file, "gives the pictures other labels than another file"
+                )
             places |= labelled
             files = list(dict.fromkeys([*files, file]))
         reading = ReadOptions(layout=self.layout, label_file=some_of(files) or None)
@@ -249,13 +273,15 @@ class _FolderReader:
             if place:
                 found[place[0]][path] = place[1]
         parts = [
-            SourcePart(split, [self.start + path for path in labels], [*labels.values()], [*labels])
+            SourcePart(
+                split, [self.prefix + path for path in labels], [*labels.values()], [*labels]
+            )
             for split, labels in found.items()
         ]
-        return SourceContents(parts, reading=reading, files=[self.start + file for file in files])
+        return SourceContents(parts, reading=reading, files=[self.prefix + file for file in files])
 
     def _no_labels(self) -> InputError:
-        tables = [file for file in self.others if file.lower().endswith(TABLE_SUFFIXES)]
+        tables = [file for file in self.other_files if file.lower().endswith(TABLE_SUFFIXES)]
         return InputError(
             f"{self.root} has no class folders"
             + (f", and no labels for its pictures were found in {some_of(tables)}" * bool(tables))
@@ -263,12 +289,13 @@ class _FolderReader:
             "data.label_pattern"
         )
 
-    def _ignored_file(self, file: str, found: str) -> InputError:
+    def _ambiguous_table(self, file: str, found: str) -> InputError:
+        """Builds the refusal that offers to read a table, or to ignore it for the folders."""
         choices = {}
         if len(self.classes) > 1:
             outcome = f"ignores it, and gives the classes {some_of(self.classes)}"
             choices[outcome] = [f"data.layout={self.layout}"]
-        if file not in self.files.listings or self.files.listings[file].columns:
+        if file not in self.label_files.listings or self.label_files.listings[file].columns:
             choices["reads that file"] = [f"data.label_file={file}"]
         question = f"{self.root}: {file} {found}."
         return AmbiguousError.between(question, choices) if choices else InputError(question)
@@ -277,17 +304,17 @@ class _FolderReader:
 def _find_layout(
     root: Path, tree: FolderTree, data: DataSpec, earlier: TrainingReadOptions | None
 ) -> tuple[str, bool, InputError | None]:
-    """Returns the layout, whether the user chose it, and the doubt about it if there is one."""
+    """Returns the layout, whether the user chose it, and the error if none could be inferred."""
     if stated := data.layout or (
         earlier and _fitting(earlier.stated_layout, tree, earlier.classes)
     ):
         return stated, True, None
     try:
         return infer_layout(tree, str(root), data.exclude or ()), False, None
-    except InputError as doubt:
+    except InputError as error:
         if earlier and (layout := _fitting(earlier.reading.layout, tree, earlier.classes)):
             return layout, False, None
-        return "CLASS", False, doubt  # A label file may yet settle it.
+        return "CLASS", False, error  # A label file may yet settle it.
 
 
 def _fitting(layout: str | None, tree: FolderTree, classes: list[str]) -> str | None:

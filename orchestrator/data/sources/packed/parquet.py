@@ -25,10 +25,10 @@ from orchestrator.data.sources.packed.typed_columns import (
     UNLABELLED,
     TypedRows,
     labelled_contents,
-    named_column,
 )
 from orchestrator.data.sources.packed.unpacking import damaged
-from orchestrator.errors import AmbiguousError, InputError, some_of
+from orchestrator.data.sources.tables.columns import Columns
+from orchestrator.errors import InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
 
@@ -115,8 +115,9 @@ class _ParquetTable:
         is_chosen = data.path_column or trained.path_column in texts
         found = embedded + texts if is_chosen else embedded
         found = found or [name for name in texts if is_picture(next(self.values(name)) or "")]
-        if named := named_column(self.file, "path_column", found, data, trained, _IMAGE_NAMES):
-            return named
+        columns = Columns(self.file, found, data, trained)
+        if (named := columns.named("path_column", _IMAGE_NAMES)) is not None:
+            return found[named]
         if len(found) == 1:
             return found[0]
         if not found:
@@ -124,8 +125,8 @@ class _ParquetTable:
                 f"{self.file} has no column of pictures or of their paths, only "
                 f"{some_of(self.schema.names)}"
             )
-        choices = {f"takes '{name}'": [f"data.path_column={name}"] for name in found}
-        raise AmbiguousError.between(f"{self.file}: which column has the pictures?", choices)
+        question = f"{self.file}: which column has the pictures?"
+        raise columns.ambiguous(question, "path_column", [[i] for i in range(len(found))])
 
     def values(self, column: str, classes: list[str] | None = None) -> Iterator[Any]:
         """Yields a column's values, with class numbers as names, or None if the file lacks it."""

@@ -25,7 +25,6 @@ from orchestrator.data.sources.packed.typed_columns import (
     TypedRows,
     distinct_names,
     labelled_contents,
-    named_column,
 )
 from orchestrator.data.sources.packed.unpacking import (
     TAR_SUFFIXES,
@@ -34,6 +33,7 @@ from orchestrator.data.sources.packed.unpacking import (
     tar_members,
 )
 from orchestrator.data.sources.picture_index import walk
+from orchestrator.data.sources.tables.columns import Columns
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
@@ -115,7 +115,7 @@ def read_webdataset(
         columns,
         values=lambda name: (sample.values.get(name) for sample in kept),
         class_names={"cls": classes} if classes else {},
-        preferred_label=_preferred_label(columns, kept),
+        format_labels=["cls"],
     )
     if "cls" not in columns and not (data.label_column or earlier):
         _refuse_class_folders(path, kept, columns)
@@ -201,18 +201,10 @@ def _picture_ending(
     if not data.path_column and all(len(sample.pictures) <= 1 for sample in samples):
         return None
     endings = sorted({ending for sample in samples for ending in sample.pictures})
-    if ending := named_column(path, "path_column", endings, data, trained):
-        return ending
+    if (named := Columns(path, endings, data, trained).named("path_column")) is not None:
+        return endings[named]
     choices = {f"reads the .{each} files": [f"data.path_column={each}"] for each in endings[:8]}
     raise AmbiguousError.between(f"{path} has several pictures for one key.", choices)
-
-
-def _preferred_label(columns: list[str], samples: list[_Sample]) -> str | None:
-    """Without a `cls`, a lone `txt` or `json` is the label, unless it differs as captions do."""
-    if columns not in (["txt"], ["json"]):
-        return "cls"
-    distinct = {str(sample.values.get(columns[0])) for sample in samples}
-    return columns[0] if 2 * len(distinct) <= len(samples) else None
 
 
 def _name_classes(path: Path, samples: list[_Sample]) -> list[str] | None:

@@ -1,11 +1,19 @@
-"""Works out which columns may hold the labels, in a table where none has a usual name."""
+"""Knows the usual names of label columns, and tells by their values which others may be one."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from orchestrator.data.sources.names import split_named, words
-from orchestrator.data.sources.tables.table import Table, plain
+from orchestrator.data.flags import FLAGS, flag_meanings
+from orchestrator.data.sources.names import plain, split_named, words
+from orchestrator.data.sources.tables.split_columns import SPLIT_NAMES, count_if_few, holds_splits
 
+USUAL_LABELS = ("label", "labels", "class", "classname", "target")
+# These are the label only where no column has a usual name.
+_OTHER_LABELS = ("category", "species", "breed", "diagnosis", "dx", "emotion", "digit")
+LABEL_NAMES = (*USUAL_LABELS, *_OTHER_LABELS)
+GROUP_NAMES = tuple(
+    f"{group}{end}" for group in ("group", "patient", "subject", "video") for end in ("", "id")
+)
 _BOX = (
     r"(b?box|roi)?([xywh]|[xy](min|max|\d|cent(er|re))|(min|max|c|cent(er|re))[xy]"
     r"|left|top|right|bottom)|b?box(es)?|boundingbox|area|iscrowd"
@@ -18,29 +26,44 @@ _BOOKKEEPING = re.compile(
 )
 _LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "tag", "tags"}
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
-_ONES, _ZEROS = {"1", "1.0", "true"}, {"0", "0.0", "false"}
 
-Cells = Mapping[int, Sequence[str]]
-"""The values of each column that holds no pixels, by its position."""
+Cells = Mapping[int, Iterable[str]]
+"""The values of each column that holds no pixels, by its position.
+
+A column can be iterated over many times. It may be read from its file each time, so a rule stops
+as early as it can.
+"""
+
+
+def other_label_names(header: Sequence[str]) -> Sequence[str]:
+    """Returns the less usual names for the labels. Beside an x, a y is a coordinate."""
+    return _OTHER_LABELS if "x" in map(plain, header) else (*_OTHER_LABELS, "y")
 
 
 def label_options(
-    table: Table, cells: Cells, path: int | None, pictures: int | None
+    header: Sequence[str], cells: Cells, path: int | None, *, has_names: bool
 ) -> tuple[list[list[int]], list[int]]:
     """Returns the likeliest columns or sets of columns for the labels, and any that are less so.
 
-    `cells` lacks the columns that are known to be something else. `pictures` counts the different
-    values in the column `path`.
+    `path` is the column that names the pictures.
     """
-    if not table.has_names:
+    pictures = None if path is None else len(set(cells[path]))
+    cells = {
+        index: values
+        for index, values in cells.items()
+        if index != path
+        and plain(header[index]) not in (*GROUP_NAMES, *SPLIT_NAMES)
+        and not holds_splits(values)
+    }
+    if not has_names:
         return _by_position(cells, path or 0)
-    flags = _flag_columns(table.header, cells)
+    flags = _flag_columns(header, cells)
     single = [
         index
         for index, values in cells.items()
-        if index not in flags and _may_be_label(table.header[index], values, pictures)
+        if index not in flags and _may_be_label(header[index], values, pictures)
     ]
-    named = [index for index in single if _hints_at_label(table.header[index])]
+    named = [index for index in single if _hints_at_label(header[index])]
     best = [[index] for index in named or single] + [flags] * bool(flags)
     return best, [index for index in single if [index] not in best]
 
@@ -51,14 +74,21 @@ def has_label_word(name: str) -> bool:
 
 
 def are_one_hot(cells: Cells, columns: list[int]) -> bool:
-    """Tells whether each row has a 1 in exactly one of the columns."""
+    """Tells whether each row that is not empty has a 1 in exactly one of the columns."""
     rows = set(zip(*(cells[index] for index in columns), strict=True))
-    return all(sum(value.lower() in _ONES for value in row) == 1 for row in rows)
+    return all(sum(FLAGS.get(cell.lower(), 0) for cell in row) == 1 for row in filter(any, rows))
 
 
-def are_flags(values: Sequence[str]) -> bool:
-    """Tells whether the values are all 0 or 1, however those are spelt."""
-    return {value.lower() for value in set(values)} <= _ONES | _ZEROS
+def are_flags(values: Iterable[str]) -> bool:
+    """Tells whether the values are all true or false, apart from empty ones of unlabelled rows."""
+    return bool(flag_meanings(count_if_few(values).keys() - {""}))
+
+
+def may_be_captions(name: str, values: Iterable[str]) -> bool:
+    """Tells whether a column is text that seldom repeats, and its name does not say otherwise."""
+    if _hints_at_label(name) or _are_measurements(name, values) or are_flags(values):
+        return False
+    return 2 * _count_distinct(values) > _count(values)
 
 
 def _by_position(cells: Cells, path: int) -> tuple[list[list[int]], list[int]]:
@@ -68,7 +98,7 @@ def _by_position(cells: Cells, path: int) -> tuple[list[list[int]], list[int]]:
     if is_flagged and (len(columns) > 2 or are_one_hot(cells, columns)):
         return [sorted(columns)], []
     # A column before the path may only number the rows.
-    columns = [i for i in columns if i > path or len(set(cells[i])) < len(cells[i])]
+    columns = [i for i in columns if i > path or _count_distinct(cells[i]) < _count(cells[i])]
     return [columns[:1]] * bool(columns), columns[1:]
 
 
@@ -90,16 +120,28 @@ def _hints_at_label(name: str) -> bool:
     return has_label_word(name) or words(name)[-1:] == ["type"]
 
 
-def _may_be_label(name: str, values: Sequence[str], pictures: int | None) -> bool:
-    distinct, spelt = set(values), plain(name)
+def _may_be_label(name: str, values: Iterable[str], pictures: int | None) -> bool:
+    spelt = plain(name)
     if not spelt or ABOUT_THE_FILE.fullmatch(spelt) or _BOOKKEEPING.fullmatch(spelt):
         return False
-    if len(distinct) == 1 or (are_flags(values) and split_named(name)):
+    if len(count_if_few(values)) == 1 or (split_named(name) and are_flags(values)):
         return False
     if _hints_at_label(name):
         return True
-    if values[0].startswith(("{", "[{", "[[")):
+    if next(iter(values)).startswith(("{", "[{", "[[")):
         return False
     # A value of its own for each picture is an id or a caption, unless it is a measurement.
-    is_measured = words(name)[-1:] != ["id"] and all(map(_NUMBER.fullmatch, distinct - {""}))
-    return is_measured or len(distinct) < (pictures or len(values))
+    return _are_measurements(name, values) or _count_distinct(values) < (pictures or _count(values))
+
+
+def _are_measurements(name: str, values: Iterable[str]) -> bool:
+    return words(name)[-1:] != ["id"] and all(map(_NUMBER.fullmatch, filter(None, values)))
+
+
+def _count(values: Iterable[str]) -> int:
+    return sum(1 for _ in values)
+
+
+def _count_distinct(values: Iterable[str]) -> int:
+    """Keeps only hashes, as a column of captions or embeddings may not fit in memory."""
+    return len(set(map(hash, values)))

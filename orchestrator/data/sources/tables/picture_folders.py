@@ -19,7 +19,7 @@ from orchestrator.errors import AmbiguousError, InputError, some_of
 _SAMPLE = 50
 _MOST_SEARCHED = 200
 # A folder that has more than this share of the pictures may be the right one, with some missing.
-_MOST = 0.6
+_LEAST_FOUND = 0.6
 
 
 class CsvPictureFinder:
@@ -43,6 +43,7 @@ class CsvPictureFinder:
         levels = zip(*(p.split("/")[:-1] for p in self.paths), strict=False) if is_foreign else ()
         shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
         near = [stated] if stated else [file.parent, *_subfolders(file.parent), usual]
+        # Counts the sample's pictures in each folder, with `cut` leading folders off the paths.
         hits = {
             (folder, cut): self._count(folder, cut, sample)
             for cut in range(shared + 1)
@@ -52,7 +53,7 @@ class CsvPictureFinder:
             hits |= self._further_hits(sample)
         self.best, self.cut = max(hits, key=hits.__getitem__)
         # Folders that lead to the same files, as through a link, are one candidate.
-        least = _MOST * len(sample)
+        least = _LEAST_FOUND * len(sample)
         distinct: dict[tuple[str, ...], Path] = {}
         for (folder, cut), count in hits.items():
             if cut == self.cut and count > least:
@@ -63,7 +64,7 @@ class CsvPictureFinder:
                 ]
                 distinct.setdefault(tuple(map(os.path.realpath, files)), folder)
         self.candidates = list(distinct.values())
-        self.others = {f: n for (f, cut), n in hits.items() if cut == self.cut and n <= least}
+        self.incomplete = {f: n for (f, cut), n in hits.items() if cut == self.cut and n <= least}
 
     def files_in(self, folder: Path) -> list[str]:
         """Returns each row's file. One folder serves all, so none is matched to a namesake."""
@@ -75,14 +76,16 @@ class CsvPictureFinder:
 
     def choose(self, split: SplitName | None, *, is_training: bool) -> Path:
         """Picks the candidate for rows of this split, or refuses with a setting for each."""
-        named_for = {f: meaningful_words(self._names(f)) for f in (*self.candidates, *self.others)}
+        named_for = {
+            f: meaningful_words(self._names(f)) for f in (*self.candidates, *self.incomplete)
+        }
         stem = meaningful_words([re.sub("labels?", "", self.file.stem)])
         wanted = {(split, ()), *[stem] * (stem[0] in (None, split))} - {(None, ())}
         found = [f for f in self.candidates if not any(map(is_mask, self._names(f)))]
         found = found or self.candidates
         named = [f for f in found if named_for[f] in wanted]
         # A folder that is named for these rows may be meant, even if their pictures are missing.
-        rivals = [f for f, count in self.others.items() if count or not is_training]
+        rivals = [f for f, count in self.incomplete.items() if count or not is_training]
         rivals = [f for f in rivals if f.name not in self.paths[0].split("/")]
         if found and not named and (lacking := [f for f in rivals if named_for[f] in wanted]):
             raise self.ambiguous("names pictures that its own folder lacks", found + lacking)
@@ -141,8 +144,8 @@ def with_scattered(
 ) -> tuple[list[str], list[Path]]:
     """Finds the missing files in other folders, as when a dataset comes in several parts.
 
-    It does so only if no picture that was found has a namesake, for then names tell nothing.
-    Nor are the missing pictures of a test set looked for in a training folder.
+    It does so only if each picture that was found has a name of its own, since a name then
+    identifies a file. The missing pictures of a test set are never taken from a training folder.
     """
     is_there = list(map(os.path.isfile, files))
     if all(is_there) or any(len(pictures.matches(p)) > 1 for p in compress(paths, is_there)):

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection, Sequence
 
+from orchestrator.data.sources.names import plain
 from orchestrator.data.sources.picture_index import PictureIndex
-from orchestrator.data.sources.tables.table import Table, plain
+from orchestrator.data.sources.tables.table import Table
 from orchestrator.errors import AmbiguousError
 
 PIXEL_CELLS = ("pixels", "pixel", "pixelvalues", "pixeldata")

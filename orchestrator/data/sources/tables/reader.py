@@ -16,7 +16,7 @@ from orchestrator.data.images import (
 from orchestrator.data.sources.folders.layout import splits_by_folder
 from orchestrator.data.sources.names import split_named, split_of_path
 from orchestrator.data.sources.picture_index import PictureIndex
-from orchestrator.data.sources.tables.columns import CsvColumns
+from orchestrator.data.sources.tables.image_columns import CsvColumns
 from orchestrator.data.sources.tables.picture_folders import CsvPictureFinder, with_scattered
 from orchestrator.data.sources.tables.pixel_columns import pixel_values
 from orchestrator.data.sources.tables.records import ListCell
@@ -51,7 +51,7 @@ def read_csv(
     label: list[int] = []
     group = split = None
     if labelled:
-        label = columns.labels(cells, is_needed=needs_labels)
+        label = columns.labels(cells) if needs_labels else columns.named_labels()
         split = columns.split(cells, label)
         group = columns.group(label, split)
 
@@ -61,15 +61,8 @@ def read_csv(
             raise InputError(f"{file}:{line}: '{columns.name(index)}' is empty")
         return [""] * len(lines) if index is None else cells[index]
 
-    label_names = [columns.table.header[index] for index in label]
-    label_columns = label_names if len(label) > 1 else None
-    reading = ReadOptions(
-        label_file=file.name,
-        label_column=label_columns or next(iter(label_names), None),
-        path_column=columns.name(columns.path),
-        group_column=columns.name(group),
-        split_column=columns.name(split),
-    )
+    reading = columns.reading(label, split, group).updated(label_file=file.name)
+    label_columns = [columns.header[index] for index in label] if len(label) > 1 else None
     labels = _labels([cells[index] for index in label] or [filled(None)])
     names, notes = filled(columns.path), columns.notes
     splits: Sequence[SplitName] = ["train"] * len(lines)
@@ -94,8 +87,6 @@ def read_csv(
             shown = [f"{os.path.relpath(each)}/" for each in folders]
             where = some_of(shown) if shown[2:] else " and ".join(shown)
             notes.append(f"The pictures of {file.name} are read from {where}.")
-    if group is not None:
-        notes.append(f"Rows with the same '{columns.name(group)}' share a split that is made here.")
     whole = SourcePart("train", images, labels, names, None if group is None else filled(group))
     return SourceContents(whole.divided(splits), None, notes, reading, [str(file)], label_columns)
 
@@ -163,14 +154,16 @@ def _find_pictures(
     is_training = not earlier or file.name == Path(trained.label_file or "").name
     own_split = split_named(file.stem) or ("test" if str(file) == data.test_path else None)
     rows = {s: [row for row, each in enumerate(splits) if each == s] for s in dict.fromkeys(splits)}
-    whole = CsvPictureFinder(paths, file, stated, usual, pictures)
-    several = rows if len(rows) > 1 else {}
-    parts = {
-        s: CsvPictureFinder([paths[r] for r in rows[s]], file, stated, usual, pictures)
-        for s in several
-    }
+
+    def finder(some: list[str]) -> CsvPictureFinder:
+        return CsvPictureFinder(some, file, stated, usual, pictures)
+
+    whole = finder(paths)
+    parts = {split: finder([paths[row] for row in rows[split]]) for split in rows if len(rows) > 1}
     whole.candidates = [
-        f for f in whole.candidates if all(f in p.candidates for p in parts.values())
+        folder
+        for folder in whole.candidates
+        if all(folder in part.candidates for part in parts.values())
     ]
     # Splits have folders of their own if they repeat each other's names, or no folder has all.
     trained_on = {paths[row] for row in rows.get("train", ())}
@@ -178,8 +171,10 @@ def _find_pictures(
     repeats = 2 * sum(path in trained_on for path in held_out) > len(held_out)
     if len(rows) == 1 or (whole.candidates and not repeats):
         chosen = whole.choose(own_split, is_training=is_training)
-        held = split_named(chosen.name) or split_of_path(os.path.relpath(chosen, file.parent))
-        if not (labelled or stated) and own_split == "test" and held == "train":
+        folder_split = split_named(chosen.name) or split_of_path(
+            os.path.relpath(chosen, file.parent)
+        )
+        if not (labelled or stated) and own_split == "test" and folder_split == "train":
             raise whole.ambiguous("names pictures that are only in the training folder", [chosen])
         return whole.files_in(chosen), [chosen]
 
@@ -197,6 +192,7 @@ def _find_pictures(
 
 
 def _numbers(rows: list[list[str]], lines: list[int], table: Table) -> Values:
+    """Converts a block of pixels at once or, failing that, row by row to name a wrong cell."""
     try:
         return np.array(rows, np.float32)
     except ValueError:

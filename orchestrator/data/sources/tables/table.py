@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.data.pictures import is_picture
+from orchestrator.data.sources.names import plain
 from orchestrator.data.sources.picture_index import PictureIndex
 from orchestrator.data.sources.tables.records import RECORD_SUFFIXES, Rows, record_rows
 from orchestrator.errors import InputError
@@ -25,14 +26,9 @@ _LONGEST_CELL = 1 << 26
 _ID_NAME = re.compile(r"ids?$|^id|key|image|img|file|name|photo|picture")
 
 
-def plain(name: str) -> str:
-    """Drops case and punctuation, so that `File Name`, `file_name` and `filename` are equal."""
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 @dataclass(frozen=True)
 class Table:
-    """Stands for a file whose separator and header have been found."""
+    """Holds a file's separator and header, and reads its rows."""
 
     path: Path
     separator: str | None
@@ -50,7 +46,7 @@ class Table:
     def by_header(cls, path: Path, is_header: Callable[[Sequence[str]], bool]) -> "Table | None":
         """Finds the first row that, under some separator, is a header."""
         candidates: list[Table] = []
-        for table in cls._readings(path):
+        for table in cls._possible_formats(path):
             headers = (
                 replace(table, header=row, header_line=line)
                 for line, row in table._first_rows(is_lenient=False)
@@ -66,18 +62,18 @@ class Table:
         cls, path: Path, pictures: PictureIndex, *, is_lenient: bool = False
     ) -> "Table | None":
         """Finds the rows that name pictures, and takes a row of names above them as the header."""
-        readings = cls._readings(path)
+        formats = cls._possible_formats(path)
         if path.suffix.lower() == ".json":
-            readings.append(cls(path, None, is_inverted=True))
-        found = [t for each in readings if (t := each._around_pictures(pictures, is_lenient))]
+            formats.append(cls(path, None, is_inverted=True))
+        found = [t for each in formats if (t := each._with_header_found(pictures, is_lenient))]
         widest = max(found, key=lambda each: len(each.header), default=None)
-        if not readings[0].separator or (widest and len(widest.header) > 1):
+        if not formats[0].separator or (widest and len(widest.header) > 1):
             return widest
         spaced = cls(path, " ")
         first = [row for _, row in spaced._first_rows(is_lenient=is_lenient)]
         if any(is_picture(row[0]) or _has_spaced_path(row, pictures) for row in first):
             spaced = replace(spaced, starts_with_path=True)
-        return spaced._around_pictures(pictures, is_lenient) or widest
+        return spaced._with_header_found(pictures, is_lenient) or widest
 
     def rows(self, *, is_lenient: bool = False) -> Rows:
         """Yields each row under the header with its line number, padded to the header's width.
@@ -105,26 +101,28 @@ class Table:
         """Returns the columns whose values name the most pictures."""
         # Any column of numbers would match pictures that are called 1.png, 2.png and so on.
         found = {
-            index: naming
-            for index, naming in _namings(self.sample(), pictures).items()
-            if naming.has_letters
+            index: rank
+            for index, rank in _picture_ranks(self.sample(), pictures).items()
+            if rank.has_letters
             or (_ID_NAME.search(plain(self.header[index])) if self.has_names else index == 0)
         }
-        return [index for index, naming in found.items() if naming == max(found.values())]
+        return [index for index, rank in found.items() if rank == max(found.values())]
 
     @classmethod
-    def _readings(cls, path: Path) -> list["Table"]:
+    def _possible_formats(cls, path: Path) -> list["Table"]:
+        """Returns the file as a table under each separator that it may have."""
         has_records = path.suffix.lower() in RECORD_SUFFIXES
         return [cls(path, None)] if has_records else [cls(path, each) for each in _SEPARATORS]
 
-    def _around_pictures(self, pictures: PictureIndex, is_lenient: bool) -> "Table | None":
+    def _with_header_found(self, pictures: PictureIndex, is_lenient: bool) -> "Table | None":
+        """Finds the first row that names a picture, and decides whether a header is above it."""
         first = self._first_rows(is_lenient=is_lenient)
         rows = [row for _, row in first]
-        if not (namings := _namings(rows, pictures)):
+        if not (ranks := _picture_ranks(rows, pictures)):
             return None
-        if first[0][0] == 0:
+        if first[0][0] == 0:  # Records have their keys as line 0.
             return replace(self, header=rows[0], header_line=0)
-        at = max(namings, key=namings.__getitem__)
+        at = max(ranks, key=ranks.__getitem__)
         start = next(n for n, r in enumerate(rows) if r[at:] and _names_picture(r[at], pictures))
         width = len(rows[start])
         # The pictures of the first rows may be missing.
@@ -184,6 +182,7 @@ def _text_rows(path: Path, separator: str, is_strict: bool, is_lenient: bool) ->
 
 
 def _with_path_joined(row: list[str]) -> list[str]:
+    """Joins the first cells again where spaces in a picture's path have divided it."""
     end = next((index + 1 for index, cell in enumerate(row) if is_picture(cell)), 1)
     return [" ".join(row[:end]), *row[end:]]
 
@@ -202,14 +201,14 @@ def _is_like_a_file(cell: str) -> bool:
     return any(map(str.isdecimal, cell)) and not cell.startswith(("#", "Unnamed"))
 
 
-class _Naming(NamedTuple):
+class _PictureRank(NamedTuple):
     """Ranks a column by how surely it names pictures. Numbers may match by chance."""
 
     has_letters: bool
     pictures: int
 
 
-def _namings(rows: list[list[str]], pictures: PictureIndex) -> dict[int, _Naming]:
+def _picture_ranks(rows: list[list[str]], pictures: PictureIndex) -> dict[int, _PictureRank]:
     """Ranks the columns that have file names or, if there is none, those that have ids."""
     cells = [(index, cell) for row in rows for index, cell in enumerate(row)]
     files = [(index, cell) for index, cell in cells if is_picture(cell)]
@@ -217,6 +216,6 @@ def _namings(rows: list[list[str]], pictures: PictureIndex) -> dict[int, _Naming
     for index, cell in files or (each for each in cells if pictures.nearest(each[1])):
         found[index].add(cell)
     return {
-        index: _Naming(not all(map(str.isdecimal, named)), len(named))
+        index: _PictureRank(not all(map(str.isdecimal, named)), len(named))
         for index, named in found.items()
     }
