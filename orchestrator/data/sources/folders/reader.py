@@ -25,12 +25,8 @@ from orchestrator.data.sources.folders.label_tables import (
     with_listed_splits,
     with_other_splits,
 )
-from orchestrator.data.sources.folders.layout import (
-    FolderTree,
-    apply_layout,
-    infer_layout,
-    splits_by_folder,
-)
+from orchestrator.data.sources.folders.layout import FolderTree, apply_layout, splits_by_folder
+from orchestrator.data.sources.folders.layout_inference import find_layout
 from orchestrator.data.sources.names import class_like, is_generic, is_only_a_split, plain
 from orchestrator.data.sources.picture_index import walk
 from orchestrator.data.sources.tables.label_columns import LABEL_NAMES, USUAL_LABELS
@@ -41,6 +37,7 @@ from orchestrator.spec.data import COLUMNS, DataSpec
 
 # Hugging Face's image folders keep their labels under this name.
 _METADATA = "metadata.csv"
+# A table that lacks more than this share of the pictures in class folders may not be their labels.
 _MOST_UNLISTED = 0.1
 _NO_LABEL_IN_NAME = "their names have no label"
 
@@ -61,41 +58,37 @@ class _FolderReader:
         files = [path[len(self.prefix) :] for path in walk(str(root))]
         kept, self.notes = without_excluded(root, files, data.exclude, must_match=not earlier)
         self.excluded = set(files) - set(kept)
-        pictures, self.other_files = (
-            list(filter(is_picture, kept)),
-            list(filterfalse(is_picture, kept)),
-        )
+        pictures = list(filter(is_picture, kept))
+        self.other_files = list(filterfalse(is_picture, kept))
         if not pictures:
             raise InputError(f"{root} holds no pictures")
         tree = FolderTree.of(pictures)
-        self.layout, is_stated, self.layout_error = _find_layout(root, tree, data, earlier)
+        self.layout, is_stated, self.layout_error = find_layout(root, tree, data, earlier)
         assignment = apply_layout(self.layout, tree, earlier.classes if earlier else ())
         self.places = {path: assignment.get(dirname(path)) for path in pictures}
         self.classes = sorted({label for _, label in assignment.values()})
-        self.has_trained_classes = bool(
+        self.knows_classes = bool(
             earlier and self.classes and set(self.classes) <= set(earlier.classes)
         )
         """Whether the subfolders are classes that the model was trained on."""
         self.gives_labels = not self.layout_error and (
-            is_stated or self.has_trained_classes or len(self.classes) > 1
+            is_stated or self.knows_classes or len(self.classes) > 1
         )
         """Whether the subfolders alone would do as the labels."""
         ignores_tables = is_stated and not data.label_file
-        self.label_files = LabelFiles(root, [] if ignores_tables else self.other_files, self.places)
-        self.has_class_folders = is_stated or self.has_trained_classes or self._look_like_classes()
+        self.tables = LabelFiles(root, [] if ignores_tables else self.other_files, self.places)
+        self.has_class_folders = is_stated or self.knows_classes or self._look_like_classes()
 
     def read(self) -> SourceContents:
         contents, why = self._read_labelled()
         listed = {name for part in contents.parts for name in part.names}
         used = set(contents.files)
         unused = [file for file in self.other_files if self.prefix + file not in used]
-        tables = [file for file in unused if file in self.label_files.listings]
+        tables = [file for file in unused if file in self.tables.listings]
         left_out = {
             why: [path for path in self.places if path not in listed],
             "not needed for the labels": tables,
-            "not named as pictures": [
-                file for file in unused if file not in self.label_files.listings
-            ],
+            "not named as pictures": [file for file in unused if file not in self.tables.listings],
         }
         notes = [
             f"Left out, as {why}: {some_of(names)}." for why, names in left_out.items() if names
@@ -115,8 +108,8 @@ class _FolderReader:
         if not (self.gives_labels or self.has_class_folders):
             if named := self._read_names(None):
                 return named, _NO_LABEL_IN_NAME
-        elif self.label_files.findings:
-            file, finding = min(self.label_files.findings.items())
+        elif self.tables.findings:
+            file, finding = min(self.tables.findings.items())
             raise self._ambiguous_table(
                 file, f"gives the pictures {finding} that the folders do not"
             )
@@ -124,14 +117,14 @@ class _FolderReader:
 
     def _trained_pattern(self) -> str | None:
         """Returns the training data's pattern for file names, if these names fit it."""
-        if not self.earlier or self.has_trained_classes or self.data.label_file:
+        if not self.earlier or self.knows_classes or self.data.label_file:
             return None
         pattern = self.earlier.reading.label_pattern
         return pattern if pattern and fits(pattern, self.places, self.earlier.classes) else None
 
     def _look_like_classes(self) -> bool:
         """Tells folders such as cat and dog from ones such as images, part2 or train and test."""
-        listed = {path for each in self.label_files.listings.values() for path in each.paths}
+        listed = {path for each in self.tables.listings.values() for path in each.paths}
         by_layout = {path: place[1] for path, place in self.places.items() if place}
         by_parent = {path: basename(dirname(path)) for path in self.places if self.layout_error}
         # A repository has a few pictures outside its dataset, and their folders are no classes.
@@ -148,25 +141,23 @@ class _FolderReader:
     def _stated_tables(self) -> list[str]:
         """Returns the table that the spec names, or that training read, with its other splits."""
         if stated := self.data.label_file:
-            file = self.label_files.relative(str(self.root / normpath(stated)))
+            file = self.tables.relative(str(self.root / normpath(stated)))
             if not (self.root / file).is_file():
                 raise SpecError("data.label_file", f"there is no {stated} in {self.root}")
-            return with_other_splits(file, self.label_files)
+            return with_other_splits(file, self.tables)
         trained = self.earlier.reading if self.earlier else ReadOptions()
-        if trained.label_column and trained.label_file in self.label_files.listings:
+        if trained.label_column and trained.label_file in self.tables.listings:
             with suppress(AmbiguousError):
-                if trained.label_file in (tables := label_tables(self.label_files, self.data)):
+                if trained.label_file in (tables := label_tables(self.tables, self.data)):
                     return tables
-            return with_other_splits(trained.label_file, self.label_files)
+            return with_other_splits(trained.label_file, self.tables)
         return []
 
     def _found_tables(self) -> list[str]:
         """Beside class folders, a metadata.csv is the only table that is used unasked."""
         metadata = [file for file in self.other_files if basename(file) == _METADATA]
         informative = [
-            self.label_files.listings[file]
-            for file in metadata
-            if file in self.label_files.findings
+            self.tables.listings[file] for file in metadata if file in self.tables.findings
         ]
         prefers_metadata = any(
             self.has_class_folders or each.names_its_labels for each in informative
@@ -174,7 +165,7 @@ class _FolderReader:
         if metadata and (prefers_metadata or self._stated_column()):
             return metadata
         may_use_tables = not self.has_class_folders or self._stated_column()
-        return label_tables(self.label_files, self.data) if may_use_tables else []
+        return label_tables(self.tables, self.data) if may_use_tables else []
 
     def _stated_column(self) -> str | None:
         """Returns a key of the spec that names a column, if any does."""
@@ -182,18 +173,16 @@ class _FolderReader:
 
     def _read_tables(self, tables: list[str]) -> SourceContents:
         """Reads the tables, and refuses where class folders may as well be the labels."""
-        listings = [
-            self.label_files.listings[file] for file in tables if file in self.label_files.listings
-        ]
+        listings = [self.tables.listings[file] for file in tables if file in self.tables.listings]
         is_relabelled = any(
-            self.label_files.findings.get(each.file) == "labels"
+            self.tables.findings.get(each.file) == "labels"
             or (each.label_options and not self.has_class_folders)
             for each in listings
         )
         by_folder = self.gives_labels and not is_relabelled
         try:
             contents = read_tables(
-                self.label_files,
+                self.tables,
                 tables,
                 self.excluded,
                 self.data,
@@ -223,7 +212,7 @@ class _FolderReader:
         paths = list(self.places)
         splits, lists = splits_by_folder(paths), list[str]()
         if self.data.split_column is None:
-            splits, lists = with_listed_splits(self.label_files, paths, splits)
+            splits, lists = with_listed_splits(self.tables, paths, splits)
         by_path = dict(zip(paths, splits, strict=True))
         labels = (
             stated_labels(self.root, by_path, pattern)
@@ -249,13 +238,13 @@ class _FolderReader:
             raise self._no_labels()
         places, files = dict(self.places), []
         if all(place[0] == "train" for place in places.values() if place):
-            listed = self.label_files.listed_splits(list(self.label_files.listings))
+            listed = self.tables.listed_splits(list(self.tables.listings))
             if listed.overlapping:
                 found = "gives the pictures splits that the folders do not"
                 raise self._ambiguous_table(listed.overlapping[0], found)
             places = {p: at and (listed.splits.get(p, "train"), at[1]) for p, at in places.items()}
             files = listed.files
-        for file, labelled in self.label_files.unplaced_labels():
+        for file, labelled in self.tables.unplaced_labels():
             if any(places[path] not in (None, place) for path, place in labelled.items()):
                 raise self._ambiguous_table(
                     file, "gives the pictures other labels than another file"
@@ -295,32 +284,7 @@ class _FolderReader:
         if len(self.classes) > 1:
             outcome = f"ignores it, and gives the classes {some_of(self.classes)}"
             choices[outcome] = [f"data.layout={self.layout}"]
-        if file not in self.label_files.listings or self.label_files.listings[file].columns:
+        if file not in self.tables.listings or self.tables.listings[file].columns:
             choices["reads that file"] = [f"data.label_file={file}"]
         question = f"{self.root}: {file} {found}."
         return AmbiguousError.between(question, choices) if choices else InputError(question)
-
-
-def _find_layout(
-    root: Path, tree: FolderTree, data: DataSpec, earlier: TrainingReadOptions | None
-) -> tuple[str, bool, InputError | None]:
-    """Returns the layout, whether the user chose it, and the error if none could be inferred."""
-    if stated := data.layout or (
-        earlier and _fitting(earlier.stated_layout, tree, earlier.classes)
-    ):
-        return stated, True, None
-    try:
-        return infer_layout(tree, str(root), data.exclude or ()), False, None
-    except InputError as error:
-        if earlier and (layout := _fitting(earlier.reading.layout, tree, earlier.classes)):
-            return layout, False, None
-        return "CLASS", False, error  # A label file may yet settle it.
-
-
-def _fitting(layout: str | None, tree: FolderTree, classes: list[str]) -> str | None:
-    """Returns the training data's layout, or that without its splits, if it gives known classes."""
-    for each in [layout, layout.rpartition("SPLIT/")[2].removesuffix("/SPLIT")] if layout else ():
-        found = {label for _, label in apply_layout(each, tree, classes).values()}
-        if found and found.issubset(classes):
-            return each
-    return None

@@ -20,7 +20,12 @@ from orchestrator.data.sources.packed.hub_classes import (
     classes_in_schema,
     find_card,
 )
-from orchestrator.data.sources.packed.shard_files import Shard, list_shards, with_splits
+from orchestrator.data.sources.packed.shard_files import (
+    Shard,
+    list_shards,
+    shards_to_read,
+    with_splits,
+)
 from orchestrator.data.sources.packed.typed_columns import (
     UNLABELLED,
     TypedRows,
@@ -42,10 +47,7 @@ def read_parquet(
     path: Path, data: DataSpec, earlier: TrainingReadOptions | None = None, *, labelled: bool = True
 ) -> SourceContents:
     """Lists the images of a file or a folder. Without `labelled`, it needs no labels."""
-    shards, notes = list_shards(path, _is_parquet, data, must_match=labelled and not earlier)
-    if labelled:
-        shards, unused = with_splits(path, shards, data)
-        notes += unused
+    shards, notes = shards_to_read(path, _is_parquet, data, earlier, labelled=labelled)
     if not (tables := [table for table in map(_ParquetTable, shards) if table.rows]):
         raise InputError(f"{path} has no rows")
     column = tables[0].picture_column(data, earlier.reading if earlier else ReadOptions())

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from orchestrator.data.cache_folder import entry_holding
-from orchestrator.data.images import SplitName
+from orchestrator.data.images import SplitName, TrainingReadOptions
 from orchestrator.data.labels import naturally
 from orchestrator.data.sources.folders.exclusions import without_excluded
 from orchestrator.data.sources.names import is_only_a_split, meaningful_words, splits_among
@@ -44,6 +44,20 @@ class _Series(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.folder / f"{self.stem}*")
+
+
+def shards_to_read(
+    path: Path,
+    is_shard: Callable[[str], bool],
+    data: DataSpec,
+    earlier: TrainingReadOptions | None,
+    *,
+    labelled: bool,
+) -> tuple[list[Shard], list[str]]:
+    """Returns the shards with their splits, and notes. Without `labelled`, it takes them all."""
+    shards, notes = list_shards(path, is_shard, data, must_match=labelled and not earlier)
+    shards, unused = with_splits(path, shards, data) if labelled else (shards, [])
+    return shards, notes + unused
 
 
 def list_shards(

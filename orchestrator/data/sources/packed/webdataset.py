@@ -19,7 +19,7 @@ from orchestrator.data.picture_files import PackedPicture, Picture
 from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.folders.layout import splits_by_folder
 from orchestrator.data.sources.names import are_splits
-from orchestrator.data.sources.packed.shard_files import Shard, list_shards, with_splits
+from orchestrator.data.sources.packed.shard_files import Shard, list_shards, shards_to_read
 from orchestrator.data.sources.packed.typed_columns import (
     UNLABELLED,
     TypedRows,
@@ -81,10 +81,7 @@ def read_webdataset(
     path: Path, data: DataSpec, earlier: TrainingReadOptions | None = None, *, labelled: bool = True
 ) -> SourceContents:
     """Lists the images of a shard or a folder. Without `labelled`, it needs no labels."""
-    shards, notes = list_shards(path, _is_tar, data, must_match=labelled and not earlier)
-    if labelled:
-        shards, unused = with_splits(path, shards, data)
-        notes += unused
+    shards, notes = shards_to_read(path, _is_tar, data, earlier, labelled=labelled)
     samples = [each for shard in shards for each in _samples(shard, path, labelled=labelled)]
     ending = _picture_ending(path, samples, data, earlier.reading if earlier else ReadOptions())
     pictures: list[Picture] = []
