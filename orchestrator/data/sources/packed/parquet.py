@@ -20,15 +20,20 @@ from orchestrator.data.sources.packed.hub_classes import (
     classes_in_schema,
     find_card,
 )
-from orchestrator.data.sources.packed.shard_files import Shard, list_shards, with_splits
+from orchestrator.data.sources.packed.shard_files import (
+    Shard,
+    list_shards,
+    shards_to_read,
+    with_splits,
+)
 from orchestrator.data.sources.packed.typed_columns import (
     UNLABELLED,
     TypedRows,
     labelled_contents,
-    named_column,
 )
 from orchestrator.data.sources.packed.unpacking import damaged
-from orchestrator.errors import AmbiguousError, InputError, some_of
+from orchestrator.data.sources.tables.columns import Columns
+from orchestrator.errors import InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
 
@@ -42,10 +47,7 @@ def read_parquet(
     path: Path, data: DataSpec, earlier: TrainingReadOptions | None = None, *, labelled: bool = True
 ) -> SourceContents:
     """Lists the images of a file or a folder. Without `labelled`, it needs no labels."""
-    shards, notes = list_shards(path, _is_parquet, data, must_match=labelled and not earlier)
-    if labelled:
-        shards, unused = with_splits(path, shards, data)
-        notes += unused
+    shards, notes = shards_to_read(path, _is_parquet, data, earlier, labelled=labelled)
     if not (tables := [table for table in map(_ParquetTable, shards) if table.rows]):
         raise InputError(f"{path} has no rows")
     column = tables[0].picture_column(data, earlier.reading if earlier else ReadOptions())
@@ -115,8 +117,9 @@ class _ParquetTable:
         is_chosen = data.path_column or trained.path_column in texts
         found = embedded + texts if is_chosen else embedded
         found = found or [name for name in texts if is_picture(next(self.values(name)) or "")]
-        if named := named_column(self.file, "path_column", found, data, trained, _IMAGE_NAMES):
-            return named
+        columns = Columns(self.file, found, data, trained)
+        if (named := columns.named("path_column", _IMAGE_NAMES)) is not None:
+            return found[named]
         if len(found) == 1:
             return found[0]
         if not found:
@@ -124,8 +127,8 @@ class _ParquetTable:
                 f"{self.file} has no column of pictures or of their paths, only "
                 f"{some_of(self.schema.names)}"
             )
-        choices = {f"takes '{name}'": [f"data.path_column={name}"] for name in found}
-        raise AmbiguousError.between(f"{self.file}: which column has the pictures?", choices)
+        question = f"{self.file}: which column has the pictures?"
+        raise columns.ambiguous(question, "path_column", [[i] for i in range(len(found))])
 
     def values(self, column: str, classes: list[str] | None = None) -> Iterator[Any]:
         """Yields a column's values, with class numbers as names, or None if the file lacks it."""

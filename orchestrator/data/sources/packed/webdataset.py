@@ -19,13 +19,12 @@ from orchestrator.data.picture_files import PackedPicture, Picture
 from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.folders.layout import splits_by_folder
 from orchestrator.data.sources.names import are_splits
-from orchestrator.data.sources.packed.shard_files import Shard, list_shards, with_splits
+from orchestrator.data.sources.packed.shard_files import Shard, list_shards, shards_to_read
 from orchestrator.data.sources.packed.typed_columns import (
     UNLABELLED,
     TypedRows,
     distinct_names,
     labelled_contents,
-    named_column,
 )
 from orchestrator.data.sources.packed.unpacking import (
     TAR_SUFFIXES,
@@ -34,6 +33,7 @@ from orchestrator.data.sources.packed.unpacking import (
     tar_members,
 )
 from orchestrator.data.sources.picture_index import walk
+from orchestrator.data.sources.tables.columns import Columns
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import ReadOptions
 from orchestrator.spec.data import DataSpec
@@ -81,10 +81,7 @@ def read_webdataset(
     path: Path, data: DataSpec, earlier: TrainingReadOptions | None = None, *, labelled: bool = True
 ) -> SourceContents:
     """Lists the images of a shard or a folder. Without `labelled`, it needs no labels."""
-    shards, notes = list_shards(path, _is_tar, data, must_match=labelled and not earlier)
-    if labelled:
-        shards, unused = with_splits(path, shards, data)
-        notes += unused
+    shards, notes = shards_to_read(path, _is_tar, data, earlier, labelled=labelled)
     samples = [each for shard in shards for each in _samples(shard, path, labelled=labelled)]
     ending = _picture_ending(path, samples, data, earlier.reading if earlier else ReadOptions())
     pictures: list[Picture] = []
@@ -115,7 +112,7 @@ def read_webdataset(
         columns,
         values=lambda name: (sample.values.get(name) for sample in kept),
         class_names={"cls": classes} if classes else {},
-        preferred_label=_preferred_label(columns, kept),
+        format_labels=["cls"],
     )
     if "cls" not in columns and not (data.label_column or earlier):
         _refuse_class_folders(path, kept, columns)
@@ -201,18 +198,10 @@ def _picture_ending(
     if not data.path_column and all(len(sample.pictures) <= 1 for sample in samples):
         return None
     endings = sorted({ending for sample in samples for ending in sample.pictures})
-    if ending := named_column(path, "path_column", endings, data, trained):
-        return ending
+    if (named := Columns(path, endings, data, trained).named("path_column")) is not None:
+        return endings[named]
     choices = {f"reads the .{each} files": [f"data.path_column={each}"] for each in endings[:8]}
     raise AmbiguousError.between(f"{path} has several pictures for one key.", choices)
-
-
-def _preferred_label(columns: list[str], samples: list[_Sample]) -> str | None:
-    """Without a `cls`, a lone `txt` or `json` is the label, unless it differs as captions do."""
-    if columns not in (["txt"], ["json"]):
-        return "cls"
-    distinct = {str(sample.values.get(columns[0])) for sample in samples}
-    return columns[0] if 2 * len(distinct) <= len(samples) else None
 
 
 def _name_classes(path: Path, samples: list[_Sample]) -> list[str] | None:
