@@ -44,7 +44,7 @@ def schema() -> None:
 
 
 app = Typer(
-    help="Train and tune image classifiers from a short YAML spec.",
+    help="Train and tune image models from a short YAML spec.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

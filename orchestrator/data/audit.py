@@ -39,12 +39,17 @@ class DuplicateGroups:
             kept[rows] = np.where(splits[rows] == home, home, LEFT_OUT)
         return kept
 
-    def with_tags_joined(self, flags: Labels) -> Labels:
-        """Gives each copy the tags of all, since folders can tag a picture only by repeating it."""
-        joined = flags.copy()
-        for rows in self.sets:
+    def with_tags_joined(self, flags: Labels, splits: Indices) -> tuple[Labels, Indices]:
+        """Where no image has two tags, copies are how the source gives a picture several.
+
+        Each picture then gets the tags of all its copies, and is left in a split only once.
+        """
+        joined, kept = flags.copy(), splits.copy()
+        for rows in self.sets if flags.sum(axis=1).max() < 2 else ():
             joined[rows] = flags[rows].any(axis=0)
-        return joined
+            firsts = np.unique(splits[rows], return_index=True)[1]
+            kept[np.delete(rows, firsts)] = LEFT_OUT
+        return joined, kept
 
     def refuse_copied_class(
         self,
@@ -72,7 +77,9 @@ class DuplicateGroups:
         )
         if not reading.layout:
             hint = "; if these only look alike, set data.near_copies: false" * data.near_copies
-            raise InputError(f"{found} Each image must have exactly one class{hint}")
+            raise InputError(
+                f"{found} Each image must have exactly one class, unless task is multilabel{hint}"
+            )
         paths = (f"/{names[row]}" for row in np.flatnonzero(labels == worst).tolist())
         folders = {f"{path.partition(f'/{name}/')[0]}/{name}".lstrip("/") for path in paths}
         excluded = json.dumps([*(data.exclude or ()), *sorted(folders)], ensure_ascii=False)

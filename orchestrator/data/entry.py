@@ -27,6 +27,7 @@ from orchestrator.data.decoding import (
 )
 from orchestrator.data.duplicates import Identities, find_copies, fingerprints, identify
 from orchestrator.data.images import (
+    LEFT_OUT,
     SPLITS,
     DecodedData,
     Indices,
@@ -159,12 +160,14 @@ def write_entry(
         )
         if contents.task == "multiclass":
             copies.refuse_copied_class(names, labels, classes, data, reading)
-        elif contents.task == "multilabel" and not reading.label_column and reading.layout:
-            labels = copies.with_tags_joined(labels)
+        joined_splits = splits
+        if contents.task == "multilabel":
+            labels, joined_splits = copies.with_tags_joined(labels, splits)
         notes = contents.notes + unread_pages(headers, shape)
         audit = copies.audit(names, label_ids(labels), splits, headers, skipped, notes)
         files_digest = source_digest(contents)
         splits, groups = copies.without_leaks(splits), copies.groups
+        splits[joined_splits == LEFT_OUT] = LEFT_OUT
     columns = labels, splits, groups
     index = CacheEntryIndex(
         source=what,

@@ -23,7 +23,7 @@ from orchestrator.spec.data import DataSpec, TaskName
 
 MAX_CLASSES = 5_000
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
-_MISSING = re.compile(r"nan|-?inf|n/a|null|#.+", re.IGNORECASE)
+MISSING = re.compile(r"nan|-?inf|n/a|null|#.+", re.IGNORECASE)
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[\s_-]+(?=\w)")
 
 ClassNames = list[str] | dict[str, str] | None
@@ -201,7 +201,7 @@ def _plain_spelling(name: str) -> str:
 
 def _refuse_missing_values(names: set[str]) -> None:
     """Refuses NaN and the like among numbers. Among words, NA may well be a class."""
-    missing = {name for name in names if _MISSING.fullmatch(name)}
+    missing = {name for name in names if MISSING.fullmatch(name)}
     if missing and all(_number(name).lstrip("-").isdecimal() for name in names - missing):
         kept = json.dumps({name: name for name in missing})
         raise InputError(

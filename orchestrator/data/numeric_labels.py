@@ -3,14 +3,16 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.data.images import SourceContents, TrainingReadOptions
-from orchestrator.data.labels import distinct_values, quoted, values_of
+from orchestrator.data.labels import MISSING, distinct_values, quoted, values_of
 from orchestrator.data.sources.names import words
 from orchestrator.errors import AmbiguousError, InputError, some_of
 from orchestrator.runs.records.data import is_imbalanced
+from orchestrator.spec.data import DataSpec
 
 _MEASURES = {
     *("age", "year", "count", "amount", "price", "score", "percent", "angle", "temperature"),
@@ -23,6 +25,8 @@ _FEW_VALUES = 20
 _WITHOUT_GAPS = 0.9
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_WITH_UNIT = re.compile(r"([$€£¥]?)\s*([-+]?[\d.,]*\d)\s*(\D*)")
+_ANY_TARGET = {"value", "label", "labels", "target", "y"}
 _CHOICES = {
     "predicts the number": ["task=regression"],
     "takes each as a class": ["task=multiclass"],
@@ -42,7 +46,7 @@ def as_number(cell: str) -> float | None:
 
 
 def with_numbers(
-    contents: SourceContents, what: str, earlier: TrainingReadOptions | None
+    contents: SourceContents, data: DataSpec, what: str, earlier: TrainingReadOptions | None
 ) -> SourceContents:
     """Makes each label a tuple of plainly spelt numbers, in the order of the targets' names."""
     column = str(contents.reading.label_column or "")
@@ -50,12 +54,24 @@ def with_numbers(
     names = contents.label_columns or [column if has_name else "value"]
     targets = earlier.classes if earlier else names
     if len(names) == len(targets) == 1:
+        both = {names[0].casefold(), targets[0].casefold()}
+        if len(both - _ANY_TARGET) == 2 and not data.label_column:
+            raise AmbiguousError.between(
+                f"{what} has the column '{names[0]}', and the model predicts '{targets[0]}'.",
+                {"takes them for the same": [f"data.label_column={names[0]}"]},
+            )
         names = targets
     if missing := set(targets).difference(names):
         raise InputError(f"{what} has no column for the targets {quoted(missing)}")
-    cells, order = distinct_values(contents.labels()), list(map(names.index, targets))
-    has_thousands = _has_thousands(cells, what)
-    numbers = {cell: as_number(cell.replace(",", "") if has_thousands else cell) for cell in cells}
+    cells, order = (
+        _without_unit(distinct_values(contents.labels())),
+        list(map(names.index, targets)),
+    )
+    has_thousands = _has_thousands(cells.values(), what)
+    numbers = {
+        cell: as_number(bare.replace(",", "") if has_thousands else bare)
+        for cell, bare in cells.items()
+    }
     for part in contents.parts:
         for name, row in zip(part.names, map(values_of, part.labels), strict=True):
             if len(row) != len(names):
@@ -69,11 +85,16 @@ def with_numbers(
 
 def doubt_classes(contents: SourceContents, what: str) -> SourceContents:
     """Refuses labels that look like measurements, and adds a note on those that merely may be."""
-    cells = distinct_values(contents.labels()) - {""}
-    values = {
+    found = distinct_values(contents.labels())
+    found = {cell for cell in found if cell not in ("", "NA") and not MISSING.fullmatch(cell)}
+    # A few sizes or ages with a unit, such as 250ml and 500ml, are the names of classes.
+    cells = set(_without_unit(found).values()) if len(found) > _FEW_VALUES else found
+    values = [
         as_number(cell.replace(",", "") if _THOUSANDS.fullmatch(cell) else cell) for cell in cells
-    }
-    if None in values or not (numbers := {each for each in values if each is not None}):
+    ]
+    numbers = {each for each in values if each is not None}
+    # Among many numbers, a word such as "unknown" stands for a missing value.
+    if not numbers or values.count(None) * _FEW_VALUES > len(numbers):
         return contents
     question = f"{what}: the labels {quoted(cells)} look like measurements."
     if any("," in cell and (as_number(cell) or 0) % 1 for cell in cells):
@@ -102,7 +123,14 @@ def doubt_classes(contents: SourceContents, what: str) -> SourceContents:
     return replace(contents, notes=contents.notes + [note] * is_uneven)
 
 
-def _has_thousands(cells: set[str], what: str) -> bool:
+def _without_unit(cells: Collection[str]) -> dict[str, str]:
+    """Maps each cell to its number alone, if all numbers have the same unit, such as kg or $."""
+    matches = {cell: _WITH_UNIT.fullmatch(cell) for cell in cells}
+    is_shared = len({match.group(1, 3) for match in matches.values() if match}) == 1
+    return {cell: match[2] if match and is_shared else cell for cell, match in matches.items()}
+
+
+def _has_thousands(cells: Collection[str], what: str) -> bool:
     """Tells whether commas group thousands, which only 1,234.5 or 1,234,567 shows for sure."""
     with_commas = [cell for cell in cells if "," in cell]
     if not (with_commas and all(map(_THOUSANDS.fullmatch, with_commas))):

@@ -9,12 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.data.audit import DuplicateGroups
 from orchestrator.data.cache_folder import cache_root
 from orchestrator.data.dataset import Split
 from orchestrator.data.decoding import decode, map_pixels, survey, write_pixels
 from orchestrator.data.duplicates import Identities, find_copies, identify
 from orchestrator.data.familiarity import are_unfamiliar
-from orchestrator.data.images import SPLITS, LabelledImages, Labels, SourceContents, SourcePart
+from orchestrator.data.images import (
+    LEFT_OUT,
+    SPLITS,
+    LabelledImages,
+    Labels,
+    SourceContents,
+    SourcePart,
+)
 from orchestrator.data.labels import encode_labels, label_ids
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.run_images import dataset_of, images_of
@@ -57,11 +65,16 @@ def evaluate(model: Predictor, path: Location | None, overrides: Mapping[str, An
 
     parts, notes = _held_out(contents)
     with _decoded(reader, parts, data, notes) as (pool, identities):
+        is_repeat = np.zeros(len(identities), bool)
+        if summary.task == "multilabel":
+            groups = DuplicateGroups(find_copies(identities, near=data.near_copies), [])
+            tags, splits = groups.with_tags_joined(pool.labels, np.zeros(len(identities), np.int64))
+            pool, is_repeat = LabelledImages(pool.images, tags), splits == LEFT_OUT
         is_seen = _are_seen(folder, moved, identities, pool.labels, data, notes)
         if (earlier := seen_before(folder)) is not None:
             copies = find_copies(np.concatenate([identities, earlier]), near=data.near_copies)
             is_seen |= np.isin(copies[: len(identities)], copies[len(identities) :])
-        if not len(rows := np.flatnonzero(~is_seen)):
+        if not len(rows := np.flatnonzero(~is_seen & ~is_repeat)):
             if data.path == trained_on.path:
                 return model.evaluate(dataset_of(folder).test)
             raise InputError(

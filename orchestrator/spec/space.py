@@ -160,7 +160,7 @@ def _check_budget(spec: Spec, tune: TuneSpec) -> None:
     if spec.ensemble > 1 and spec.ensemble > (trials := planned_trials(spec)):
         raise SpecError("ensemble", f"is more than the search's {trials} trials")
     if tune.target and tune.target > 1 and spec.train.metric not in LOWER_IS_BETTER:
-        raise SpecError("tune.target", f"accuracy runs from 0 to 1; write {tune.target / 100:g}")
+        raise SpecError("tune.target", f"this metric is at most 1; write {tune.target / 100:g}")
 
 
 def _probes(tune: TuneSpec, path: str) -> Iterator[Sample]:

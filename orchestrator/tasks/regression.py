@@ -41,9 +41,9 @@ class Regression(Task):
         return GatheredMetrics(self._score, self.output_size, torch.float64, device)
 
     def activation(self, outputs: Tensor) -> Tensor:
-        return outputs * outputs.new_tensor(self.scaling.std) + outputs.new_tensor(
-            self.scaling.mean
-        )
+        # A target such as a timestamp has more digits than float32 holds.
+        mean_and_std = self.mean_and_std.to(outputs.device)
+        return outputs.double() * mean_and_std[1] + mean_and_std[0]
 
     def decide(self, values: Tensor) -> Tensor:
         return values
@@ -61,7 +61,7 @@ class Regression(Task):
             yield ValuePrediction(path, dict(zip(names, row, strict=True)) if row[1:] else row[0])
 
     def _score(self, outputs: Tensor, labels: Tensor) -> Scores:
-        true, predicted = labels.numpy().T, self.activation(outputs.double()).numpy().T
+        true, predicted = labels.numpy().T, self.activation(outputs).numpy().T
         losses = np.square((predicted - true).T / self.scaling.std).mean(axis=1)
         averages: dict[Metric, MacroAverage] = {
             "r2": MacroAverage(map(r2, true, predicted)),

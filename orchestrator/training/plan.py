@@ -25,6 +25,7 @@ _BYTES_PER_PARAMETER = 20
 _BYTES_PER_VALUE = 1
 _MOST_ENLARGED_FOR_CROPS = 1.7
 _COST_OF_A_HEAD = 0.005
+_MOST_RESCALED = 4
 
 
 def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
@@ -76,12 +77,16 @@ def plan_trainable_model(
 
 
 def _inherited_scaling(data: DataSummary, card: ModelCard) -> TargetScaling | None:
-    """A target that the earlier run had keeps its scaling, as it keeps its row of the head."""
+    """A target keeps its earlier scaling, as it keeps its row of the head, if that still fits."""
     own, earlier = data.target_scaling, card.target_scaling
     if not (own and earlier):
         return own
     pairs = dict(zip(data.classes, zip(own.mean, own.std, strict=True), strict=True))
-    pairs |= zip(card.classes, zip(earlier.mean, earlier.std, strict=True), strict=True)
+    for name, old_mean, old_std in zip(card.classes, earlier.mean, earlier.std, strict=True):
+        new_mean, new_std = pairs.get(name, (math.inf, 0))
+        is_near = abs(new_mean - old_mean) < _MOST_RESCALED * old_std
+        if is_near and 1 / _MOST_RESCALED < new_std / old_std < _MOST_RESCALED:
+            pairs[name] = old_mean, old_std
     mean, std = zip(*(pairs[name] for name in data.classes), strict=True)
     return TargetScaling(mean=list(mean), std=list(std))
 

@@ -255,8 +255,7 @@ def is_done(history: History, span: ScheduleSpan, train: TrainSpec) -> bool:
     to_beat, waited = -math.inf, 0
     for epoch in history.epochs[span.first_epoch - 1 :]:
         waited += 1
-        if (
-            objective := epoch.objective(train.chosen_metric)
-        ) > to_beat + train.early_stopping.min_delta:
+        objective = epoch.objective(train.chosen_metric)
+        if objective > to_beat + train.early_stopping.min_delta:
             to_beat, waited = objective, 0
     return waited >= train.early_stopping.patience

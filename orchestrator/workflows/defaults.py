@@ -87,6 +87,8 @@ def _from_earlier_run(spec: Spec) -> Iterator[tuple[str, Any]]:
     for key, value in network.model_dump().items():
         if key not in FINE_TUNING:
             yield f"model.{key}", value
+    if card.task != "multiclass":
+        yield "task", card.task
     yield "data.scaling", member.scaling
     yield "data.resize", card.resize
     yield "data.size", list(card.shape[1:])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from painted import RGB, dataset_at, glowing, offered, paint, save, tagged_pictures
 
 from orchestrator import InputError, check, init
+from orchestrator.data.images import LEFT_OUT
 from orchestrator.data.sampling import random_bits, strata, stratified_split, with_every_tag
 from orchestrator.errors import AmbiguousError
 
@@ -36,10 +37,12 @@ def tags_in(dataset):
     return {name: sorted(np.array(decoded.classes)[flags]) for name, flags in rows}
 
 
-@pytest.mark.parametrize("spell", [";".join, " | ".join, ", ".join, " ".join, repr])
+@pytest.mark.parametrize(
+    "spell", [";".join, " | ".join, ", ".join, " ".join, "\n".join, repr, np.array]
+)
 def test_tags_in_one_cell(spell):
     tags = tagged_pictures(24)
-    file = write_csv(["file", "labels"], [(name, spell(each)) for name, each in tags.items()])
+    file = write_csv(["file", "tags"], [(name, spell(each)) for name, each in tags.items()])
     assert tags_in(dataset_at(file)) == tags
 
 
@@ -70,6 +73,45 @@ def test_folders_tag_a_picture_by_repeating_it():
         shutil.copy(f"data/red/{index}.png", f"data/green/also{index}.png")
     tags = tags_in(dataset_at("data", {"task": "multilabel"}))
     assert (tags["red/0.png"], tags["red/5.png"]) == (["green", "red"], ["red"])
+    splits = dataset_at("data", {"task": "multilabel"}).decoded.splits
+    assert np.count_nonzero(splits != LEFT_OUT) == len(tags) - 3
+
+
+def test_raters_who_disagree_are_not_taken_for_tags():
+    rows = [row for row in paint("{}", 10).items() for _ in range(3)]
+    rows[:24:3] = [(file, "blue") for file, _ in rows[:24:3]]
+    with pytest.raises(AmbiguousError, match="8 of the 20 pictures have rows with different"):
+        dataset_at(write_csv(["file", "label"], rows))
+
+
+def test_one_cell_with_two_labels_does_not_make_all_of_them_tags():
+    with pytest.raises(InputError, match="has the labels 'cat', 'dog'"):
+        dataset_at(table_of(["cat", "dog"] * 15 + ["cat;dog"], repeats=1))
+
+
+@pytest.mark.parametrize(
+    ("labels", "stated", "task", "first"),
+    [
+        (["[1, 0, 1]", "[0, 1, 0]"], "auto", "multilabel", [1, 0, 1]),
+        (["1 0 1", "0 1 0"], "auto", "multilabel", [1, 0, 1]),
+        (["16 0", "7"], "auto", "multilabel", [1, 0, 1]),
+        (["[0, 1]", "[1, 0]"], "auto", "multiclass", 1),
+        (["[0.6, 0.75]", "[1.5 2. ]"], "regression", "regression", [0.6, 0.75]),
+        (["cat dog", "dog fox", "cat fox"], "multilabel", "multilabel", [1, 1, 0]),
+        (["cat;dog", "dog", "nan"], "auto", "multilabel", [1, 1]),
+    ],
+)
+def test_lists_inside_cells(labels, stated, task, first):
+    decoded = dataset_at(table_of(labels), {"task": stated}).decoded
+    assert (decoded.task, decoded.pool.labels[0].tolist()) == (task, first)
+
+
+@pytest.mark.parametrize("spell", ["{}", "{} kg", "${}"])
+@pytest.mark.parametrize("gap", [[], ["NA"], ["unknown"]])
+def test_a_unit_or_a_gap_does_not_make_classes_of_measurements(spell, gap):
+    file = table_of([*(spell.format(index + 0.5) for index in range(25)), *gap], repeats=1)
+    with pytest.raises(AmbiguousError, match="look like measurements"):
+        dataset_at(file)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +122,8 @@ def test_folders_tag_a_picture_by_repeating_it():
         ["ace of spades", "two of spades", "ace of hearts", "two of hearts", "joker"],
         ["shark", "tiger", "tiger shark", "white shark", "golden retriever"],
         ["mild demented", "very mild demented", "non demented"],
+        ["apple", "banana", "rotten apple", "rotten banana"],
+        ["mask", "no mask", "helmet", "no helmet"],
         ["1", "2", "30"],
     ],
 )
@@ -92,6 +136,8 @@ def test_the_names_of_classes_are_not_taken_apart(names):
     ("labels", "column", "tasks"),
     [
         (["animal|cat", "animal|dog", "plant|fern"], "label", ["multilabel", "multiclass"]),
+        (["a", "b", "c", "a b", "b c", "a c"], "label", ["multilabel", "multiclass"]),
+        (["[3, 9]", "[4, 7]", "[3, 7]"], "label", ["regression", "multilabel"]),
         ([0, 0.5, 1], "label", ["regression", "multiclass"]),
         (["0,5", "1,5", "0", "1"], "label", ["regression", "multiclass", "multilabel"]),
         ([20, 30, 40], "age", ["regression", "multiclass"]),
@@ -123,6 +169,7 @@ def test_init_makes_a_regression_of_fractions_but_asks_about_folders():
     ("labels", "numbers"),
     [
         (["-1.5", "2e3", "7"], [-1.5, 2000, 7]),
+        (["1.5 kg", "2 kg", "7kg"], [1.5, 2, 7]),
         (["0,5", "1,250", "7"], [0.5, 1.25, 7]),
         (["1,234.5", "2,000", "7"], [1234.5, 2000, 7]),
     ],

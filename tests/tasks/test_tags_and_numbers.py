@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -206,6 +207,39 @@ def test_a_later_run_starts_where_the_earlier_one_ended_although_its_numbers_shi
     later = train("regression", {"model": {"from_run": "first"}, "train.optimizer.lr": 1e-9})
     before, after = (run.predict("more/200.png")[0].value for run in (first, later))
     assert after == pytest.approx(before, rel=1e-3)
+
+
+def test_a_later_run_inherits_the_task_but_no_scaling_that_does_not_fit():
+    labels = write_data("regression")
+    write_table("labels.csv", "file,label", [(name, each[0]) for name, each in labels.items()])
+    train("regression", {"data.label_column": "label"}, "first")
+    write_table("labels.csv", "file,label", [(name, each[1]) for name, each in labels.items()])
+    spec = spec_for("labels.csv") | {"model": {"from_run": "first"}}
+    assert submit(spec, overrides=STEADY).result.test.metrics["r2"] > 0.9
+
+
+def test_large_numbers_keep_their_digits_and_their_name():
+    labels = measured_pictures()
+    rows = [(name, 1.7e9 + each[0] / 100) for name, each in labels.items()]
+    write_table("labels.csv", "file,moment", rows)
+    run = train("regression", {"data.label_column": "moment"})
+    assert run.predict(rows[3][0])[0].value == pytest.approx(rows[3][1], abs=3)
+    write_table("new.csv", "file,mass", rows)
+    with pytest.raises(InputError, match="has the column 'mass', and the model predicts 'moment'"):
+        run.evaluate("new.csv")
+
+
+def test_new_folders_of_tags_are_scored_a_picture_at_a_time():
+    for folder, first in (("old", 0), ("new", 200)):
+        pictures = tagged_pictures(folder=f"all-{folder}", first=first)
+        for file, tags in pictures.items():
+            for tag in tags:
+                Path(folder, tag).mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, Path(folder, tag))
+    run = train("multilabel", {"task": "multilabel", "data": spec_for("old")["data"]})
+    scores = run.evaluate("new")
+    assert scores.count == sum(map(bool, pictures.values()))
+    assert scores.metrics["mean_average_precision"] > 0.99
 
 
 def test_a_run_on_another_task_gives_only_its_features():

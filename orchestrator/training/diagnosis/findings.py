@@ -205,22 +205,24 @@ def overfitting(history: History, spec: Spec, step: int) -> Finding | None:
         and min(each.val_loss for each in epochs[-2:]) > _OVERFIT_RISE * lowest.val_loss
         and last.train_loss * _OVERFIT_RISE < min(lowest.train_loss, lowest.val_loss)
     )
+    gap = (last.train_accuracy or 0) - max(each.val_accuracy or 0 for each in epochs)
     if has_turned:
         seen = (
             f"the network overfits after epoch {lowest.epoch}: by epoch {last.epoch} the "
             f"validation loss rose from {lowest.val_loss:.3g} to {last.val_loss:.3g}, while the "
             f"training loss fell from {lowest.train_loss:.3g} to {last.train_loss:.3g}."
         )
-    elif (last.train_accuracy or 0) - max(
-        e.val_accuracy or 0 for e in epochs
-    ) > _OVERFIT_GAP + noise:
+    elif gap > _OVERFIT_GAP + noise:
         seen = (
             f"the network overfits: in epoch {last.epoch} it gets {last.train_accuracy:.1%} of "
             f"the training images right, but {last.val_accuracy:.1%} of the validation images."
         )
     else:
         return None
-    more = "strengthen it" if spec.data.augment else "add a transform such as translate"
+    suitable = (
+        "that leaves the target as it is" if spec.task == "regression" else "such as translate"
+    )
+    more = "strengthen it" if spec.data.augment else f"add a transform {suitable}"
     change = "data.augment", f"{more}; dropout, weight decay and more data also help."
     return _finding("overfitting", False, seen, last.epoch, step, change)
 
