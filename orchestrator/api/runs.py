@@ -121,7 +121,8 @@ class Run:
         from orchestrator.devices.hardware import best_device
         from orchestrator.inference.predictor import Predictor
 
-        return Predictor(RunFolder(self.path), best_device())
+        folder = RunFolder(self.path)
+        return Predictor(folder, best_device(folder.spec.resources.device))
 
 
 Runs = Iterable[PathOrUrl | Run] | PathOrUrl | Run

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,25 +48,27 @@ class BatchLoader:
 
     def __init__(self, split: Split, device: torch.device, rank: int = 0, workers: int = 1) -> None:
         self.split, self.device, self.rank, self.workers = split, device, rank, workers
-        self.image_values = split.pool.images[0].size
-        self.labels = torch.from_numpy(split.pool.labels[split.rows]).to(device)
+        self.hardware, self.image_values = get_device(device), split.pool.images[0].size
+        self.labels = self._upload(split.pool.labels[split.rows])
         self.resident: Tensor | None = None
         # Many batches are prepared in one go, to fill a CPU's cache or to hide a GPU's launches.
-        self.chunk_images = max(1, get_device(device).chunk_values // self.image_values)
-        if get_device(device).can_hold(len(split) * self.image_values):
-            shape = len(split), *split.pool.images.shape[1:]
-            resident = torch.empty(shape, dtype=torch.uint8, device=device)
+        self.chunk_images = max(1, self.hardware.chunk_values // self.image_values)
+
+    def move_to_device(self) -> None:
+        """Keep the whole split in the device's memory from now on, if that has room to spare."""
+        shape = len(self.split), *self.split.pool.images.shape[1:]
+        if self.resident is None and (room := self.hardware.room_for_data(shape)) is not None:
             # It is copied in blocks, as the device may have more memory than the machine.
-            for block in _blocks(np.arange(len(split)), self.chunk_images):
-                resident[block[0] : block[-1] + 1] = self._gather(block)
-            self.resident = resident
+            for block in _blocks(np.arange(len(self.split)), self.chunk_images):
+                room[block[0] : block[-1] + 1] = self._gather(block)
+            self.resident = room
 
     def take(self, positions: Indices, features: Features | None = None) -> tuple[Tensor, Tensor]:
         """Return some images as floats of 0 to 255 (image, channel, height, width), and labels."""
-        labels = self.labels[torch.from_numpy(positions).to(self.device)]
+        labels = self.labels[self._upload(positions)]
         if features:
             return features(self, positions), labels
-        return self._gather(positions).to(self.device).permute(0, 3, 1, 2).float(), labels
+        return self._gather(positions).permute(0, 3, 1, 2).float(), labels
 
     def in_order(
         self, batch_size: int, features: Features | None = None
@@ -102,9 +105,12 @@ class BatchLoader:
 
     def _gather(self, positions: Indices) -> Tensor:
         if self.resident is not None:
-            return self.resident[torch.from_numpy(positions).to(self.device)]
+            return self.resident[self._upload(positions)]
         images = np.asarray(self.split.pool.images)
-        return torch.from_numpy(images.take(self.split.rows[positions], 0))
+        return self._upload(images.take(self.split.rows[positions], 0))
+
+    def _upload(self, values: NDArray[Any]) -> Tensor:
+        return self.hardware.upload(torch.from_numpy(values))
 
     def _prefetching(self, blocks: list[Indices]) -> Iterator[Indices]:
         """While one block is worked on, the system reads the next ones from disk."""
@@ -133,7 +139,7 @@ class BatchLoader:
 
         def augmented(positions: Indices) -> tuple[Tensor, Tensor, Tensor]:
             images, labels = self.take(positions)
-            own_draws = torch.from_numpy(draws[positions]).to(self.device)
+            own_draws = self._upload(draws[positions])
             squeeze = self._squeeze(positions, preparation)
             return augment(images, preparation.transforms, own_draws, squeeze), labels, own_draws
 
@@ -151,7 +157,7 @@ class BatchLoader:
         if aspects is None or not any(isinstance(each, Crop) for each in preparation.transforms):
             return None
         seen_as = 1 if preparation.is_made_square else width / height
-        return torch.from_numpy(aspects[self.split.rows[positions]] / seen_as).to(self.device)
+        return self._upload(aspects[self.split.rows[positions]] / seen_as)
 
 
 def _blocks(positions: Indices, size: int) -> list[Indices]:

@@ -1,7 +1,7 @@
 """The CPU as a device. Its faster layers are in `cpu_layers` and `cpu_convolution`."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from orchestrator.devices.base import Device
+from orchestrator.devices.global_state import return_freed_memory
 from orchestrator.spec.train import Precision
 
 
@@ -23,6 +24,13 @@ class CpuDevice(Device):
     def fastest_precision(self) -> Precision:
         features = torch.cpu.get_capabilities()
         return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+    def fp32_settings(self) -> Sequence[Any]:
+        mkldnn: Any = torch.backends.mkldnn
+        return [mkldnn.matmul, mkldnn.conv]
+
+    def release_memory(self) -> None:
+        return_freed_memory()
 
     @contextmanager
     def inference(self, layers: nn.Module) -> Iterator[None]:

@@ -27,6 +27,9 @@ class AvgPool(nn.AvgPool2d):
     def forward(self, input: Tensor) -> Tensor:
         if _halves(self, input) and _is_even(input):
             return cast("Tensor", _MeanOfFour.apply(input))
+        if input.is_cuda and input.requires_grad and self.padding not in (0, (0, 0)):
+            # With the channels last, CUDA's gradient is wrong in releases before July 2026.
+            return _in_channels_last(super().forward(input.contiguous()))
         return super().forward(input)
 
 

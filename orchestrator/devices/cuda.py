@@ -1,84 +1,36 @@
-"""An NVIDIA GPU as a device, with the training step replayed as a CUDA graph."""
+"""An NVIDIA GPU as a device. Its CUDA graphs are in `cuda_graph`."""
 
 import gc
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from orchestrator.devices.base import Device, Step, StepRunner
-from orchestrator.devices.global_state import GLOBAL_STATE_LOCK, seeded
+from orchestrator.devices.base import Device, StepRunner
+from orchestrator.devices.cuda_graph import GraphRunner
+from orchestrator.devices.global_state import return_freed_memory, seeded
 from orchestrator.spec.train import Precision
-from orchestrator.tasks.base import Batch
 
 _RESIDENT_FRACTION = 0.4
-
-
-class GraphRunner(StepRunner):
-    """Replays one trainer's step as a CUDA graph, which is one launch in place of hundreds.
-
-    Each batch size is captured once it has run eagerly. That step, in which cuDNN chooses its
-    kernels, is an ordinary one, and capture computes nothing; so the weights get no extra update.
-    """
-
-    def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
-        self.warmed_up: set[int] = set()
-        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Batch]] = {}
-
-    def __call__(self, step: Step, batch: Batch) -> None:
-        size = batch.total
-        if size in self.warmed_up and size not in self.graphs and self.fallback_reason is None:
-            self._capture(step, batch)
-        if size not in self.graphs:
-            self._run_eagerly(step, batch)
-            return
-        graph, inputs = self.graphs[size]
-        for captured, fresh in zip(inputs[:3], batch[:3], strict=True):
-            captured.copy_(fresh)
-        graph.replay()
-
-    def _run_eagerly(self, step: Step, batch: Batch) -> None:
-        if self.graphs:
-            # They hold a whole step's memory, which the eager step would need a second time.
-            torch.cuda.synchronize()
-            self.graphs.clear()
-        # It runs on the capturing stream, which then has its cuBLAS workspace before the capture.
-        with self._on_own_stream():
-            step(batch)
-        self.warmed_up.add(batch.total)
-
-    def _capture(self, step: Step, batch: Batch) -> None:
-        inputs = Batch._make([*(tensor.clone() for tensor in batch[:3]), batch.total])
-        graph = torch.cuda.CUDAGraph()
-        # Graphs run one at a time and keep nothing between steps, so they can share memory.
-        pool = next((other.pool() for other, _ in self.graphs.values()), None)
-        try:
-            capturing = torch.cuda.graph(graph, pool, self.stream, "thread_local")
-            with self._on_own_stream(), capturing, _forbid_synchronization():
-                step(inputs)
-        except RuntimeError as error:
-            self.fallback_reason = str(error).partition("\n")[0]
-        else:
-            self.graphs[batch.total] = graph, inputs
-
-    @contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            yield
-        torch.cuda.current_stream().wait_stream(self.stream)
+# The host may get this many copies ahead of the GPU, each of which holds memory on both.
+_MOST_UPLOADS_AHEAD = 16
 
 
 class CudaDevice(Device):
     """One GPU, with batches large enough to fill it and to hide the cost of its launches."""
 
     chunk_values, evaluation_values = 1 << 25, 1 << 26
-    can_sync_batch_norm = True
-    step_runner = GraphRunner
+    can_sync_batch_norm = validates_in_mixed_precision = compiles_backbones = True
+
+    def __init__(self, torch_device: torch.device, precision: Precision = "fp32") -> None:
+        super().__init__(torch_device, precision)
+        self._uploads: deque[Callable[[], None]] = deque()
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.torch_device)
@@ -87,45 +39,85 @@ class CudaDevice(Device):
         generation, _ = torch.cuda.get_device_capability(self.torch_device)
         return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
 
+    def fp32_settings(self) -> Sequence[Any]:
+        cudnn: Any = torch.backends.cudnn
+        # In mixed precision no convolution is in fp32, and torch.compile reads cuDNN's older flag.
+        convolutions = [cudnn.conv, cudnn.rnn] if self.dtype == torch.float32 else []
+        return [torch.backends.cuda.matmul, *convolutions]
+
+    def step_runner(self) -> StepRunner:
+        return GraphRunner(self)
+
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        with seeded(seed), torch.random.fork_rng(devices=[self.torch_device]):
+        gpu = self.torch_device
+        with seeded(seed), torch.random.fork_rng(devices=[gpu]), torch.cuda.device(gpu):
             torch.cuda.manual_seed(seed)
             yield
 
     @contextmanager
     def exact_kernels(self, *, autotune: bool) -> Iterator[None]:
-        flags = torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=False)
-        with GLOBAL_STATE_LOCK, flags:
-            yield
+        cudnn = torch.backends.cudnn
+        with super().exact_kernels(autotune=autotune):
+            # Timing would undo a user's request for the same kernels in every run.
+            earlier, cudnn.benchmark = cudnn.benchmark, autotune and not cudnn.deterministic
+            try:
+                yield
+            finally:
+                cudnn.benchmark = earlier
 
-    def can_hold(self, size: int) -> bool:
-        return size < _RESIDENT_FRACTION * torch.cuda.mem_get_info(self.torch_device)[0]
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Copy from pinned memory on a stream of its own, so that the GPU computes meanwhile."""
+        if len(self._uploads) == _MOST_UPLOADS_AHEAD:
+            self._uploads.popleft()()
+        computing, copying = torch.cuda.current_stream(self._index), _copy_stream(self._index)
+        with torch.cuda.stream(copying):
+            uploaded = tensor.pin_memory().to(self.torch_device, non_blocking=True)
+        computing.wait_stream(copying)
+        uploaded.record_stream(computing)  # Or the next copy could reuse its memory too soon.
+        self._uploads.append(self.queued_work())
+        return uploaded
 
-    def limit_memory(self, fraction: float) -> None:
+    def queued_work(self) -> Callable[[], None]:
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self.torch_device))
+        return event.synchronize
+
+    def busy_seconds(self, work: Callable[[], object]) -> float:
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            work()
+        return float(sum(each.self_device_time_total for each in profiler.key_averages()) / 1e6)
+
+    def used_bytes(self) -> int:
+        """Return the memory that all processes have taken on this GPU."""
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        return total - free
+
+    def room_for_data(self, shape: Sequence[int]) -> Tensor | None:
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(self._index)
+        spare = min(free, allowed - torch.cuda.memory_reserved(self.torch_device))
+        if math.prod(shape) < _RESIDENT_FRACTION * spare:
+            with suppress(torch.OutOfMemoryError):  # Another process may have been quicker.
+                return torch.empty(shape, dtype=torch.uint8, device=self.torch_device)
+        return None
+
+    def release_memory(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(fraction, self.torch_device)
+        return_freed_memory()
 
-    def measure(self, work: Callable[[], None]) -> tuple[float, int]:
-        """Run `work`, and return the fraction of its time that the GPU was busy, and its bytes."""
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            started = time.perf_counter()
-            work()
-            seconds = time.perf_counter() - started
-        busy = sum(event.self_device_time_total for event in profiler.key_averages()) / 1e6
-        free, total = torch.cuda.mem_get_info(self.torch_device)
-        return busy / seconds, total - free
+    def limit_memory(self, fraction: float) -> None:
+        self.release_memory()
+        torch.cuda.set_per_process_memory_fraction(float(fraction), self._index)
+
+    @property
+    def _index(self) -> int:
+        index = self.torch_device.index
+        return torch.cuda.current_device() if index is None else index
 
 
-@contextmanager
-def _forbid_synchronization() -> Iterator[None]:
-    """Make an operation that waits for the device raise, before it can spoil the capture."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        earlier = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(earlier)
+@cache
+def _copy_stream(index: int) -> torch.cuda.Stream:
+    """All loaders share one, as each stream keeps cached memory that no other can use."""
+    return torch.cuda.Stream(index)

@@ -1,4 +1,4 @@
-"""Process-wide state that we borrow and then put back: random generators and malloc's settings.
+"""Process-wide state that we borrow and then put back: random generators, TF32 and malloc.
 
 Layers draw their first weights and their dropout masks from the global generators, and cannot be
 given others. So threads take turns: one that seeds a generator or changes a PyTorch setting holds
@@ -11,8 +11,9 @@ import platform
 import random
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,25 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+@contextmanager
+def full_fp32(backends: Sequence[Any]) -> Iterator[None]:
+    """Stop these parts of `torch.backends` from computing fp32 in TF32 or bf16, for the block.
+
+    Only `fp32_precision` is used, as the older flags raise an error once anybody has set that.
+    """
+    earlier = [(each, each.fp32_precision) for each in backends]
+    reduced = [(each, value) for each, value in earlier if value not in ("ieee", "none")]
+    try:
+        for backend, _ in reduced:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, value in reduced:
+            backend.fp32_precision = "none"  # It may only have followed a more general setting.
+            if backend.fp32_precision != value:
+                backend.fp32_precision = value
 
 
 @contextmanager

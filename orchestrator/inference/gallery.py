@@ -49,7 +49,7 @@ def make_gallery(folder: RunFolder) -> Gallery:
     if result.validation is None:
         return gallery
     try:
-        model = Predictor(folder, best_device())
+        model = Predictor(folder, best_device(spec.resources.device))
     except InputError as error:
         if result.status == "finished" and not isinstance(error, UntrustedCodeError):
             raise

@@ -170,9 +170,9 @@ class Predictor:
             raise InputError(f"top is for classes; a {self.card.task} model gives all its outputs")
         problems: dict[str, str] = {}
         predictions: list[AnyPrediction] = []
-        blocks = self.reader.read(inputs, overrides, problems)
+        blocks, device = self.reader.read(inputs, overrides, problems), get_device(self.device)
         for names, images in _rebatched(blocks, self.batch_size):
-            pixels = torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2).float()
+            pixels = device.upload(torch.from_numpy(images)).permute(0, 3, 1, 2).float()
             found = self.task.predictions(names, self(pixels), self.card.classes, top)
             unfamiliar = are_unfamiliar(images, self.reader.summary).tolist()
             for each, is_unfamiliar in zip(found, unfamiliar, strict=True):

@@ -26,7 +26,10 @@ class LocalLauncher(Launcher):
         return preload_backbone(spec.model, classes, spec.seed)
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
-        return choose_placement(spec, plan.data, local_machine(spec.resources.device)), None
+        from orchestrator.launchers.world_size import time_world_size
+
+        machine = local_machine(spec.resources.device)
+        return choose_placement(spec, plan.data, machine, time_world_size), None
 
     def measure_speed(self, placement: Placement) -> "Speed":
         from orchestrator.training.speed import measure_speed
@@ -42,17 +45,18 @@ class LocalLauncher(Launcher):
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         import torch
 
-        from orchestrator.devices.global_state import return_freed_memory
+        from orchestrator.devices.hardware import get_device
         from orchestrator.launchers.ray.private import run_on_private_ray
         from orchestrator.launchers.worker import fit, fit_auto
         from orchestrator.training.distributed import DistributedContext
 
         placement = folder.manifest().placement
-        if placement.runner == "process":
-            train = fit_auto if folder.spec.model.auto else fit
-            train(folder, DistributedContext(torch.device(placement.device)))
-        else:
-            run_on_private_ray(folder)
-        result = finalize(folder)
-        return_freed_memory()
-        return result
+        device = torch.device(placement.device)
+        try:
+            if placement.runner == "process":
+                (fit_auto if folder.spec.model.auto else fit)(folder, DistributedContext(device))
+            else:
+                run_on_private_ray(folder)
+            return finalize(folder)
+        finally:
+            get_device(device).release_memory()

@@ -1,13 +1,13 @@
 """Chooses the number of workers and the precision that suit a spec on some hardware."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from psutil import virtual_memory
 
 from orchestrator.errors import SpecError
-from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Placement
 from orchestrator.spec.root import Spec
@@ -22,11 +22,6 @@ from orchestrator.training.plan import (
 
 _MOST_WORKERS_PER_CORE = 4
 _PROCESS_BYTES = 1e9
-# The estimate is rough, and workers cost money, so more of them must gain at least this.
-_WORTHWHILE = 1.25
-_FLOPS_PER_MULTIPLY_ADD = 6  # Forward, and backward to both inputs and weights.
-_BYTES_PER_GRADIENT = 4
-_HIDDEN_BY_BACKWARD = 0.5
 _MOST_CANDIDATES = 5
 _SECONDS_THAT_REPAY_RAY = 120
 
@@ -45,34 +40,54 @@ class Machine:
     nodes: int = 1
     """The count includes those that an autoscaler can add."""
     is_cluster: bool = False
+    gpu_problem: str | None = None
+    """Why the machine's GPUs cannot be used, with the fix."""
+
+
+WorldSizeChooser = Callable[[Spec, DataSummary, Machine], int]
+"""Finds how many GPUs train one model soonest, as `world_size.time_world_size` does."""
 
 
 def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
     """Describe this machine, with its GPUs unless the CPU is wanted."""
     import torch  # It is imported late, because `check` must start without it.
 
-    from orchestrator.devices.hardware import get_device
+    from orchestrator.devices.hardware import Gpus, find_gpus, get_device
 
     cores = torch.get_num_threads()
-    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    gpus, problem = Gpus(0) if wanted == "cpu" else find_gpus()
     if wanted == "gpu" and not gpus:
-        raise SpecError(
-            "resources.device", f"asks for a GPU; this machine has {cores} cores, no GPU"
-        )
+        why = f", but {problem}" if problem else f"; this machine has {cores} cores, no GPU"
+        raise SpecError("resources.device", f"asks for a GPU{why}")
     kind: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
     device = get_device(torch.device(kind))
-    memory = torch.cuda.get_device_properties(0).total_memory if gpus else virtual_memory().total
-    return Machine(kind, device.name(), device.fastest_precision(), cores, gpus, memory)
+    memory = virtual_memory().total
+    if gpus:
+        memory = min(torch.cuda.get_device_properties(each).total_memory for each in range(gpus))
+    precision = device.fastest_precision()
+    return Machine(kind, device.name(), precision, cores, gpus, memory, gpu_problem=problem)
 
 
-def choose_placement(spec: Spec, data: DataSummary, machine: Machine) -> Placement:
+def choose_placement(
+    spec: Spec,
+    data: DataSummary,
+    machine: Machine,
+    choose_world_size: WorldSizeChooser = lambda *_: 1,
+) -> Placement:
     """Lay out the workers of a run or a search, or refuse a spec that the hardware cannot run."""
     if spec.model.auto:
         return _placement_for_auto(spec, machine)
     model_plan = plan_trainable_model(spec, data)
-    fastest = _fastest_world_size(spec, model_plan, machine)
+    automatic = 1
     # A search makes better use of more GPUs by running more trials.
-    automatic = fastest if machine.gpus and not spec.has_trials else 1
+    if (
+        spec.resources.workers == "auto"
+        and machine.nodes * machine.gpus > 1
+        and not spec.has_trials
+    ):
+        automatic = choose_world_size(
+            spec, data, replace(machine, precision=_precision(spec, machine))
+        )
     least, world_size = _world_size_range(spec, machine, automatic)
     plan_trainable_model(spec, data, world_size, machine.device)
     images = images_per_pass(spec.train, data.count("train"), least)
@@ -90,11 +105,7 @@ def choose_placement(spec: Spec, data: DataSummary, machine: Machine) -> Placeme
         layout["least_workers"] = least if least < world_size else None
     elif world_size == 1:
         layout["runner"] = "process"
-    return Placement(
-        **layout,
-        **_hardware(spec, machine, models * world_size),
-        advice=_advice(spec, model_plan, machine, world_size, fastest),
-    )
+    return Placement(**layout, **_hardware(spec, machine, models * world_size))
 
 
 def _placement_for_auto(spec: Spec, machine: Machine) -> Placement:
@@ -122,20 +133,13 @@ def _hardware(spec: Spec, machine: Machine, workers: int) -> dict[str, Any]:
         "memory": machine.memory,
         "nodes": nodes,
         "is_cluster": machine.is_cluster,
+        "advice": machine.gpu_problem and f"This runs on the CPU, because {machine.gpu_problem}.",
     }
 
 
 def _nodes_for(workers: int, machine: Machine) -> int:
     """GPU workers fill one node after another; CPU workers spread out, to get more cores."""
     return math.ceil(workers / machine.gpus) if machine.gpus else min(workers, machine.nodes)
-
-
-def _fastest_world_size(spec: Spec, model_plan: ModelPlan, machine: Machine) -> int:
-    most = machine.nodes * (machine.gpus or 1)
-    most = min(most, max(1, spec.train.batch_size // (4 * spec.train.accumulate)))
-    sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
-    seconds = {size: step_seconds(spec, model_plan, machine, size) for size in sizes}
-    return next(size for size in sizes if seconds[size] <= _WORTHWHILE * min(seconds.values()))
 
 
 def _world_size_range(spec: Spec, machine: Machine, automatic: int) -> tuple[int, int]:
@@ -159,19 +163,6 @@ def _world_size_range(spec: Spec, machine: Machine, automatic: int) -> tuple[int
     return least, max(least, min(most, available))
 
 
-def _advice(
-    spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int, fastest: int
-) -> str | None:
-    asked, best = (step_seconds(spec, model_plan, machine, size) for size in (workers, fastest))
-    if workers <= fastest or asked < 1.1 * best:
-        return None
-    return (
-        f"By estimate, a step takes {asked / best:.1f} times as long on {workers} workers as on "
-        f"{fastest}, as the batch is too little work to share. Lower resources.workers, or raise "
-        f"train.batch_size."
-    )
-
-
 def _precision(spec: Spec, machine: Machine) -> Precision:
     asked = spec.train.precision
     if asked == "auto":
@@ -179,38 +170,3 @@ def _precision(spec: Spec, machine: Machine) -> Precision:
     if asked not in ("fp32", machine.precision) and not (asked == "fp16" and machine.gpus):
         raise SpecError("train.precision", f"{machine.hardware} has no fast {asked}; use auto")
     return asked
-
-
-@dataclass(frozen=True)
-class _Costs:
-    flops: float
-    """The operations that one GPU or one core does in a second."""
-    seconds_per_operation: float
-    graphed_seconds_per_operation: float
-    seconds_per_hop: float
-    bytes_inside_node: float
-    bytes_between_nodes: float
-
-
-_COSTS = {
-    "cuda": _Costs(60e12, 60e-6, 12e-6, 50e-6, 15e9, 3e9),
-    "cpu": _Costs(150e9, 50e-6, 50e-6, 1e-3, 2e9, 0.5e9),
-}
-
-
-def step_seconds(spec: Spec, model_plan: ModelPlan, machine: Machine, workers: int) -> float:
-    """Estimate the time of one training step. docs/clusters.md gives the formula."""
-    train, device, costs = spec.train, machine.device, _COSTS[machine.device]
-    nodes = _nodes_for(workers, machine)
-    units = workers if machine.gpus else nodes * machine.cores
-    flops = _FLOPS_PER_MULTIPLY_ADD * model_plan.multiply_adds * train.batch_size
-    work = flops / costs.flops / units
-    each = costs.seconds_per_operation if workers > 1 else costs.graphed_seconds_per_operation
-    launches = each * model_plan.operations * train.accumulate
-    # A GPU works while its host launches.
-    own = max(work, launches) if device == "cuda" else work + launches
-    bandwidth = costs.bytes_between_nodes if nodes > 1 else costs.bytes_inside_node
-    ring = 2 * (workers - 1) / workers * _BYTES_PER_GRADIENT * model_plan.parameters / bandwidth
-    exchanges = 1 + (2 * len(model_plan.norms) * train.accumulate if device == "cuda" else 0)
-    waits = exchanges * costs.seconds_per_hop * math.log2(workers)
-    return own + max(ring - _HIDDEN_BY_BACKWARD * own, 0) + waits

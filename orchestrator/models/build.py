@@ -37,7 +37,8 @@ def build_network(model_plan: ModelPlan, device: torch.device) -> nn.Module:
         adopt_layers(inner)
     else:
         inner = make_custom_module(model_plan, seed=0)
-    layout = torch.channels_last if model_plan.is_channels_last else torch.contiguous_format
+    is_last = model_plan.is_channels_last_on(device.type)
+    layout = torch.channels_last if is_last else torch.contiguous_format
     for weight in (each for each in inner.parameters() if each.ndim == 4):
         weight.data = weight.data.clone(memory_format=layout)
     adapter = InputAdapter(model_plan.shape, shape, layout, interpolation)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _MULTIPLYING = (nn.Linear, nn.modules.conv._ConvNd)
@@ -120,3 +121,10 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     state.clear()
     state.update(weights)
     network.load_state_dict(state)
+
+
+def has_unused_parameters(network: nn.Module, images: Tensor) -> bool:
+    """Says whether some trainable weights get no gradient. It leaves the network in eval mode."""
+    trainable = [each for each in network.parameters() if each.requires_grad]
+    gradients = torch.autograd.grad(network.eval()(images).sum(), trainable, allow_unused=True)
+    return any(each is None for each in gradients)

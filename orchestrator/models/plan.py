@@ -72,6 +72,7 @@ class ModelPlan:
     pretraining: PixelStatistics | None = None
     """The mean and deviation of the pixels that its weights were trained on."""
     is_channels_last: bool = True
+    has_padded_avg_pool: bool = False
     heads: list[str] = field(default_factory=list)
     """For a backbone or a module, the names of the layers that give the class scores."""
     blocks: int = 1
@@ -81,6 +82,14 @@ class ModelPlan:
     def band_groups(self) -> int:
         """Counts the passes of each image through the network. A backbone takes three bands."""
         return group_count(self.shape[0]) if self.model.backbone else 1
+
+    def is_channels_last_on(self, device: str) -> bool:
+        """Chooses the memory layout of a backbone or a module.
+
+        With the channels last, CUDA's gradient of a padded average pool is wrong in the releases
+        of PyTorch before July 2026.
+        """
+        return self.is_channels_last and not (self.has_padded_avg_pool and device == "cuda")
 
     def walk(self) -> Iterator[Node]:
         """Yields every node, those inside residual blocks included."""

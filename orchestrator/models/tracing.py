@@ -5,8 +5,11 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from orchestrator.devices.global_state import seeded
 from orchestrator.errors import SpecError
@@ -81,7 +84,7 @@ def _trace(draft: ModelPlan) -> ModelPlan:
     # Without values, a size that cannot fit is measured, and refused, before it takes memory.
     is_huge = (draft.model.input_size or 0) > _LARGEST_PROBED_SIDE
     device = torch.device("meta" if is_huge else "cpu")
-    with seeded(0), as_spec_errors(draft.model), torch.no_grad():
+    with seeded(0), as_spec_errors(draft.model), torch.no_grad(), _PoolWatcher() as pools:
         scores = network.to(device)(torch.randn(_PROBE_IMAGES, *draft.shape, device=device))
     _check_scores(scores, draft)
     leaves = [(layer, torch.Size(shape)) for _, layer, shape in calls if not any(layer.children())]
@@ -103,9 +106,22 @@ def _trace(draft: ModelPlan) -> ModelPlan:
         norms=[BatchNormUse(path, all(side == 1 for side in shape[1:])) for shape in norms],
         rows=_rows(calls, draft.model.kind, groups),
         pretraining=pretraining_statistics(draft.model, draft.classes),
+        has_padded_avg_pool=pools.has_seen_padding,
         heads=heads,
         blocks=max(1, *parameter_depths(network, heads).values()),
     )
+
+
+class _PoolWatcher(TorchFunctionMode):
+    """Notices an average pool with padding, whether it is a layer or a call of the function."""
+
+    has_seen_padding = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.avg_pool2d:
+            padding = args[3] if len(args) > 3 else (kwargs or {}).get("padding", 0)
+            self.has_seen_padding |= bool(np.any(padding))
+        return func(*args, **kwargs or {})
 
 
 def _heads(network: nn.Module, calls: list[str], draft: ModelPlan) -> list[str]:

@@ -132,8 +132,8 @@ def measure_gpu(folder: RunFolder) -> tuple[float, int]:
     try:
         trainer = TrainerFactory(spec, short, manifest.outline.data, context, precision).build()
         trainer.run_epoch()
-        utilization, used_bytes = gpu.measure(trainer.run_epoch)
+        utilization = gpu.busy_seconds(trainer.run_epoch) / trainer.history.epochs[-1].seconds
     except Exception:
         # The first trial has these values, and will report the reason.
         return 1.0, manifest.placement.memory
-    return utilization, used_bytes + dataset.train.pool.images.nbytes
+    return utilization, gpu.used_bytes() + dataset.train.pool.images.nbytes

@@ -1,4 +1,4 @@
-"""The interface for code that watches training, and the callbacks for checkpoints and progress."""
+"""The interface for code that watches training, and the callbacks that every run has."""
 
 import threading
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from orchestrator.data.loader import BatchLoader
 from orchestrator.runs.records.training import History, Progress, Scores
 from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import Location
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_SAVES = 60
 _SECONDS_BETWEEN_PROGRESS = 0.25
 _SPEED_SMOOTHING = 0.25
+# By then a step has run eagerly, and its graph has been captured.
+_STEPS_TO_FULL_MEMORY = 3
 
 
 class Callback:
@@ -37,6 +40,26 @@ class Callback:
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
         """Run once the epoch is in `trainer.history`."""
+
+
+class ResidentData(Callback):
+    """Moves the data to the device once the network has taken the memory that it needs.
+
+    Making one frees the loaders' memory, as a new trainer may need more than the last.
+    """
+
+    def __init__(self, train: BatchLoader, validation: BatchLoader) -> None:
+        self.train, self.validation, self.steps = train, validation, 0
+        train.resident = validation.resident = None
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        self.steps += 1
+        if self.steps == _STEPS_TO_FULL_MEMORY:
+            self.train.move_to_device()
+
+    def on_epoch_end(self, trainer: "Trainer") -> None:
+        if not trainer.is_done:
+            self.validation.move_to_device()
 
 
 class Checkpointer(Callback):

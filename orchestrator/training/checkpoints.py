@@ -1,7 +1,7 @@
 """Reads and writes checkpoints and weights, as safetensors files with a checksum."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from orchestrator.devices.base import Device
 from orchestrator.errors import InputError
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.training import History
@@ -16,7 +17,7 @@ from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import Location, on_disk
 from orchestrator.tasks.base import RunningMetrics
 
-Tensors = dict[str, Tensor]
+Tensors = Mapping[str, Tensor]
 _CHECKSUM = "crc32"
 
 
@@ -56,7 +57,7 @@ class Checkpoint:
         tensors, metadata = read_tensors(path)
         if "history" not in metadata:
             raise InputError(f"{path} is not a checkpoint")
-        parts: dict[str, Tensors] = {"weights": {}, "optimizer": {}, "best": {}}
+        parts: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}, "best": {}}
         for key, tensor in tensors.items():
             part, _, name = key.partition("/")
             parts[part][name] = tensor
@@ -66,12 +67,29 @@ class Checkpoint:
         return cls(history, parts["weights"], best, parts["optimizer"], position)
 
 
-def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Copy tensors to the CPU, as the saving thread must not use a GPU during a graph's capture."""
-    return {
-        name: each.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, each in tensors.items()
-    }
+class Snapshot(Tensors):
+    """A copy of tensors on the CPU. Training goes on while it is made, and its first reader waits.
+
+    The saving thread could not copy them itself, as training changes them in place.
+    """
+
+    def __init__(self, tensors: Tensors, device: Device) -> None:
+        layout = torch.contiguous_format
+        self._copies = {
+            name: each.detach().to("cpu", copy=True, non_blocking=True, memory_format=layout)
+            for name, each in tensors.items()
+        }
+        self._wait_for_copies = device.queued_work()
+
+    def __getitem__(self, name: str) -> Tensor:
+        self._wait_for_copies()
+        return self._copies[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._copies)
+
+    def __len__(self) -> int:
+        return len(self._copies)
 
 
 def write_tensors(

@@ -6,12 +6,26 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.data.loader import BatchLoader
+from orchestrator.devices.base import Device
 from orchestrator.devices.hardware import get_device
 from orchestrator.models.build import AveragingModel
 from orchestrator.runs.records.training import Scores
 from orchestrator.tasks.base import Task
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.frozen import FrozenLayers
+
+
+class MixedPrecision(nn.Module):
+    """Runs a network in the precision that it trains in, for a quick validation."""
+
+    def __init__(self, network: nn.Module, device: Device) -> None:
+        super().__init__()
+        self.network, self.device = network, device
+
+    def forward(self, images: Tensor) -> Tensor:
+        with self.device.autocast():
+            outputs: Tensor = self.network(images)
+        return outputs.float()
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from orchestrator.models.build import (
     build_network,
     initialise,
 )
+from orchestrator.models.parameters import has_unused_parameters
 from orchestrator.models.plan import plan_model
 from orchestrator.models.tracing import require_reliable_predictions
 from orchestrator.runs.earlier import earlier_card
@@ -29,20 +30,27 @@ from orchestrator.runs.records.run import Deadline, ScheduleSpan
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import spec_at
-from orchestrator.spec.train import Precision
+from orchestrator.spec.train import Precision, TrainSpec
 from orchestrator.tasks import task_for_training
 from orchestrator.tasks.base import Task
+from orchestrator.training.callbacks import Callback, ResidentData
 from orchestrator.training.checkpoints import Checkpoint
+from orchestrator.training.compilation import CompilableNetwork, CompileLongRuns
 from orchestrator.training.diagnosis.findings import FindingFactory
 from orchestrator.training.diagnosis.monitor import Monitor
 from orchestrator.training.diagnosis.probe import ActivationProbe
 from orchestrator.training.distributed import DistributedContext, convert_sync_batchnorm
 from orchestrator.training.earlier_run import load_earlier_weights
-from orchestrator.training.evaluation import score, score_from_features
+from orchestrator.training.evaluation import MixedPrecision, score, score_from_features
 from orchestrator.training.frozen import FrozenLayers
 from orchestrator.training.linear_probe import LinearProbe, soften
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
-from orchestrator.training.plan import forward_passes, later_work
+from orchestrator.training.plan import (
+    LEAST_IMAGES_FOR_BATCH_NORM,
+    forward_passes,
+    images_per_pass,
+    later_work,
+)
 from orchestrator.training.schedules import LRSchedule
 from orchestrator.training.time_limit import TimeLimit
 from orchestrator.training.trainer import Trainer
@@ -81,11 +89,12 @@ class TrainerFactory:
         epoch = len(start.history.epochs) + 1 if start else 1
         self.settings = spec, blocks, is_probe = self._settings(epoch)
         train, data, context, device = spec.train, self.data, self.context, self.device
+        resident_data = ResidentData(self.train_loader, self.validation_loader)
         task = task_for_training(train, data)
         # While this is held, planning and the first weights share one construction of it.
         _backbone = None if start else preload_backbone(spec.model, task.output_size, spec.seed)
         plan = self.plan = plan_model(spec.model, data.shape, task.output_size)
-        model = self._model(blocks, is_new=start is None)
+        model = self._model(train, blocks, is_new=start is None)
         scaler = PixelScaler(spec.data.scaling, data.mean, data.std, plan.pretraining)
         self.scaler = scaler.to(context.device)
         frozen = self.frozen = self._frozen_layers(model, spec, blocks, is_probe)
@@ -103,6 +112,8 @@ class TrainerFactory:
             loader, views = self.validation_loader, spec.data.test_augment
             if frozen and not views:
                 return score_from_features(network, frozen, loader, task, context)
+            if not device.has_exact_validation:
+                network = MixedPrecision(network, device)
             batches = loader.in_order(device.evaluation_batch_size(plan.widest))
             return score(AveragingModel([(scaler, network)], views, task), batches, task, context)
 
@@ -115,12 +126,18 @@ class TrainerFactory:
         # A CUDA graph would replay one step's choices of the user's own Python for ever.
         can_capture = context.size == 1 and not spec.model.module
         forward = frozen.rest_of(model) if frozen else model
+        callbacks: list[Callback | None] = [self.time_limit, frozen or resident_data, monitor]
+        # A compiled SyncBatchNorm would be cut into as many graphs as it has layers.
+        if spec.model.backbone and device.compiles_backbones and not self._syncs_norms(train):
+            callbacks.append(CompileLongRuns(forward := CompilableNetwork(forward)))
         trainer = (self._linear_probe(model) if is_probe else Trainer)(
             model,
             lambda epoch, skip: self.train_loader.shuffled(preparation, (spec.seed, epoch), skip),
             task,
             device,
-            forward=context.parallelize(forward, find_unused_parameters=not spec.model.layers),
+            forward=context.parallelize(
+                forward, find_unused_parameters=self._may_skip_weights(model)
+            ),
             optimizer=FusedOptimizer(
                 train.optimizer, model, plan.heads, device.dtype, train.layer_decay
             ),
@@ -128,7 +145,7 @@ class TrainerFactory:
             evaluate=evaluate,
             config=train,
             context=context,
-            callbacks=[each for each in (self.time_limit, frozen, monitor) if each],
+            callbacks=list(filter(None, callbacks)),
             seed=spec.seed,
             average=WeightAverage(model, decay) if (decay := train.weight_averaging) else None,
             step_runner=device.step_runner() if can_capture else StepRunner(),
@@ -168,9 +185,21 @@ class TrainerFactory:
         if may_soften and is_unfreezing and not start.position.steps:
             soften(trainer.model.get_submodule(self.plan.heads[0]))
 
-    def _model(self, blocks: int | None, *, is_new: bool) -> nn.Module:
+    def _syncs_norms(self, train: TrainSpec) -> bool:
+        """Batch norm waits for all GPUs in every layer, which pays only if each has few images."""
+        own_images = images_per_pass(train, len(self.train_loader.split), self.context.size)
+        is_shared = self.context.size > 1 and self.device.can_sync_batch_norm
+        return is_shared and own_images < LEAST_IMAGES_FOR_BATCH_NORM
+
+    def _may_skip_weights(self, model: nn.Module) -> bool:
+        """DDP looks for such weights in every step, which is slow. A user's module may branch."""
+        if self.context.size == 1 or not self.spec.model.backbone:
+            return bool(self.spec.model.module)
+        return has_unused_parameters(model, self.scaler(self.train_loader.take(np.arange(1))[0]))
+
+    def _model(self, train: TrainSpec, blocks: int | None, *, is_new: bool) -> nn.Module:
         model = build_network(self.plan, self.context.device)
-        if self.context.size > 1 and self.device.can_sync_batch_norm:
+        if self._syncs_norms(train):
             model = convert_sync_batchnorm(model)
         if is_new:
             require_reliable_predictions(self.plan)

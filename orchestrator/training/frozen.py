@@ -73,7 +73,7 @@ class FrozenLayers(Callback):
         for first in range(0, len(missing), self.batch_size):
             new, new_positions = zip(*missing[first : first + self.batch_size], strict=True)
             self._cache.add(list(new), self._compute(loader, np.array(new_positions)))
-        batch = self._cache.stack(fingerprints).to(self.device.torch_device)
+        batch = self.device.upload(self._cache.stack(fingerprints))
         return batch.contiguous(memory_format=self._layout(batch)).float()
 
     def has(self, loader: BatchLoader, positions: Indices) -> bool:
@@ -137,5 +137,5 @@ class FrozenLayers(Callback):
         return FeatureCache(digest.hexdigest())
 
     def _layout(self, batch: Tensor) -> torch.memory_format:
-        is_last = batch.ndim == 4 and self.plan.is_channels_last
+        is_last = batch.ndim == 4 and self.plan.is_channels_last_on(batch.device.type)
         return torch.channels_last if is_last else torch.contiguous_format

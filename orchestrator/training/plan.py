@@ -25,6 +25,8 @@ _BYTES_PER_PARAMETER = 20
 _BYTES_PER_VALUE = 1
 _MOST_ENLARGED_FOR_CROPS = 1.7
 _COST_OF_A_HEAD = 0.005
+LEAST_IMAGES_FOR_BATCH_NORM = 32
+"""With fewer images in a pass, GPUs pool the statistics of batch norm."""
 _MOST_RESCALED = 4
 
 

@@ -1,12 +1,15 @@
-"""Measures how fast a device is, for `model: auto`, for time limits and for `check`."""
+"""Measures how fast a device is, for `model: auto`, `workers: auto`, time limits and `check`."""
 
+import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from orchestrator.devices.base import Device
 from orchestrator.devices.cpu_convolution import adopt_layers
 from orchestrator.devices.global_state import keep_freed_memory, seeded
 from orchestrator.devices.hardware import get_device
@@ -20,6 +23,7 @@ _FIRST_IMAGES, _GROWTH, _MOST_REPEATS = 4, 3, 2
 _WIDTH, _HEADS, _TOKENS = 384, 6, 101
 _TO_WHOLE_NETWORK = 12 * 257 / _TOKENS * 1.1
 _MOST_IMAGES = 256
+_COPIED_BYTES = 1 << 26
 
 
 class Speed(NamedTuple):
@@ -27,6 +31,14 @@ class Speed(NamedTuple):
 
     forward: float
     scoring: float
+
+
+class PassTime(NamedTuple):
+    """The seconds of a forward and a backward pass, which are infinite if it does not fit."""
+
+    eager: float
+    graphed: float
+    """Only the time in which the device works, which is all that a CUDA graph takes."""
 
 
 @keep_freed_memory()
@@ -60,23 +72,41 @@ def time_network(
     device = get_device(torch.device(device_name), precision)
     network = build_network(plan, device.torch_device)
 
-    def blank(images: int) -> Tensor:
-        pixels = torch.zeros(max(images, 2), *plan.shape, device=device.torch_device)
-        return pixels.contiguous(memory_format=torch.channels_last)
-
-    def step(images: int) -> None:
-        with device.autocast():
-            loss = network(blank(images)).float().sum()
-        loss.backward()
-        loss.item()
-
     with device.seeded(0):
+        step = partial(_train_on_blanks, network, plan, device)
         training = seconds_per_image(step, batch_size, _SECONDS_FOR_A_NETWORK)
     with get_device(device.torch_device).inference(network):
         most = device.evaluation_batch_size(plan.widest)
         return training, seconds_per_image(
-            lambda n: network(blank(n)).sum().item(), most, _SECONDS_FOR_A_NETWORK / 3
+            lambda n: network(_blanks(plan, device, n)).sum().item(),
+            most,
+            _SECONDS_FOR_A_NETWORK / 3,
         )
+
+
+def time_pass(plan: ModelPlan, device: Device, images: int) -> PassTime:
+    """Time the training of all layers on a batch of so many images."""
+    step = partial(_train_on_blanks, build_network(plan, device.torch_device), plan, device)
+    try:
+        with device.seeded(0), device.exact_kernels(autotune=False):
+            step(images)
+            eager = min(_timed(step, images) for _ in range(_MOST_REPEATS))
+            return PassTime(eager, min(device.busy_seconds(partial(step, images)) or eager, eager))
+    except torch.OutOfMemoryError:
+        return PassTime(math.inf, math.inf)
+
+
+def copy_speed() -> float | None:
+    """Return the bytes a second from this process's first GPU to its last, if it has several."""
+    if (last := torch.cuda.device_count() - 1) < 1:
+        return None
+    block = torch.zeros(_COPIED_BYTES, dtype=torch.uint8, device="cuda:0")
+
+    def copy(times: int) -> None:
+        for _ in range(times):
+            block.to(f"cuda:{last}")[0].item()
+
+    return _COPIED_BYTES / seconds_per_image(copy, _FIRST_IMAGES, _SECONDS_FOR_A_BLOCK)
 
 
 def seconds_per_image(work: Callable[[int], object], most_images: int, seconds: float) -> float:
@@ -91,6 +121,18 @@ def seconds_per_image(work: Callable[[int], object], most_images: int, seconds: 
     # Other processes only ever make a call slower, so the fastest one counts.
     repeats = _MOST_REPEATS if took < seconds / 4 else int(took < seconds)
     return min([took, *(_timed(work, images) for _ in range(repeats))]) / images
+
+
+def _blanks(plan: ModelPlan, device: Device, images: int) -> Tensor:
+    pixels = torch.zeros(max(images, 2), *plan.shape, device=device.torch_device)
+    return pixels.contiguous(memory_format=torch.channels_last)
+
+
+def _train_on_blanks(network: nn.Module, plan: ModelPlan, device: Device, images: int) -> None:
+    with device.autocast():
+        loss = network(_blanks(plan, device, images)).float().sum()
+    loss.backward()
+    loss.item()
 
 
 def _timed(work: Callable[[int], object], images: int) -> float:

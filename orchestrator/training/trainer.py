@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from orchestrator.data.sampling import random_bits
 from orchestrator.devices.base import Device, StepRunner
@@ -19,7 +19,7 @@ from orchestrator.runs.statistics import standard_error
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Batch, RunningMetrics, Task
 from orchestrator.training.callbacks import Callback
-from orchestrator.training.checkpoints import Checkpoint, EpochPosition, Tensors, snapshot
+from orchestrator.training.checkpoints import Checkpoint, EpochPosition, Snapshot, Tensors
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
 from orchestrator.training.schedules import LRSchedule
@@ -127,7 +127,7 @@ class Trainer:
         self.history = history.model_copy(update=facts)
         self.position = EpochPosition()
         if self.improved:
-            self.best_weights = snapshot(kept_model.state_dict())
+            self.best_weights = Snapshot(kept_model.state_dict(), self.device)
         for callback in callbacks:
             callback.on_epoch_end(self)
 
@@ -146,7 +146,7 @@ class Trainer:
             with self.device.seeded(int(seeds[step])), self.device.exact_kernels(autotune=True):
                 for lr, batch in zip(lrs, batches, strict=False):
                     self.optimizer.lr.fill_(lr)
-                    self.step_runner(self.train_step, batch)
+                    self.step_runner(self.train_step, batch, self.step_state)
                     step += 1
                     self.global_step += 1
                     self.images_done += batch.total
@@ -176,6 +176,11 @@ class Trainer:
                 self._forward_backward(micro_batch)
         self._forward_backward(last)
         self._optimizer_step()
+
+    def step_state(self) -> list[Tensor]:
+        """List every tensor that `train_step` changes in place."""
+        own = self.loss_sum, self.correct, self.loss_scale
+        return [*self.parameters, *self.model.buffers(), *self.optimizer.state.values(), *own]
 
     def _forward_backward(self, batch: Batch) -> None:
         with self.device.autocast():
@@ -223,14 +228,18 @@ class Trainer:
     def checkpoint(self) -> Checkpoint:
         """Copy the state of training. Inside an epoch, only `Callback.on_metrics` may call this."""
         is_saved_as_best = self.improved and not self.average and not self.position.steps
-        weights = self.best_weights if is_saved_as_best else snapshot(self.model.state_dict())
-        state = snapshot(self._state())
+        weights = (
+            self.best_weights
+            if is_saved_as_best
+            else Snapshot(self.model.state_dict(), self.device)
+        )
+        state = Snapshot(self._state(), self.device)
         return Checkpoint(self.history, weights, self.best_weights, state, self.position)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint, exactly as if training had not stopped."""
         self.history, self.position = checkpoint.history, checkpoint.position
-        self.best_weights = snapshot(checkpoint.best_weights)
+        self.best_weights = Snapshot(checkpoint.best_weights, self.device)
         load_weights(self.model, checkpoint.weights)
         new = self.optimizer.new_state(checkpoint.optimizer)
         for name, tensor in self._state().items():

@@ -10,7 +10,7 @@ from psutil import cpu_count
 
 from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
-from orchestrator.launchers.placement import Machine, choose_placement, local_machine, step_seconds
+from orchestrator.launchers.placement import choose_placement, local_machine
 from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Estimate, RunPlan
@@ -21,6 +21,7 @@ from orchestrator.training.plan import forward_passes, images_per_pass, plan_tra
 
 _START_SECONDS = 3
 _PASSES = 3  # A step is one forward pass, and a backward pass that costs two.
+_FLOPS_OF_A_CORE, _SECONDS_PER_CALL = 150e9, 50e-6
 
 
 class _Rates(NamedTuple):
@@ -49,15 +50,17 @@ def with_estimate(spec: Spec, plan: RunPlan, *, measure: bool) -> RunPlan:
 
 
 def _counted(spec: Spec, model_plan: ModelPlan) -> _Rates:
-    machine = Machine("cpu", "", "fp32", cores=cpu_count(logical=False) or 1, gpus=0, memory=0)
-    training = step_seconds(spec, model_plan, machine, workers=1) / spec.train.batch_size
+    flops = _FLOPS_OF_A_CORE * (cpu_count(logical=False) or 1)
+    calls = model_plan.operations * spec.train.accumulate / spec.train.batch_size
+    training = 2 * _PASSES * model_plan.multiply_adds / flops + calls * _SECONDS_PER_CALL
     return _Rates(training, training / _PASSES)
 
 
 def _measured(spec: Spec, data: DataSummary, model_plan: ModelPlan) -> _Rates:
+    from orchestrator.launchers.world_size import time_world_size
     from orchestrator.training.speed import time_network
 
-    placement = choose_placement(spec, data, local_machine(spec.resources.device))
+    placement = choose_placement(spec, data, local_machine(spec.resources.device), time_world_size)
     images = images_per_pass(spec.train, data.count("train"), placement.world_size)
     seconds = time_network(model_plan, placement.device, placement.precision, images)
     return _Rates(*seconds, devices=placement.workers if placement.device == "cuda" else 1)

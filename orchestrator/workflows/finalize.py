@@ -11,7 +11,13 @@ from orchestrator.data.run_images import dataset_of
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import RunError
-from orchestrator.inference.predictor import Predictor, combine, read_final_model, store_model
+from orchestrator.inference.predictor import (
+    Members,
+    Predictor,
+    combine,
+    read_final_model,
+    store_model,
+)
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
@@ -32,16 +38,20 @@ _TRIALS_FOR_IMPORTANCES = 12
 
 def finalize(folder: RunFolder) -> Result:
     """Store the best epoch, trial or ensemble as the run's model, and return the run's result."""
-    spec, dataset = folder.spec, dataset_of(folder)
-    device = torch.device(folder.manifest().placement.device)
+    spec, dataset, placement = folder.spec, dataset_of(folder), folder.manifest().placement
+    device = torch.device(placement.device)
+    is_exact = get_device(device, placement.precision).has_exact_validation
     if spec.has_trials:
         trials = folder.trials()
-        result = _keep_best_trials(folder, trials, dataset.validation, device)
+        result = _keep_best_trials(folder, trials, dataset.validation, device, is_exact)
         result = result.model_copy(update={"importances": _importances(spec, trials)})
     else:
         checkpoint = Checkpoint.load(folder.checkpoint_file)
-        store_model(folder, [(spec, checkpoint.best_weights)], checkpoint.history.validation)
-        result = gather_result(folder, "finished")
+        members, scores = [(spec, checkpoint.best_weights)], checkpoint.history.validation
+        if not is_exact:
+            scores = _for_validation(folder, members, device).evaluate(dataset.validation)
+        store_model(folder, members, scores)
+        result = gather_result(folder, "finished").model_copy(update={"validation": scores})
     if not spec.data.test:
         return result
     # This is the only look at the test set, and it is taken with the model as it was stored.
@@ -66,7 +76,7 @@ def _test(model: Predictor, result: Result, dataset: DataSplits) -> Scores:
 
 
 def _keep_best_trials(
-    folder: RunFolder, trials: list[Trial], validation: Split, device: torch.device
+    folder: RunFolder, trials: list[Trial], validation: Split, device: torch.device, is_exact: bool
 ) -> Result:
     spec, metric = folder.spec, folder.spec.train.chosen_metric
     winners = best_trials(trials, metric, spec.ensemble)
@@ -79,16 +89,21 @@ def _keep_best_trials(
     folder.write_spec(_repeatable(members[0][0], winners[0], folder), folder.best_spec_file)
     count, scores = len(members), winners[0].history.validation
     assert scores
-    if count > 1:
+    if count > 1 or not is_exact:
         # Seeds are equals, but a search's weaker trials can drag its winner down.
         least = scores.objective(metric) if spec.tune else -math.inf
-        model = Predictor(folder, device, combine(folder, members, None, folder.weights_file))
-        # As in training, this task chooses any thresholds on the validation images.
-        model.task = task_for_training(spec.train, folder.manifest().outline.data)
+        model = _for_validation(folder, members, device)
         while (scores := model.evaluate(validation, count)).objective(metric) < least and count > 1:
             count -= 1
     store_model(folder, members[:count], scores)
     return gather_result(folder, "finished", count).model_copy(update={"validation": scores})
+
+
+def _for_validation(folder: RunFolder, members: Members, device: torch.device) -> Predictor:
+    """As in training, this model's task chooses any thresholds on the images that it scores."""
+    model = Predictor(folder, device, combine(folder, members, None, folder.weights_file))
+    model.task = task_for_training(folder.spec.train, folder.manifest().outline.data)
+    return model
 
 
 def _repeatable(spec: Spec, trial: Trial, folder: RunFolder) -> Spec:

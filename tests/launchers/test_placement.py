@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from helpers import NOISY_LAYERS, ROOT, tiny
+from helpers import NOISY_LAYERS, tiny
 
 from orchestrator import InputError, check
 from orchestrator.launchers.placement import Machine, choose_placement
@@ -33,13 +33,6 @@ def placed(machine, overrides, source=None):
 def test_work_goes_where_it_pays(machine, overrides, expected):
     placement = placed(machine, overrides)
     assert (placement.runner, placement.workers, placement.threads) == expected
-
-
-@pytest.mark.parametrize(("batch_size", "gpus"), [(64, 1), (512, 1), (4096, 4)])
-def test_auto_takes_as_many_gpus_as_the_batch_keeps_busy(batch_size, gpus):
-    assert (
-        placed(SERVER, {"train.batch_size": batch_size}, ROOT / "specs/vgg16.yaml").workers == gpus
-    )
 
 
 @pytest.mark.parametrize(

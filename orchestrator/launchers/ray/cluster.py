@@ -26,6 +26,7 @@ from orchestrator.launchers.placement import Machine, choose_placement, local_ma
 from orchestrator.launchers.ray.compat import is_group_of_job
 from orchestrator.launchers.ray.runtime import run_on_ray, scratch_folder
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
 from orchestrator.spec.root import Spec
 from orchestrator.storage.files import write_record, write_text
@@ -78,7 +79,13 @@ class RayClusterLauncher(Launcher):
         names = ", ".join(sorted({each.hardware for each in seen}))
         memory = min(each.memory for each in seen)
         machine = replace(machine, hardware=names, precision=precision, memory=memory)
-        placement = choose_placement(spec, plan.data, machine)
+
+        def time_on_a_worker(*arguments: Any) -> int:
+            task = ray.remote(max_calls=1, **_one_worker(draft))(_time_world_size)
+            with _reporting_waits(draft, self.announce):
+                return int(_result_of(task.remote(*arguments)))
+
+        placement = choose_placement(spec, plan.data, machine, time_on_a_worker)
         publish(cache_root() / str(plan.data.cache_key), parent / _DATA_FOLDER)
         return placement, str(parent / _DATA_FOLDER)
 
@@ -175,6 +182,12 @@ def _measure_on_worker(placement: Placement) -> "Speed":
 
     torch.set_num_threads(placement.threads)
     return measure_speed(placement.device, placement.precision)
+
+
+def _time_world_size(spec: Spec, data: DataSummary, machine: Machine) -> int:
+    from orchestrator.launchers.world_size import time_world_size  # It needs PyTorch.
+
+    return time_world_size(spec, data, machine)
 
 
 def _finalize_on_worker(folder: RunFolder, finalize: Finalize) -> Result:
