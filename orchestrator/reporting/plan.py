@@ -112,6 +112,8 @@ def _describe_reading(data: DataSummary) -> str | None:
         return None
     decided = data.reading.model_dump(mode="json", exclude_none=True, exclude={"dtype"})
     origin = f" from {file}," if (file := decided.pop("label_file", None)) else ""
+    if separator := data.reading.tag_separator:
+        decided["tag_separator"] = f'"{separator}"'
     if span := data.reading.pixel_range:
         decided["pixel_range"] = f"[{span[0]:g}, {span[1]:g}]"
     if spans := decided.get("band_ranges"):

@@ -46,6 +46,15 @@ def test_tags_in_one_cell(spell):
     assert tags_in(dataset_at(file)) == tags
 
 
+def test_signed_flags_under_a_header_that_does_not_name_the_paths():
+    tags = tagged_pictures(24)
+    rows = [
+        " ".join([name, *("1" if x in each else "-1" for x in RGB)]) for name, each in tags.items()
+    ]
+    Path("attributes.txt").write_text("\n".join(["24", " ".join(RGB), *rows]))
+    assert tags_in(dataset_at("attributes.txt")) == tags
+
+
 def test_tags_in_several_rows():
     tags = {name: each for name, each in tagged_pictures(24).items() if each}
     rows = [(name, tag) for _ in range(2) for name, each in tags.items() for tag in each]

@@ -130,6 +130,9 @@ class Table:
             start -= 1
         line, above = first[start - 1] if start and self.separator else (first[start][0] - 1, [])
         if self.separator == " ":
+            # R's tables and CelebA's attributes have no name for their first column.
+            if at == 0 and len(above) == width - 1 > 2 and not above[0].startswith("#"):
+                above = ["path", *above]
             is_header = len(above) in map(len, rows[start:]) and not above[0].startswith("#")
         else:
             is_header = len(above) >= width
