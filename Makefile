@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NAME ?= training_speed
 
-.PHONY: run test test-kills test-cluster benchmark published
+.PHONY: run test test-kills test-cluster gpu-check benchmark published
 
 run: .venv/installed
 	$(BIN)/python -m orchestrator submit specs/quickstart.yaml
@@ -20,6 +20,10 @@ test-kills: .venv/installed
 
 test-cluster: .venv/installed
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster
+
+# It uses the environment of make run if there is one, and otherwise that of $(PYTHON).
+gpu-check:
+	PYTHONPATH=.:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 benchmark: .venv/installed .rivals/installed
 	$(BIN)/python benchmarks/$(NAME).py $(ARGS)

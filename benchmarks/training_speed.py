@@ -27,6 +27,10 @@ NETWORKS = {
         **IN_COLOUR, "data.size": 224, "data.limit": 180, "train.batch_size": 32,
         "model": {"backbone": "mobilenet_v2", "pretrained": False},
     }),
+    "resnet50": ("cnn", {
+        **IN_COLOUR, "data.size": 224, "data.limit": 300, "train.batch_size": 128,
+        "model": {"backbone": "resnet50", "pretrained": False},
+    }),
     "lenet": ("cnn", {"model.layers": [
         {"conv": {"filters": 6, "kernel": 5, "padding": "same", "activation": "tanh"}}, "avg_pool",
         {"conv": {"filters": 16, "kernel": 5, "activation": "tanh"}}, "avg_pool",
@@ -47,6 +51,7 @@ NETWORKS = {
         {"dense": "classes"},
     ]}),
 }  # fmt: skip
+ON_ANY_DEVICE = [name for name in NETWORKS if name != "resnet50"]
 REFERENCES = [
     "mlp",
     "mlp_sigmoid",
@@ -97,11 +102,14 @@ ON_A_CPU = [
 ]
 
 
-def compare(network, sides, rounds, images):
+def compare(network, sides, rounds, images, epochs):
     spec, changes = NETWORKS.get(network, (network, {}))
     if torch.cuda.is_available():
         changes = {**changes, "data.limit": 20 * changes.get("data.limit", 3000)}
-    overrides = {"train.epochs": 2, "data.limit": min(images, changes.get("data.limit", images))}
+    overrides = {
+        "train.epochs": epochs,
+        "data.limit": min(images, changes.get("data.limit", images)),
+    }
     with tempfile.TemporaryDirectory() as name:
         write_work(folder := Path(name), ROOT / "specs" / f"{spec}.yaml", {**changes, **overrides})
         results = [{side: SIDES[side](folder=folder) for side in sides} for _ in range(rounds)]
@@ -124,7 +132,7 @@ def compare(network, sides, rounds, images):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="*", default=[*REFERENCES, *NETWORKS])
+    parser.add_argument("networks", nargs="*", default=[*REFERENCES, *ON_ANY_DEVICE])
     parser.add_argument(
         "--sides",
         nargs="+",
@@ -132,7 +140,8 @@ if __name__ == "__main__":
         default=ON_A_GPU if torch.cuda.is_available() else ON_A_CPU,
     )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--images", type=int, default=60_000, help="The most training images.")
     arguments = parser.parse_args()
     for each in arguments.networks:
-        compare(each, arguments.sides, arguments.rounds, arguments.images)
+        compare(each, arguments.sides, arguments.rounds, arguments.images, arguments.epochs)

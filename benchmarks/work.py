@@ -1,6 +1,7 @@
 """One piece of work, written out for the rivals, and the timing of each side's process."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from orchestrator.spec.loading import load_spec
 
 ROOT = Path(__file__).parents[1]
 RIVALS = ROOT / "benchmarks" / "rivals"
+RIVALS_PYTHON_VARIABLE = "RIVALS_PYTHON"
 # A plain ray.init() listens on every interface and probes cloud metadata addresses.
 LOOPBACK_ONLY = ROOT / "tests" / "loopback-only"
 # What every framework does by default, so that all sides do the same arithmetic.
@@ -107,9 +109,8 @@ def seconds_to_first_step(spec, out, setting):
 
 def rival(script, *arguments, folder):
     guard = [LOOPBACK_ONLY] if script.startswith(("ray", "tune")) else []
-    return timed(
-        *guard, ROOT / ".rivals" / "bin" / "python", RIVALS / f"{script}.py", folder, *arguments
-    )
+    python = os.environ.get(RIVALS_PYTHON_VARIABLE, ROOT / ".rivals" / "bin" / "python")
+    return timed(*guard, python, RIVALS / f"{script}.py", folder, *arguments)
 
 
 def timed(*command):

@@ -18,6 +18,7 @@ __all__ = [
     "check",
     "clear_cache",
     "compare",
+    "doctor",
     "example",
     "init",
     "list_cache",

@@ -69,6 +69,7 @@ def pytest_collection_modifyitems(items):
     """Two Rays at once would crawl on a small machine, so their tests take turns."""
     with_ray = {
         "auto_on_ray",
+        "doctor",
         "privacy",
         "ray_jobs",
         "ray_train",

@@ -15,7 +15,7 @@ from orchestrator.api.runs import (
     report,
 )
 from orchestrator.api.specs import init, schema
-from orchestrator.api.training import check, clear_cache, list_cache, resume, submit
+from orchestrator.api.training import check, clear_cache, doctor, list_cache, resume, submit
 from orchestrator.spec.loading import example, list_examples
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "check",
     "clear_cache",
     "compare",
+    "doctor",
     "example",
     "init",
     "list_cache",

@@ -1,4 +1,4 @@
-"""Checks specs, trains them, resumes their runs, and manages the cache of their data."""
+"""Checks specs and machines, trains and resumes runs, and manages the cache of their data."""
 
 import time
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from orchestrator.api.jobs import resume_job, submit_job
 from orchestrator.api.runs import PathOrUrl, Run, finished, open_folder
 from orchestrator.api.specs import load_trusted_spec
 from orchestrator.runs.folder import DEFAULT_PARENT
+from orchestrator.runs.records.doctor import Checkup
 from orchestrator.runs.records.run import RunPlan
 from orchestrator.runs.trust import models_of, require_trusted
 from orchestrator.spec.loading import SpecSource
@@ -114,6 +115,18 @@ def resume(
     folder = open_folder(run, trust_code)
     require_trusted(models_of(folder))
     return finished(Run(folder.path, _workflow(progress).resume(folder, epochs, trials, overrides)))
+
+
+def doctor(*, progress: TextIO | None = None) -> Checkup:
+    """Checks this machine's devices, drivers and Ray by training on them, and returns the checks.
+
+    A check that failed has a `fix`, and makes `ok` false. `progress` gets each as it ends.
+    """
+    from orchestrator.reporting.console import TextConsole
+    from orchestrator.reporting.doctor import show_check
+    from orchestrator.workflows.doctor import examine
+
+    return examine(partial(show_check, TextConsole(progress)) if progress else lambda check: None)
 
 
 def list_cache() -> "list[CacheEntryInfo]":

@@ -1,12 +1,16 @@
 """Assembles the Typer application, and defines the commands that concern no run."""
 
+import sys
 from typing import Annotated, Literal
 
-from typer import Argument, Typer
+from typer import Argument, Exit, Typer
 
 from orchestrator import api
 from orchestrator.cli import results, training
+from orchestrator.cli.main import FAILED
+from orchestrator.cli.options import AsJson
 from orchestrator.reporting.console import megabytes, plain_table, print_json, print_text, stdout
+from orchestrator.reporting.doctor import show_verdict
 
 
 def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> None:
@@ -26,6 +30,17 @@ def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> N
         stdout().say(f"{megabytes(size)} in {entries[0].path.parent}")
     else:
         stdout().say("The cache is empty.")
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check this machine's devices, drivers and Ray by training on them."""
+    checkup = api.doctor(progress=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print_json(checkup.model_dump())
+    else:
+        show_verdict(stdout(), checkup)
+    if not checkup.ok:
+        raise Exit(FAILED)
 
 
 def examples(name: Annotated[str | None, Argument(help="Print this one.")] = None) -> None:
@@ -56,6 +71,6 @@ for command in (
     *(results.list_runs, results.show, results.compare, results.report),
     *(results.evaluate, results.predict, results.export),
     *(training.attach, training.stop, results.fetch),
-    *(examples, cache, schema),
+    *(doctor, examples, cache, schema),
 ):
     app.command(command.__name__.removesuffix("_runs"))(command)

@@ -39,7 +39,10 @@ _MOST_SQUEEZE = 2
 
 
 def draw(transforms: Sequence[Augmentation], count: int, key: Sequence[int]) -> NDArray[np.float32]:
-    """Draws numbers from 0 to 1 (image, transform, draw), all uniform but a mix's weight."""
+    """Draws numbers from 0 to 1 (image, transform, draw), all uniform but a mix's weight.
+
+    The `key` begins with the seed and the epoch.
+    """
     generator = np.random.default_rng([len(key), *key])
     bends = any(isinstance(transform, Elastic) for transform in transforms)
     each = 2 * _ELASTIC_KNOTS**2 if bends else _DRAWS_PER_TRANSFORM
@@ -47,6 +50,11 @@ def draw(transforms: Sequence[Augmentation], count: int, key: Sequence[int]) -> 
     for index, transform in enumerate(transforms):
         if isinstance(transform, Mix):
             draws[:, index, 1] = generator.beta(transform.alpha, transform.alpha, count)
+        elif isinstance(transform, Flip) and transform.alternate:
+            seed, epoch, *_ = key
+            draws[:, index, 0] = (
+                np.random.default_rng([seed, index]).integers(2, size=count) + epoch
+            ) % 2
     return draws
 
 

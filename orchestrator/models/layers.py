@@ -31,9 +31,14 @@ _INITS: dict[str, Callable[..., Tensor]] = {
     "glorot_normal": nn.init.xavier_normal_,
     "lecun": partial(nn.init.kaiming_normal_, nonlinearity="linear"),
     "pytorch": partial(nn.init.kaiming_uniform_, a=math.sqrt(5)),
+    "identity": lambda weight, generator: _with_identity(
+        _INITS["pytorch"](weight, generator=generator)
+    ),
 }
 _MONOTONIC = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Dropout2d)
 _SATURATING = {"tanh", "sigmoid"}
+# Whitening would otherwise magnify the components that hold only noise.
+_LEAST_VARIANCE = 5e-4
 
 
 def make_module(node: Node) -> nn.Module:
@@ -48,6 +53,8 @@ def make_module(node: Node) -> nn.Module:
             return Conv2d(inputs, outputs, layer.kernel, layer.stride, padding, bias=layer.bias)
         case spec.Dense():
             return nn.Linear(inputs, outputs, bias=layer.bias)
+        case spec.Whiten():
+            return PatchWhitening(inputs, layer.kernel)
         case spec.Pool():
             return _pool(layer, node)
         case spec.GlobalPool():
@@ -120,6 +127,33 @@ class GlobalPool2d(nn.Module):
         return features.permute(0, 2, 3, 1).mean(dim=(1, 2))
 
 
+class PatchWhitening(nn.Module):
+    """A fixed convolution onto the principal components of the patches, each with unit variance.
+
+    Each component also comes negated, so that the activation after it loses nothing.
+    """
+
+    filters: Tensor
+
+    def __init__(self, channels: int, kernel: int) -> None:
+        super().__init__()
+        pixels = torch.eye(channels * kernel**2).view(-1, channels, kernel, kernel)
+        self.register_buffer("filters", torch.cat([pixels, -pixels]))
+
+    def fit(self, images: Tensor) -> None:
+        """Sets the filters from some scaled training images, alike on any device."""
+        patches = (
+            nn.functional.unfold(images.cpu(), self.filters.shape[2:]).mT.flatten(0, 1).double()
+        )
+        variances, components = torch.linalg.eigh(patches.T @ patches / len(patches))
+        floor = _LEAST_VARIANCE * (float(variances.mean()) or 1)
+        filters = components.T / (variances[:, None] + floor).sqrt()
+        self.filters.copy_(torch.cat([filters, -filters]).view(self.filters.shape))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return nn.functional.conv2d(images, self.filters)
+
+
 class UnevenConv2d(nn.Conv2d):
     """Gives an even kernel same padding, which needs one more pixel after than before."""
 
@@ -146,6 +180,12 @@ def initialise_layers(network: nn.Module, model_plan: ModelPlan, seed: int) -> N
     for node in model_plan.walk():
         if node.branch and model_plan.model.init == "auto":
             _silence(node.branch[-1], modules[node.branch[-1].name])
+
+
+def _with_identity(weight: Tensor) -> Tensor:
+    """Makes the first outputs repeat the inputs, so that a deep network starts as a shallow one."""
+    (nn.init.dirac_ if weight.ndim == 4 else nn.init.eye_)(weight[: weight.shape[1]])
+    return weight
 
 
 def _silence(last: Node, module: nn.Module) -> None:

@@ -76,6 +76,7 @@ class Flip(KeyedVariant):
     kind: Literal["flip"] = "flip"
     shorthand = "direction"
     direction: Literal["horizontal", "vertical"] = "horizontal"
+    alternate: bool = option(False, "Mirror each image in every second epoch, and not by chance.")
 
 
 class Crop(KeyedVariant):

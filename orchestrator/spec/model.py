@@ -26,7 +26,9 @@ from orchestrator.spec.data import Side
 
 Shape = tuple[int, ...]
 ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid", "softmax"]
-Init = Literal["auto", "he", "he_uniform", "glorot", "glorot_normal", "lecun", "pytorch"]
+Init = Literal[
+    "auto", "he", "he_uniform", "glorot", "glorot_normal", "lecun", "pytorch", "identity"
+]
 
 
 class BaseLayer(KeyedVariant):
@@ -102,6 +104,23 @@ class Dense(MatrixLayer):
 
     def output_shape(self, input: Shape, classes: int) -> Shape:
         return (classes if self.units == "classes" else self.units,)
+
+
+class Whiten(BaseLayer):
+    """Decorrelates small patches by a fixed convolution, which is fitted to the training images."""
+
+    kind: Literal["whiten"] = "whiten"
+    shorthand = "kernel"
+    kernel: Count = option(2, "The side of a patch.", le=5)
+
+    def output_shape(self, input: Shape, classes: int) -> Shape:
+        return 2 * input[0] * self.kernel**2, *_output_sides(input, self.kernel, 1, "valid")
+
+    def multiply_adds(self, input: Shape, output: Shape) -> int:
+        return input[0] * self.kernel**2 * math.prod(output)
+
+    def details(self) -> list[str]:
+        return _window_details(self.kernel, None, "valid")
 
 
 class Pool(BaseLayer):
@@ -204,7 +223,18 @@ class Residual(BaseLayer):
     activation: ActivationName | Literal["none"] = option("none", "Follows the sum.")
 
 
-Layer = Conv | Dense | Pool | GlobalPool | BatchNorm | Dropout | Flatten | Activation | Residual
+Layer = (
+    Conv
+    | Dense
+    | Whiten
+    | Pool
+    | GlobalPool
+    | BatchNorm
+    | Dropout
+    | Flatten
+    | Activation
+    | Residual
+)
 Layers = Annotated[
     list[Annotated[Layer | Repeat, *one_of(Layer | Repeat, "layer")]], Field(min_length=1)
 ]

@@ -283,10 +283,15 @@ def _finalize(folder: RunFolder) -> Result:
     return finalize(folder)
 
 
-def _attempt(placement: Placement, deadline: Deadline | None) -> Attempt:
+def package_versions() -> dict[str, str]:
+    """Return the versions of Python, the system, and the packages that decide a result."""
     versions = {"python": platform.python_version(), "system": platform.platform()}
     for package in _RECORDED_PACKAGES:
         with suppress(ModuleNotFoundError):  # A checkout runs without being installed.
             versions[package] = version(package)
-    started = datetime.now().astimezone()
+    return versions
+
+
+def _attempt(placement: Placement, deadline: Deadline | None) -> Attempt:
+    started, versions = datetime.now().astimezone(), package_versions()
     return Attempt(started=started, placement=placement, versions=versions, deadline=deadline)

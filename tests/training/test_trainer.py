@@ -170,7 +170,7 @@ def test_schedules_rise_to_the_peak_lr_and_then_never_rise(name, total):
 
 
 def history_of(accuracies, metric="accuracy"):
-    history, unused = History(), dict.fromkeys(Epoch.model_fields, 0)
+    history, unused = History(), dict.fromkeys(Epoch.model_fields, 0) | {"val_metrics": {}}
     for number, accuracy in enumerate(accuracies, start=1):
         scores = {"epoch": number, "val_accuracy": accuracy, "val_loss": accuracy}
         history = history.extended(Epoch(**unused | scores), None, metric)
