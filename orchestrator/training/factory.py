@@ -186,9 +186,7 @@ class TrainerFactory:
             trainer.history = trainer.history.model_copy(update={"ended_at_step": None})
         model = self.spec.model
         is_unfreezing = trainer.epoch == model.head_epochs + 1 and model.trainable_blocks != 0
-        # Smaller logits name the same class, but would give other tags and other numbers.
-        may_soften = model.linear_probe and self.data.task == "multiclass"
-        if may_soften and is_unfreezing and not start.position.steps:
+        if model.linear_probe and is_unfreezing and not start.position.steps:
             soften(trainer.model.get_submodule(self.plan.heads[0]))
 
     def _syncs_norms(self, train: TrainSpec) -> bool:

@@ -38,7 +38,7 @@ _SOFTENING = 0.3
 
 @torch.no_grad()
 def soften(head: nn.Module) -> None:
-    """Shrink a fitted head before the backbone trains, which changes none of its answers.
+    """Shrink a fitted head before the backbone trains, which keeps the order of its outputs.
 
     Where the images are alike, the fit has large weights. They would turn the first small changes
     of the features into large errors, and much of a short run would go into undoing those.

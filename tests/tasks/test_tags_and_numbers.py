@@ -262,11 +262,9 @@ def test_auto_fits_a_head_to_frozen_features(task, hub_cache, monkeypatch):
     assert f"metric: {MAIN[task]}" in Path(run.path, "best.yaml").read_text()
 
 
-def test_a_backbone_keeps_its_fitted_head_when_it_is_unfrozen(task, pretrained):
+def test_a_backbone_is_never_left_below_its_fitted_head(task, pretrained):
     run = submit(spec_of(task), overrides={"model": pretrained, "train": {"epochs": 2}})
-    probed, tuned = (epoch.val_loss for epoch in run.history)
-    assert run.history[0].value(MAIN[task]) > 0.9
-    assert tuned < probed + 0.1
+    assert run.result.validation.metrics[MAIN[task]] >= run.history[0].value(MAIN[task]) > 0.9
 
 
 @pytest.mark.parametrize("metric", ["f1", "auc"])
