@@ -3,44 +3,15 @@
 import os
 import shutil
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from orchestrator.errors import InputError, require_extra
-
-_S3 = "s3://"
-lost_leases: set[PurePosixPath] = set()
-"""These folders on S3 were taken over by another process, so this one may not write to them."""
-
-
-class RemoteFileSystem(ABC):
-    """A remote file system, whose files are named by keys. A failure raises an `OSError`."""
-
-    @abstractmethod
-    def read(self, key: str) -> Iterator[bytes]:
-        """Yields the content of a file in chunks, or raises `FileNotFoundError`."""
-
-    @abstractmethod
-    def files(self, prefix: str) -> dict[str, str]:
-        """Maps the key of every file under a folder, at any depth, to its stamp."""
-
-    def stamp(self, key: str) -> str:
-        """Returns a text that changes with the file's content, or "" if the store cannot tell."""
-        next(self.read(key), None)
-        return ""
-
-    def upload(self, file: Path, key: str) -> None:
-        """Stores a local file so that readers see the old content or the new, never a part."""
-        raise PermissionError(f"{key} can only be read")
-
-    def delete(self, key: str) -> None:
-        """Removes a file, if it is there."""
-        raise PermissionError(f"{key} can only be read")
+from orchestrator.errors import InputError
+from orchestrator.storage.remote import RemoteFileSystem
+from orchestrator.storage.s3 import SCHEME, S3FileSystem
 
 
 @dataclass(frozen=True)
@@ -49,7 +20,7 @@ class RemotePath:
 
     store: RemoteFileSystem
     key: PurePosixPath
-    scheme: str = _S3
+    scheme: str = SCHEME
 
     def __str__(self) -> str:
         return f"{self.scheme}{self.key}"
@@ -100,8 +71,8 @@ def locate(path: str | os.PathLike[str] | RemotePath) -> Location:
     if isinstance(path, RemotePath):
         return path
     text = os.fspath(path)
-    if text.startswith(_S3):
-        return RemotePath(_S3FileSystem(), PurePosixPath(text.removeprefix(_S3)))
+    if text.startswith(SCHEME):
+        return RemotePath(S3FileSystem(), PurePosixPath(text.removeprefix(SCHEME)))
     if is_url(text):
         raise InputError(f"{text}: only local paths and s3:// can be used")
     return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
@@ -146,9 +117,8 @@ def copy(source: Location, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(source, Path):
         shutil.copyfile(source, target)
-        return
-    with target.open("wb") as file:
-        file.writelines(read_chunks(source))
+    else:
+        source.store.download(str(source.key), target)
 
 
 @contextmanager
@@ -160,78 +130,3 @@ def on_disk(file: Location) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         copy(file, local := Path(folder, file.name))
         yield local
-
-
-@dataclass(frozen=True)
-class _S3FileSystem(RemoteFileSystem):
-    """Amazon S3, or a service like it, through boto3.
-
-    The generic file systems do not fit. pyarrow's has no ETags, so it misses a change of equal
-    size within a second, and it stores an interrupted write as the whole file. fsspec's s3fs
-    needs an older botocore than the current boto3 does.
-    """
-
-    def read(self, key: str) -> Iterator[bytes]:
-        # The body's own `with` would give the raw stream, whose checksum nothing checks.
-        with (
-            _s3(key) as (client, bucket, name),
-            closing(client.get_object(Bucket=bucket, Key=name)["Body"]) as body,
-        ):
-            yield from body.iter_chunks(1 << 20)
-
-    def stamp(self, key: str) -> str:
-        with _s3(key) as (client, bucket, name):
-            if not name:
-                raise FileNotFoundError(f"{_S3}{key} is a bucket")
-            return str(client.head_object(Bucket=bucket, Key=name)["ETag"])
-
-    def files(self, prefix: str) -> dict[str, str]:
-        with _s3(prefix) as (client, bucket, name):
-            paginator = client.get_paginator("list_objects_v2")
-            pages = paginator.paginate(Bucket=bucket, Prefix=name and f"{name}/")
-            found = (each for page in pages for each in page.get("Contents", ()))
-            return {f"{bucket}/{o['Key']}": o["ETag"] for o in found if not o["Key"].endswith("/")}
-
-    def upload(self, file: Path, key: str) -> None:
-        _require_lease(key)
-        with _s3(key) as (client, bucket, name):
-            client.upload_file(str(file), bucket, name)
-
-    def delete(self, key: str) -> None:
-        _require_lease(key)
-        with _s3(key) as (client, bucket, name):
-            client.delete_object(Bucket=bucket, Key=name)
-
-
-def _require_lease(key: str) -> None:
-    if not lost_leases.isdisjoint(PurePosixPath(key).parents):
-        raise PermissionError("another process has taken over the run")
-
-
-@contextmanager
-def _s3(key: str) -> Iterator[tuple[Any, str, str]]:
-    # The extra is optional, and local runs need not pay for importing it.
-    require_extra("boto3", "cluster", "s3://")
-    from boto3.exceptions import Boto3Error
-    from botocore.exceptions import BotoCoreError, ClientError
-    from urllib3.exceptions import HTTPError
-
-    bucket, _, name = key.partition("/")
-    try:
-        yield _s3_client(), bucket, name
-    except (Boto3Error, BotoCoreError, ClientError, HTTPError) as error:
-        code = error.response["Error"]["Code"] if isinstance(error, ClientError) else None
-        kind = FileNotFoundError if code in ("NoSuchKey", "404") else OSError
-        raise kind(f"{_S3}{key}: {str(error).splitlines()[0]}") from error
-
-
-@cache
-def _s3_client() -> Any:
-    import boto3
-    from botocore.config import Config
-
-    # A stalled request must be tried again before a run's lease runs out.
-    config = Config(
-        connect_timeout=5, read_timeout=8, retries={"mode": "standard"}, max_pool_connections=16
-    )
-    return boto3.Session().client("s3", config=config)

@@ -13,9 +13,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from orchestrator.background import repeating
-from orchestrator.errors import InputError, WriteError
-from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import Location, RemotePath, lost_leases
+from orchestrator.errors import InputError
+from orchestrator.storage.files import read_record
+from orchestrator.storage.locations import Location, RemotePath, stamp
+from orchestrator.storage.s3 import lost_leases
 
 LOCK_FILE = ".lock"
 _CLAIM_SECONDS = 1.0
@@ -42,7 +43,7 @@ def locked(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
 def has_writer(folder: Location) -> bool:
     """Tells whether a live process is the folder's writer."""
     if isinstance(folder, RemotePath):
-        return _live_lease(folder) is not None
+        return _is_live(read_record(folder / LOCK_FILE, _Lease))
     try:
         with suppress(FileNotFoundError), locked(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
             pass
@@ -61,8 +62,8 @@ def writer_lock(folder: Location) -> Iterator[None]:
                 held.enter_context(_leased(folder, refusal))
             else:
                 _wait_for_lock(held, folder, refusal)
-        except (OSError, WriteError) as error:
-            reason = getattr(error, "strerror", None) or error.__cause__ or error
+        except OSError as error:
+            reason = error.strerror or error.__cause__ or error
             raise InputError(f"cannot write to {folder}: {reason}") from None
         yield
 
@@ -81,34 +82,39 @@ def _wait_for_lock(held: ExitStack, folder: Path, refusal: InputError) -> None:
 @contextmanager
 def _leased(folder: RemotePath, refusal: InputError) -> Iterator[None]:
     """Holds a lease, since S3 has no locks. It is renewed all along, and expires after a kill."""
-    first = _live_lease(folder)
-    while lease := _live_lease(folder):
-        if lease != first:
-            raise refusal
-        time.sleep(0.5)
     file, holder = folder / LOCK_FILE, secrets.token_hex(8)
 
-    def renew() -> None:
-        write_record(file, _Lease(holder=holder, renewed=time.time()))
-
-    def is_ours() -> bool:
-        lease = read_record(file, _Lease)
+    def is_ours(lease: _Lease | None) -> bool:
         return lease is not None and lease.holder == holder
 
+    def claim(seen: str | None) -> bool:
+        """Of all the processes that have seen this stamp, only one succeeds."""
+        content = _Lease(holder=holder, renewed=time.time()).model_dump_json().encode()
+        is_written = file.store.write_if_unchanged(str(file.key), content, seen)
+        # If an answer is lost, boto3 sends the write again, which then fails on our own first one.
+        return is_written or is_ours(read_record(file, _Lease))
+
+    def renew() -> bool:
+        seen, lease = _read_lease(file)
+        return is_ours(lease) and claim(seen)
+
     def keep() -> None:
-        with suppress(OSError, WriteError):
-            if is_ours():
-                renew()
-            elif folder.key not in lost_leases:
+        with suppress(OSError):
+            if folder.key not in lost_leases and not renew():
                 # Another process took over while we slept. Background jobs ignore SIGINT.
                 lost_leases.add(folder.key)
                 handled = callable(signal.getsignal(signal.SIGINT))
                 _thread.interrupt_main(signal.SIGINT if handled else signal.SIGTERM)
 
-    renew()
-    # If two processes found the lease free, the one that wrote later has it.
-    time.sleep(_CLAIM_SECONDS)
-    if not is_ours():
+    seen, first = _read_lease(file)
+    while _is_live(first):
+        time.sleep(0.5)
+        seen, lease = _read_lease(file)
+        if lease is None:
+            break
+        if lease != first:
+            raise refusal
+    if not claim(seen):
         raise refusal
     try:
         with repeating(keep, _RENEWAL_SECONDS):
@@ -116,10 +122,15 @@ def _leased(folder: RemotePath, refusal: InputError) -> Iterator[None]:
     finally:
         lost_leases.discard(folder.key)
         with suppress(OSError):
-            if is_ours():
+            if renew():  # A lease that was just renewed cannot be taken over before it is deleted.
                 file.unlink()
 
 
-def _live_lease(folder: RemotePath) -> _Lease | None:
-    lease = read_record(folder / LOCK_FILE, _Lease)
-    return lease if lease and time.time() - lease.renewed < _LEASE_SECONDS else None
+def _read_lease(file: RemotePath) -> tuple[str | None, _Lease | None]:
+    """Returns the stamp and the lease. As the stamp is read first, it is never the newer one."""
+    seen = stamp(file)
+    return (seen, lease) if (lease := read_record(file, _Lease)) else (None, None)
+
+
+def _is_live(lease: _Lease | None) -> bool:
+    return lease is not None and time.time() - lease.renewed < _LEASE_SECONDS
