@@ -25,7 +25,8 @@ from orchestrator.launchers.jobs import ACTIVE_STATES, JobClient, JobStatus, Job
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, RAY_SETTINGS
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.files import read_record
-from orchestrator.storage.locations import RemoteFileSystem, RemotePath, is_url, locate
+from orchestrator.storage.locations import RemotePath, is_url, locate
+from orchestrator.storage.remote import RemoteFileSystem
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 _TIMEOUTS = 5, 120
