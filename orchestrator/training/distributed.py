@@ -1,6 +1,7 @@
 """Data-parallel training: a worker's rank among the others, and what they exchange."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,6 +18,8 @@ class DistributedContext:
     device: torch.device
     rank: int = 0
     size: int = 1
+    barrier: Callable[[], None] = lambda: None
+    """Waits for all workers. Unlike a collective, it never times out."""
 
     @property
     def is_main_process(self) -> bool:

@@ -95,6 +95,7 @@ class TrainerFactory:
         _backbone = None if start else preload_backbone(spec.model, task.output_size, spec.seed)
         plan = self.plan = plan_model(spec.model, data.shape, task.output_size)
         model = self._model(train, blocks, is_new=start is None)
+        context.barrier()  # Another worker may still be downloading the data or the weights.
         scaler = PixelScaler(spec.data.scaling, data.mean, data.std, plan.pretraining)
         self.scaler = scaler.to(context.device)
         frozen = self.frozen = self._frozen_layers(model, spec, blocks, is_probe)
