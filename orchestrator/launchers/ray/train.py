@@ -8,20 +8,18 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray.train
 from ray.train.backend import Backend, BackendConfig
-from ray.train.collective import broadcast_from_rank_zero
+from ray.train.collective import barrier, broadcast_from_rank_zero
 
-from orchestrator.errors import WORKER_DIED, OrchestratorError, RunError, WorkerLostError, explain
-from orchestrator.launchers.ray.compat_train import (
-    ClusterRayTrainer,
-    LocalRayTrainer,
-    is_dead_worker,
-)
+from orchestrator.errors import WORKER_DIED, RunError, WorkerLostError, explain
+from orchestrator.launchers.ray.compat_train import ClusterRayTrainer, LocalRayTrainer
+from orchestrator.launchers.ray.failures import first_cause
 from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement
@@ -35,6 +33,8 @@ if TYPE_CHECKING:
 
 Work = Callable[["DistributedContext"], None]
 _MOST_LOST_WORKERS = 6
+# Ray notices a dead worker within seconds, so this only has to end a collective that hangs.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # `ray.train.report` is a barrier, and Train's controller takes only one report each time it polls.
 # A report takes about 5 ms, and agreeing to skip one about 1.4 ms.
 _SECONDS_BETWEEN_REPORTS = 1
@@ -84,10 +84,11 @@ def run_workers(work: Work, placement: Placement) -> None:
     try:
         trainer.fit()
     except ray.train.WorkerGroupError as error:
-        raise _first_cause(list(error.worker_failures.values())) from error
+        raise first_cause(list(error.worker_failures.values())) from error
     except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
         # A worker died while the group was starting, or the controller did.
-        raise WorkerLostError(f"{WORKER_DIED} ({explain(error)})") from error
+        cause = getattr(error, "controller_failure", error)
+        raise WorkerLostError(f"{WORKER_DIED} ({explain(cause)})") from error
 
 
 def _record_restart(folder: RunFolder, epoch: int) -> None:
@@ -99,22 +100,9 @@ def _record_restart(folder: RunFolder, epoch: int) -> None:
     write_record(folder.notice_file, Notice(text=text))
 
 
-def _first_cause(failures: list[Exception]) -> Exception:
-    """Pick the error to show. When one worker fails, the others only see a broken connection."""
-    causes = [each for each in failures if not _is_lost_peer(each)]
-    causes.sort(key=lambda each: not isinstance(each, OrchestratorError))
-    return causes[0] if causes else WorkerLostError(f"{WORKER_DIED} ({explain(failures[0])})")
-
-
-def _is_lost_peer(error: Exception) -> bool:
-    from_collective = "gloo" in str(error).lower() or type(error).__name__.startswith("Dist")
-    return from_collective or is_dead_worker(error) or isinstance(error, ray.exceptions.RayError)
-
-
 def _worker_main(config: dict[str, Any]) -> None:
     restore_user_home()
     import torch
-    import torch.distributed as dist
 
     from orchestrator.training.distributed import DistributedContext
 
@@ -125,12 +113,28 @@ def _worker_main(config: dict[str, Any]) -> None:
         from ray.train.torch import get_device
 
         torch.cuda.set_device(device := get_device())
-    context = DistributedContext(device, worker.get_world_rank(), worker.get_world_size())
+    # Unlike PyTorch's barrier, Ray Train's has no timeout.
+    context = DistributedContext(device, worker.get_world_rank(), worker.get_world_size(), barrier)
     if context.size > 1:
         store = _tcp_store(context) if placement.is_cluster else _file_store(context)
-        backend = "nccl" if placement.device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=context.rank, world_size=context.size)
+        _init_process_group(context, store)
     config["work"](context)
+
+
+def _init_process_group(context: "DistributedContext", store: Any) -> None:
+    import torch.distributed as dist
+
+    on_gpu = context.device.type == "cuda"
+    store.set_timeout(_COLLECTIVE_TIMEOUT)  # PyTorch does this only for a store that it makes.
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=context.rank,
+        world_size=context.size,
+        timeout=_COLLECTIVE_TIMEOUT,
+        # With it, NCCL connects now, so a faulty set-up fails before any data is fetched.
+        device_id=context.device if on_gpu else None,
+    )
 
 
 def _file_store(context: "DistributedContext") -> Any:
