@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from psutil import virtual_memory
-
 from orchestrator.errors import SpecError
+from orchestrator.limits import usable_memory
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Placement
 from orchestrator.spec.root import Spec
@@ -53,15 +52,16 @@ def local_machine(wanted: Literal["auto", "cpu", "gpu"]) -> Machine:
     import torch  # It is imported late, because `check` must start without it.
 
     from orchestrator.devices.hardware import Gpus, find_gpus, get_device
+    from orchestrator.devices.threads import usable_threads
 
-    cores = torch.get_num_threads()
+    cores = usable_threads()
     gpus, problem = Gpus(0) if wanted == "cpu" else find_gpus()
     if wanted == "gpu" and not gpus:
         why = f", but {problem}" if problem else f"; this machine has {cores} cores, no GPU"
         raise SpecError("resources.device", f"asks for a GPU{why}")
     kind: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
     device = get_device(torch.device(kind))
-    memory = virtual_memory().total
+    memory = usable_memory()
     if gpus:
         memory = min(torch.cuda.get_device_properties(each).total_memory for each in range(gpus))
     precision = device.fastest_precision()
