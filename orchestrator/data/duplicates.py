@@ -8,7 +8,6 @@ or machine parts apart, because those have many neighbours at about the same dis
 """
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 from orchestrator.data.images import Indices, Pixels
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.sampling import random_bits
+from orchestrator.limits import usable_cores
 
 Identities = NDArray[np.void]
 Floats = NDArray[np.floating[Any]]
@@ -82,7 +82,7 @@ def identify(images: Pixels, headers: Sequence[ImageHeader] | None = None) -> Id
 
     # Hashing releases the interpreter's lock only for large images.
     is_large = images[0].size >= _THREADED_VALUES
-    with ThreadPoolExecutor(os.cpu_count() if is_large else 1) as pool:
+    with ThreadPoolExecutor(usable_cores() if is_large else 1) as pool:
         list(pool.map(describe, range(0, count, step)))
     found["side"] = [min(h.height, h.width) for h in headers] if headers else min(height, width)
     found["is_lossy"] = [header.is_lossy for header in headers] if headers else False

@@ -1,6 +1,5 @@
 """Decodes picture files to pixels. Training and prediction both come through here."""
 
-import os
 import re
 import threading
 import warnings
@@ -34,6 +33,7 @@ from orchestrator.data.picture_files import (
     loaded,
     opened,
 )
+from orchestrator.limits import usable_cores
 from orchestrator.spec.data import FourthChannel, Resize
 from orchestrator.spec.model import Shape
 
@@ -193,7 +193,7 @@ def read_each(
         with _pillow_settings():
             return [_or_reason(read, path) for path in chunk]
 
-    threads = (os.cpu_count() or 1) if _are_large(paths) else 1
+    threads = usable_cores() if _are_large(paths) else 1
     chunks = (paths[first : first + _CHUNK_FILES] for first in range(0, len(paths), _CHUNK_FILES))
     if threads == 1:
         yield from chain.from_iterable(map(read_chunk, chunks))

@@ -16,6 +16,7 @@ from orchestrator.data.sampling import shuffled, strata, stratified_split
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import best_device
+from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import InputError
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.folder import RunFolder
@@ -59,6 +60,7 @@ def make_gallery(folder: RunFolder) -> Gallery:
     return _with_answers(gallery, model, dataset, split)
 
 
+@limited_threads()
 @keep_freed_memory()
 def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, split: Split) -> Gallery:
     task, names, loader = model.task, model.card.classes, BatchLoader(split, model.device)

@@ -15,6 +15,7 @@ from orchestrator.data.loader import BatchLoader
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.inference.inputs import Input, InputReader
 from orchestrator.models.build import AveragingModel, build_network
@@ -161,6 +162,7 @@ class Predictor:
         with get_device(self.device).exact_kernels(autotune=False):
             return self.task.activation(self.model(pixels))
 
+    @limited_threads()
     @keep_freed_memory()
     def predict(
         self, inputs: Input | Iterable[Input], top: int = 1, overrides: Mapping[str, Any] = {}
@@ -181,6 +183,7 @@ class Predictor:
             raise UnreadableError(problems, predictions)
         return predictions
 
+    @limited_threads()
     @keep_freed_memory()
     def evaluate(self, split: Split, members: int | None = None) -> Scores:
         """Score the model on a split, or score only the first so many `members` of an ensemble."""

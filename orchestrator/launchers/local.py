@@ -46,6 +46,7 @@ class LocalLauncher(Launcher):
         import torch
 
         from orchestrator.devices.hardware import get_device
+        from orchestrator.devices.threads import limited_threads
         from orchestrator.launchers.ray.private import run_on_private_ray
         from orchestrator.launchers.worker import fit, fit_auto
         from orchestrator.training.distributed import DistributedContext
@@ -53,10 +54,12 @@ class LocalLauncher(Launcher):
         placement = folder.manifest().placement
         device = torch.device(placement.device)
         try:
-            if placement.runner == "process":
-                (fit_auto if folder.spec.model.auto else fit)(folder, DistributedContext(device))
-            else:
-                run_on_private_ray(folder)
-            return finalize(folder)
+            with limited_threads():
+                if placement.runner == "process":
+                    train = fit_auto if folder.spec.model.auto else fit
+                    train(folder, DistributedContext(device))
+                else:
+                    run_on_private_ray(folder)
+                return finalize(folder)
         finally:
             get_device(device).release_memory()

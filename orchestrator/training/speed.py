@@ -13,6 +13,7 @@ from orchestrator.devices.base import Device
 from orchestrator.devices.cpu_convolution import adopt_layers
 from orchestrator.devices.global_state import keep_freed_memory, seeded
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.threads import limited_threads
 from orchestrator.models.build import build_network
 from orchestrator.models.plan import ModelPlan
 from orchestrator.spec.train import Precision
@@ -41,6 +42,7 @@ class PassTime(NamedTuple):
     """Only the time in which the device works, which is all that a CUDA graph takes."""
 
 
+@limited_threads()
 @keep_freed_memory()
 @torch.no_grad()
 def measure_speed(device_name: str, precision: Precision) -> Speed:
@@ -64,6 +66,7 @@ def measure_speed(device_name: str, precision: Precision) -> Speed:
     return Speed(seconds_in(precision), seconds_in("fp32"))
 
 
+@limited_threads()
 @keep_freed_memory()
 def time_network(
     plan: ModelPlan, device_name: str, precision: Precision, batch_size: int

@@ -6,11 +6,10 @@ PyTorch is imported late, so that a list of layers is checked without it.
 import math
 from typing import NamedTuple
 
-from psutil import cpu_count
-
 from orchestrator.data.sampling import batch_sizes
 from orchestrator.errors import SpecError
 from orchestrator.launchers.placement import choose_placement, local_machine
+from orchestrator.limits import usable_physical_cores
 from orchestrator.models.plan import ModelPlan
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Estimate, RunPlan
@@ -50,7 +49,7 @@ def with_estimate(spec: Spec, plan: RunPlan, *, measure: bool) -> RunPlan:
 
 
 def _counted(spec: Spec, model_plan: ModelPlan) -> _Rates:
-    flops = _FLOPS_OF_A_CORE * (cpu_count(logical=False) or 1)
+    flops = _FLOPS_OF_A_CORE * usable_physical_cores()
     calls = model_plan.operations * spec.train.accumulate / spec.train.batch_size
     training = 2 * _PASSES * model_plan.multiply_adds / flops + calls * _SECONDS_PER_CALL
     return _Rates(training, training / _PASSES)
