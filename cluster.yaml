@@ -17,10 +17,11 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    # No training lands here.
+    # No training lands here. The head decodes small datasets. The workers decode large ones, of
+    # which the head holds only the list of files and labels, so it needs memory but little disk.
     resources: {CPU: 0}
     node_config:
-      InstanceType: m6i.xlarge
+      InstanceType: r6i.xlarge
       # AWS's latest Deep Learning Base AMI for the region: Ubuntu, NVIDIA's driver, the AWS CLI.
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       IamInstanceProfile: {Name: orchestrator-head}
@@ -38,18 +39,26 @@ available_node_types:
       IamInstanceProfile: {Name: orchestrator-worker}
       BlockDeviceMappings: *disk
 
+# Only what an install needs. Ray reads every file in a mount, whatever rsync then leaves out.
 file_mounts:
-  ~/orchestrator: .
+  ~/orchestrator/orchestrator: ./orchestrator
+  ~/orchestrator/cluster: ./cluster
+  ~/orchestrator/specs: ./specs
+  ~/orchestrator/pyproject.toml: ./pyproject.toml
+  ~/orchestrator/constraints.txt: ./constraints.txt
+  ~/orchestrator/README.md: ./README.md
+  ~/orchestrator/LICENSE: ./LICENSE
   ~/.ray/auth_token: ~/.ray/auth_token
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+rsync_exclude: [__pycache__]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=300 update -qq
-  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y -qq python3-venv
+  - sh ~/orchestrator/cluster/apt-install.sh python3-venv
   - sh ~/orchestrator/cluster/install.sh
   - sh ~/orchestrator/cluster/configure.sh "s3://orchestrator-$(aws sts get-caller-identity --query Account --output text)/runs"
 head_setup_commands: []
+worker_setup_commands:
+  # The AMI joins the instance's NVMe disks and mounts them here.
+  - sh ~/orchestrator/cluster/move-cache.sh /opt/dlami/nvme
 
 head_start_ray_commands:
   - ray stop

@@ -2,6 +2,9 @@
 # Sets up the shells that `ray up` and users open on a node. Its argument is the run storage.
 set -eu
 chmod 600 ~/.ray/auth_token
+# A link to a place that only the user's machine has would crash the head's autoscaler, which reads
+# every mounted file before it starts a worker.
+cd "$(dirname "$0")/.." && find orchestrator cluster specs -xtype l -delete
 cat > ~/.orchestrator-env <<END
 export PATH="\$HOME/.orchestrator-venv/bin:\$PATH"
 export RAY_AUTH_MODE=token

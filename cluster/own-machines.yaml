@@ -12,11 +12,17 @@ auth:
   # The head gets a copy, to start the workers with, so make a key for this alone.
   ssh_private_key: ~/.ssh/orchestrator # change
 
+# Only what an install needs. Ray reads every file in a mount, whatever rsync then leaves out.
 file_mounts:
-  ~/orchestrator: .
+  ~/orchestrator/orchestrator: ./orchestrator
+  ~/orchestrator/cluster: ./cluster
+  ~/orchestrator/specs: ./specs
+  ~/orchestrator/pyproject.toml: ./pyproject.toml
+  ~/orchestrator/constraints.txt: ./constraints.txt
+  ~/orchestrator/README.md: ./README.md
+  ~/orchestrator/LICENSE: ./LICENSE
   ~/.ray/auth_token: ~/.ray/auth_token
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+rsync_exclude: [__pycache__]
 
 setup_commands:
   - sh ~/orchestrator/cluster/install.sh
