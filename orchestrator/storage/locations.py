@@ -112,6 +112,14 @@ def read_chunks(file: Location) -> Iterator[bytes]:
         yield from iter(partial(opened.read, 1 << 16), b"")
 
 
+def read_range(file: Location, offset: int, size: int) -> bytes:
+    """Returns a part of a file, and fetches no more than that."""
+    if isinstance(file, RemotePath):
+        return file.store.read_range(str(file.key), offset, size)
+    with file.open("rb", buffering=0) as opened:
+        return os.pread(opened.fileno(), size, offset)
+
+
 def copy(source: Location, target: Path) -> None:
     """Copies or downloads a file to a local path. Unlike `write_copy`, this is not atomic."""
     target.parent.mkdir(parents=True, exist_ok=True)

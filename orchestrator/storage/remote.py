@@ -21,6 +21,10 @@ class RemoteFileSystem(ABC):
         next(self.read(key), None)
         return ""
 
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        """Returns a part of a file, which is shorter if the file ends before it does."""
+        return b"".join(self.read(key))[offset : offset + size]
+
     def download(self, key: str, target: Path) -> None:
         """Copies a file to a local path."""
         with target.open("wb") as file:

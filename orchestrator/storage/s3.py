@@ -8,7 +8,7 @@ botocore than the current boto3 does.
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -31,6 +31,12 @@ class S3FileSystem(RemoteFileSystem):
     def read(self, key: str) -> Iterator[bytes]:
         with _s3(key) as (client, bucket, name):
             yield from _chunks(bucket, name, client.get_object(Bucket=bucket, Key=name))
+
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        with _s3(key) as (client, bucket, name):
+            last = offset + size - 1
+            response = client.get_object(Bucket=bucket, Key=name, Range=f"bytes={offset}-{last}")
+            return b"".join(_chunks(bucket, name, response, offset, last))
 
     def download(self, key: str, target: Path) -> None:
         with _s3(key) as (client, bucket, name):
@@ -84,24 +90,28 @@ class S3FileSystem(RemoteFileSystem):
             client.delete_object(Bucket=bucket, Key=name)
 
 
-def _chunks(bucket: str, name: str, response: dict[str, Any]) -> Iterator[bytes]:
+def _chunks(
+    bucket: str, name: str, response: dict[str, Any], offset: int = 0, last: int | None = None
+) -> Iterator[bytes]:
     """Yields the body of a GET. If that breaks, which boto3 does not retry, it gets the rest."""
     from s3transfer.utils import S3_RETRYABLE_DOWNLOAD_ERRORS
 
-    get, done = partial(_s3_client().get_object, Bucket=bucket, Key=name), 0
+    end = "" if last is None else last
     for attempt in count(1):
         try:
             # The body's own `with` would give the raw stream, whose checksum nothing checks.
             with closing(response["Body"]) as body:
                 for chunk in body.iter_chunks(1 << 20):
-                    done += len(chunk)
+                    offset += len(chunk)
                     yield chunk
             return
         except S3_RETRYABLE_DOWNLOAD_ERRORS:
             if attempt == _DOWNLOAD_ATTEMPTS:
                 raise
-        # The ETag makes sure that the rest belongs to the same version of the file.
-        response = get(Range=f"bytes={done}-", IfMatch=response["ETag"]) if done else get()
+        # The ETag makes sure that the rest is of the same version as what has been yielded.
+        version = {"IfMatch": response["ETag"]} if offset else {}
+        rest = f"bytes={offset}-{end}"
+        response = _s3_client().get_object(Bucket=bucket, Key=name, Range=rest, **version)
 
 
 def _require_lease(key: str) -> None:

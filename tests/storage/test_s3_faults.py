@@ -16,7 +16,7 @@ from moto.server import ThreadedMotoServer
 
 from orchestrator import InputError
 from orchestrator.storage import locks, s3
-from orchestrator.storage.locations import copy, locate
+from orchestrator.storage.locations import copy, locate, read_range
 
 MB = 1 << 20
 
@@ -70,6 +70,8 @@ def test_a_body_that_breaks_midway_is_fetched_again(client, size):
     copy(file, Path("copy"))
     break_bodies(client, 3)
     assert Path("copy").read_bytes() == file.read_bytes() == content
+    break_bodies(client, 3)
+    assert read_range(file, 7, size - 20) == content[7:-13]
 
 
 @pytest.mark.parametrize("size", [3000, 9 * MB])
