@@ -17,11 +17,11 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    # No training lands here. The head decodes small datasets. The workers decode large ones, of
-    # which the head holds only the list of files and labels, so it needs memory but little disk.
+    # No training lands here, and the workers decode large sets of photos. To list and check those,
+    # the head downloads the originals, which must fit on this type's 474 GB of NVMe.
     resources: {CPU: 0}
     node_config:
-      InstanceType: r6i.xlarge
+      InstanceType: m6id.2xlarge
       # AWS's latest Deep Learning Base AMI for the region: Ubuntu, NVIDIA's driver, the AWS CLI.
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       IamInstanceProfile: {Name: orchestrator-head}
@@ -55,10 +55,9 @@ setup_commands:
   - sh ~/orchestrator/cluster/apt-install.sh python3-venv
   - sh ~/orchestrator/cluster/install.sh
   - sh ~/orchestrator/cluster/configure.sh "s3://orchestrator-$(aws sts get-caller-identity --query Account --output text)/runs"
-head_setup_commands: []
-worker_setup_commands:
   # The AMI joins the instance's NVMe disks and mounts them here.
   - sh ~/orchestrator/cluster/move-cache.sh /opt/dlami/nvme
+head_setup_commands: []
 
 head_start_ray_commands:
   - ray stop

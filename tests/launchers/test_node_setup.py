@@ -79,8 +79,8 @@ def test_apt_is_not_waited_for_without_end(node):
 
 
 @pytest.mark.parametrize("has_disk", [True, False])
-def test_a_workers_cache_is_on_its_instance_store_if_it_has_one(node, tmp_path, has_disk):
-    (command,) = YAML(typ="safe").load(ROOT / "cluster.yaml")["worker_setup_commands"]
+def test_a_nodes_cache_is_on_its_instance_store_if_it_has_one(node, tmp_path, has_disk):
+    *_, command = YAML(typ="safe").load(ROOT / "cluster.yaml")["setup_commands"]
     (disk := tmp_path / "nvme").mkdir()
     if has_disk:
         stub("mountpoint", "")

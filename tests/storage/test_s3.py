@@ -175,6 +175,7 @@ def test_ray_accepts_cluster_yaml_and_opens_only_ssh(tmp_path, monkeypatch):
             ec2.meta.service_model.operation_model("RunInstances").input_shape,
         )
         (real,) = ec2.describe_instance_types(InstanceTypes=[node["InstanceType"]])["InstanceTypes"]
+        assert real["InstanceStorageInfo"]["NvmeSupport"] == "required"
         if name != "head":
             has = {
                 "CPU": real["VCpuInfo"]["DefaultVCpus"],
