@@ -59,6 +59,10 @@ class TimeLimit(Callback):
         """Return the time that is left for training by the main worker's clock, so all agree."""
         return self.context.broadcast(self.end - time.time())
 
+    def restart_timing(self) -> None:
+        """Leave a pause that has just ended out of the measured speed of steps and validation."""
+        self.time = time.perf_counter()
+
     def on_epoch_start(self, trainer: Trainer) -> None:
         if not self.time:
             trainer.steps_between_metrics = _FIRST_STEPS
