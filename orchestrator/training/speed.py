@@ -86,8 +86,8 @@ def time_network(
 
 def time_pass(plan: ModelPlan, device: Device, images: int) -> PassTime:
     """Time the training of all layers on a batch of so many images."""
-    step = partial(_train_on_blanks, build_network(plan, device.torch_device), plan, device)
     try:
+        step = partial(_train_on_blanks, build_network(plan, device.torch_device), plan, device)
         with device.seeded(0), device.exact_kernels(autotune=False):
             step(images)
             eager = min(_timed(step, images) for _ in range(_MOST_REPEATS))
