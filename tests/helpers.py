@@ -90,7 +90,7 @@ class SpecTrainer:
 
 def make_trainer(changes=None, device="cpu", precision="fp32", start=None):
     spec, _ = load_spec(tiny(changes))
-    dataset, context = load_dataset(spec.data), DistributedContext(torch.device(device))
+    dataset, context = load_dataset(spec.data, spec.task), DistributedContext(torch.device(device))
     return SpecTrainer(TrainerFactory(spec, dataset, summarise(dataset), context, precision), start)
 
 
