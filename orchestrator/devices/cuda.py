@@ -42,7 +42,8 @@ class CudaDevice(Device):
     def fp32_settings(self) -> Sequence[Any]:
         cudnn: Any = torch.backends.cudnn
         # In mixed precision no convolution is in fp32, and torch.compile reads cuDNN's older flag.
-        convolutions = [cudnn.conv, cudnn.rnn] if self.dtype == torch.float32 else []
+        # Its parts are left alone if they follow it, as their default cannot be set again.
+        convolutions = [cudnn, cudnn.conv, cudnn.rnn] if self.dtype == torch.float32 else []
         return [torch.backends.cuda.matmul, *convolutions]
 
     def step_runner(self) -> StepRunner:

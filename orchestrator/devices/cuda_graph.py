@@ -1,5 +1,6 @@
 """Replays a training step as a CUDA graph, which is one launch in place of hundreds."""
 
+import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -43,15 +44,16 @@ class GraphRunner(StepRunner):
 
     def _capture_and_check(self, step: Step, batch: Batch, state: Sequence[Tensor]) -> None:
         """Take one step both ways. The copies stay on the host, as the GPU may be nearly full."""
-        before = _copied(state)
-        with self.device.seeded(0):  # Both steps must draw the same dropout masks.
-            self._run_eagerly(step, batch)
+        gpu = self.device.torch_device
+        before, rng_before = _copied(state), torch.cuda.get_rng_state(gpu)
+        self._run_eagerly(step, batch)
         expected = _copied(state)
         self._capture(step, batch)
         if batch.total not in self.graphs:
             return
         _assign(state, before)
-        with self.device.seeded(0):
+        with torch.random.fork_rng(devices=[gpu]):
+            torch.cuda.set_rng_state(rng_before, gpu)  # It must draw the same dropout masks.
             self._replay(batch)
         self.is_checked = True
         if not is_same_update(before, expected, _copied(state)):
@@ -70,9 +72,12 @@ class GraphRunner(StepRunner):
             # They hold a whole step's memory, which the eager step would need a second time.
             self.device.queued_work()()
             self.graphs.clear()
+        # cuDNN times its kernels anew for each alignment in memory, which a capture would not
+        # survive. A slice of a chunk may be aligned otherwise than a graph's input, but not a copy.
+        inputs = Batch._make([*map(torch.clone, batch[:3]), batch.total])
         # It runs on the capturing stream, which then has its cuBLAS workspace before the capture.
         with self._on_own_stream():
-            step(batch)
+            step(inputs)
         self.warmed_up.add(batch.total)
 
     def _capture(self, step: Step, batch: Batch) -> None:
@@ -83,7 +88,7 @@ class GraphRunner(StepRunner):
         pool = next((other.pool() for other, _ in self.graphs.values()), None)
         try:
             capturing = torch.cuda.graph(graph, pool, self.stream, "thread_local")
-            with self._on_own_stream(), capturing, _forbid_synchronization():
+            with self._on_own_stream(), _pause_gc(), capturing, _forbid_synchronization():
                 step(inputs)
         except RuntimeError as error:
             self.fallback_reason = str(error).partition("\n")[0]
@@ -107,8 +112,12 @@ def is_same_update(
     """Say whether two steps from the same state changed it alike, up to rounding."""
     changed = off = 0
     for start, right, other in zip(before, expected, found, strict=True):
+        if not right.isfinite().all():
+            continue
+        if not other.isfinite().all():  # However few they are, they would spread.
+            return False
         update, error = (float(each.float().dist(right.float())) for each in (start, other))
-        if right.isfinite().all() and (update or error):
+        if update or error:
             changed += right.numel()
             off += 0 if error <= _MOST_ERROR_OF_AN_UPDATE * update else right.numel()
     return off <= _MOST_VALUES_OFF * changed
@@ -122,6 +131,18 @@ def _copied(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
         tensor.copy_(value)
+
+
+@contextmanager
+def _pause_gc() -> Iterator[None]:
+    """Freeing the graph of an earlier trainer in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import random
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -49,17 +49,18 @@ def full_fp32(backends: Sequence[Any]) -> Iterator[None]:
 
     Only `fp32_precision` is used, as the older flags raise an error once anybody has set that.
     """
-    earlier = [(each, each.fp32_precision) for each in backends]
-    reduced = [(each, value) for each, value in earlier if value not in ("ieee", "none")]
-    try:
-        for backend, _ in reduced:
-            backend.fp32_precision = "ieee"
+    with ExitStack() as stack:
+        for backend in backends:
+            if backend.fp32_precision != "ieee":
+                stack.callback(_restore_precision, backend, backend.fp32_precision)
+                backend.fp32_precision = "ieee"
         yield
-    finally:
-        for backend, value in reduced:
-            backend.fp32_precision = "none"  # It may only have followed a more general setting.
-            if backend.fp32_precision != value:
-                backend.fp32_precision = value
+
+
+def _restore_precision(backend: Any, value: str) -> None:
+    backend.fp32_precision = "none"  # It may only have followed a more general setting.
+    if backend.fp32_precision != value:
+        backend.fp32_precision = value
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def find_gpus() -> Gpus:
         count, built_for = torch.cuda.device_count(), torch.cuda.get_arch_list()
         found = list(map(torch.cuda.get_device_capability, range(count)))
     fit = [index for index in range(count) if _has_kernels(built_for, *found[index])]
-    if len(fit) == count or torch.version.hip:
+    if len(fit) == count or torch.version.hip or not built_for:
         return Gpus(count)
     unfit = min(set(range(count)).difference(fit))
     name, (major, minor) = torch.cuda.get_device_name(unfit), found[unfit]
@@ -92,10 +92,12 @@ def _why_unseen() -> str | None:
     name, driver = gpus[0]
     if not (cuda := torch.version.cuda):
         return f"this PyTorch is built without CUDA; install its usual wheel to use {name}"
-    if int(driver.partition(".")[0]) < (least := _LEAST_DRIVER.get(cuda.partition(".")[0], 0)):
+    release, least = int(driver.partition(".")[0]), _LEAST_DRIVER.get(cuda.partition(".")[0], 0)
+    if release < least:
+        other_fix = f", or {_OLDER_WHEEL}" if release >= _LEAST_DRIVER["12"] else ""
         return (
             f"the driver of {name} is {driver}, and PyTorch's CUDA {cuda} needs {least} or later; "
-            f"update it, or {_OLDER_WHEEL}"
+            f"update it{other_fix}"
         )
     return (
         f"PyTorch cannot start CUDA on {name}; check CUDA_VISIBLE_DEVICES, and restart the machine "

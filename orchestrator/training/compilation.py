@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cosine_similarity
 
 from orchestrator.devices.base import Device
 from orchestrator.tasks.base import RunningMetrics
 from orchestrator.training.callbacks import Callback
+from orchestrator.training.time_limit import TimeLimit
 from orchestrator.training.trainer import Trainer
 
 # Compiling takes a minute or two, and is expected to save a fifth of each step.
 _SECONDS_THAT_REPAY = 600
 _LEAST_TIMED_STEPS = 10
 # Fused kernels round otherwise, and in 16 bits a deep network's gradient shows that.
-_LEAST_SIMILARITY = 0.9
+_MOST_RELATIVE_ERROR = 0.4
 
 
 class CompilableNetwork(nn.Module):
@@ -40,7 +40,7 @@ class CompilableNetwork(nn.Module):
             eager, found = (
                 self._gradient(each, images, device) for each in (self.network, compiled)
             )
-            if cosine_similarity(eager, found, dim=0) > _LEAST_SIMILARITY:
+            if eager.dist(found) < _MOST_RELATIVE_ERROR * eager.norm():
                 self.compiled[images.shape] = compiled
         except Exception:  # It needs Triton, a C compiler and more memory, and may fail in any way.
             pass
@@ -54,7 +54,7 @@ class CompilableNetwork(nn.Module):
             with device.autocast():
                 outputs = call(images)
             trainable = [each for each in self.network.parameters() if each.requires_grad]
-            loss = outputs.float().square().sum()
+            loss = outputs.float().norm()  # Its gradient has unit length, which fp16 can hold.
             gradients = torch.autograd.grad(loss, trainable, materialize_grads=True)
         return torch.cat([each.flatten() for each in gradients])
 
@@ -62,8 +62,8 @@ class CompilableNetwork(nn.Module):
 class CompileLongRuns(Callback):
     """Times the eager steps, and compiles the network once if enough of them are left."""
 
-    def __init__(self, network: CompilableNetwork) -> None:
-        self.network, self.is_decided = network, False
+    def __init__(self, network: CompilableNetwork, time_limit: TimeLimit | None) -> None:
+        self.network, self.time_limit, self.is_decided = network, time_limit, False
         self.steps, self.seconds = 0, 0.0
         self.has_warmed_up = False
 
@@ -85,3 +85,5 @@ class CompileLongRuns(Callback):
             batch = next(iter(trainer.loader(trainer.epoch, 0))).split(trainer.config.accumulate)[0]
             with trainer.device.exact_kernels(autotune=True):
                 self.network.try_compiling(batch.images, trainer.device)
+            if self.time_limit:
+                self.time_limit.restart_timing()

@@ -129,7 +129,8 @@ class TrainerFactory:
         callbacks: list[Callback | None] = [self.time_limit, frozen or resident_data, monitor]
         # A compiled SyncBatchNorm would be cut into as many graphs as it has layers.
         if spec.model.backbone and device.compiles_backbones and not self._syncs_norms(train):
-            callbacks.append(CompileLongRuns(forward := CompilableNetwork(forward)))
+            forward = CompilableNetwork(forward)
+            callbacks.append(CompileLongRuns(forward, self.time_limit))
         trainer = (self._linear_probe(model) if is_probe else Trainer)(
             model,
             lambda epoch, skip: self.train_loader.shuffled(preparation, (spec.seed, epoch), skip),
