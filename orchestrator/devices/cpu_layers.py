@@ -29,7 +29,7 @@ class AvgPool(nn.AvgPool2d):
             return cast("Tensor", _MeanOfFour.apply(input))
         if input.is_cuda and input.requires_grad and self.padding not in (0, (0, 0)):
             # With the channels last, CUDA's gradient is wrong in releases before July 2026.
-            return _in_channels_last(super().forward(input.contiguous()))
+            return _in_channels_last(super().forward(in_channels_first(input)))
         return super().forward(input)
 
 
@@ -100,6 +100,13 @@ def _rows(features: Tensor) -> tuple[Tensor, Tensor]:
 
 def _columns(features: Tensor) -> tuple[Tensor, Tensor]:
     return features[..., :-1:2], features[..., 1::2]
+
+
+def in_channels_first(features: Tensor) -> Tensor:
+    """With one channel, `contiguous` would keep strides that CUDA takes for channels-last."""
+    if features.shape[1] == 1:
+        return features.clone(memory_format=torch.contiguous_format)
+    return features.contiguous()
 
 
 def _in_channels_last(features: Tensor) -> Tensor:
