@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from orchestrator.data.augment import views_of
 from orchestrator.devices.cpu_convolution import adopt_layers
+from orchestrator.devices.cpu_layers import in_channels_first
 from orchestrator.devices.global_state import seeded
 from orchestrator.models.backbones import blank_backbone, make_backbone
 from orchestrator.models.band_groups import grouping_matrix, widen_heads
@@ -41,6 +42,10 @@ def build_network(model_plan: ModelPlan, device: torch.device) -> nn.Module:
     layout = torch.channels_last if is_last else torch.contiguous_format
     for weight in (each for each in inner.parameters() if each.ndim == 4):
         weight.data = weight.data.clone(memory_format=layout)
+    if model_plan.has_padded_avg_pool and device.type == "cuda":
+        # A layer that permutes, as PoolFormer's norms do, would put the channels last again.
+        for pool in (each for each in inner.modules() if isinstance(each, nn.AvgPool2d)):
+            pool.register_forward_pre_hook(lambda _, inputs: in_channels_first(*inputs))
     adapter = InputAdapter(model_plan.shape, shape, layout, interpolation)
     parts = OrderedDict([("adapter", adapter), (model.kind, inner)])
     return nn.Sequential(parts).train().to(device)
