@@ -77,8 +77,10 @@ def test_a_gpu_seeds_the_cpus_generators_too_and_puts_them_back(monkeypatch):
             return np.array([torch.rand(()).item(), np.random.rand(), random.random()])
 
     before = torch.get_rng_state()
-    assert (draws(1) == draws(1)).all() and (draws(1) != draws(2)).all()
-    assert seeds == [1, 1, 1, 2] and torch.get_rng_state().equal(before)
+    assert (draws(1) == draws(1)).all()
+    assert (draws(1) != draws(2)).all()
+    assert seeds == [1, 1, 1, 2]
+    assert torch.get_rng_state().equal(before)
 
 
 @pytest.fixture
@@ -93,7 +95,8 @@ def test_the_final_validation_score_is_the_stored_models(mixed_validation):
     result, exact = run.result, stored_validation(RunFolder(run.path))
     assert result.validation == load_run(run.path).result.validation == exact
     quick = result.history[result.best_epoch - 1].val_loss
-    assert quick != exact.loss and quick == pytest.approx(exact.loss, rel=0.02)
+    assert quick != exact.loss
+    assert quick == pytest.approx(exact.loss, rel=0.02)
 
 
 def test_the_thresholds_of_tags_are_chosen_in_fp32(mixed_validation):

@@ -88,7 +88,9 @@ def test_a_gpu_without_kernels_is_named(seen_by_pytorch, names, built_for, probl
 def test_a_gpu_that_pytorch_cannot_see_is_explained(nvidia_smi, driver, cuda, ending):
     nvidia_smi(f"echo 'Tesla T4, {driver}'", cuda)
     usable, problem = find_gpus()
-    assert usable == 0 and "Tesla T4" in problem and problem.endswith(ending)
+    assert usable == 0
+    assert "Tesla T4" in problem
+    assert problem.endswith(ending)
 
 
 @pytest.mark.parametrize("visible", ["", "-1"])

@@ -1,16 +1,23 @@
-"""The CUDA path. These tests need one GPU."""
+"""The CUDA path on a real GPU. `test_fake_cuda` checks what it can without one."""
+
+from importlib.util import find_spec
 
 import pytest
 import torch
-from helpers import NOISY_LAYERS, make_trainer, tiny, trained
+from helpers import NOISY_LAYERS, checkpoint_tensors, make_trainer, tiny, trained
 from torch import nn
 
 from orchestrator import RunError, resume, submit
 from orchestrator.devices import cuda
+from orchestrator.devices.base import StepRunner
+from orchestrator.devices.hardware import fastest_precision
 from orchestrator.runs.folder import RunFolder
 from orchestrator.search.runner import measure_gpu
+from orchestrator.training import compilation
+from orchestrator.training.speed import time_pass
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
 
 SMOOTH = {
     "model.layers.0.conv.activation": "tanh",
@@ -19,6 +26,7 @@ SMOOTH = {
     "train.epochs": 4,
 }
 GPU = {"resources.device": "gpu"}
+SGD = {"train.optimizer": {"name": "sgd", "lr": 0.05}}
 
 
 def assert_same_training(ours, theirs, tolerance=1e-4):
@@ -45,6 +53,8 @@ def test_graphed_steps_make_the_updates_of_the_cpu(changes):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_is_captured_and_learns(precision):
+    if precision == "bf16" and fastest_precision(torch.device("cuda")) != "bf16":
+        pytest.skip("needs a GPU with bf16")
     changes = {"model.layers": NOISY_LAYERS, "data.limit": 5000}
     trainer = trained(changes, device="cuda", precision=precision)
     assert trainer.step_runner.graphs
@@ -58,10 +68,45 @@ def test_each_replay_draws_a_new_dropout_mask():
     trainer.optimizer.lr.zero_()
     losses = set()
     for _ in range(3):
-        trainer.step_runner(trainer.train_step, batch)
+        trainer.step_runner(trainer.train_step, batch, trainer.step_state)
         losses.add(trainer.collect_metrics(batch.total).loss)
     assert batch.total in trainer.step_runner.graphs
     assert len(losses) == 3
+
+
+def test_the_first_replay_passes_its_check_and_draws_the_eager_dropout_masks(monkeypatch):
+    layers = [{"conv": {"filters": 4, "activation": "tanh"}}, {"dropout": 0.2}, {"dense": 10}]
+    changes = {**SGD, "model.layers": layers}
+    graphed = trained(changes, device="cuda")
+    assert graphed.step_runner.is_checked
+    assert graphed.history.uncaptured is None
+    monkeypatch.setattr(cuda.CudaDevice, "step_runner", lambda self: StepRunner())
+    assert_same_training(graphed, trained(changes, device="cuda"), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("filters", [1, 4])
+def test_a_padded_average_pool_trains_as_on_the_cpu(filters):
+    pool = {"avg_pool": {"size": 3, "stride": 2, "padding": "same"}}
+    layers = [{"conv": {"filters": filters, "stride": 4, "padding": "same"}}, pool, {"dense": 10}]
+    changes = {**SGD, "model.layers": layers}
+    assert_same_training(trained(changes, device="cuda"), trained(changes))
+
+
+def test_a_compiled_backbone_is_captured_and_learns(monkeypatch):
+    monkeypatch.setattr(compilation, "_SECONDS_THAT_REPAY", 0)
+    model = {"backbone": "resnet18", "pretrained": False, "input_size": 32}
+    changes = {"model": model, "data.limit": 5000, "train.epochs": 3, "train.optimizer.lr": 0.002}
+    trainer = trained(changes, device="cuda", precision=fastest_precision(torch.device("cuda")))
+    assert trainer.forward.compiled
+    assert trainer.step_runner.is_checked
+    assert trainer.history.uncaptured is None
+    assert trainer.history.validation.accuracy > 0.9
+
+
+def test_a_pass_keeps_the_gpu_busy_for_a_part_of_its_time():
+    trainer = make_trainer(device="cuda")
+    eager, graphed = time_pass(trainer.factory.plan, trainer.device, 32)
+    assert 0 < graphed < eager < 1
 
 
 def test_a_dead_run_is_diagnosed():
@@ -111,6 +156,19 @@ def test_a_run_is_saved_scored_and_resumed():
     assert longer.test.accuracy > 0.85
 
 
+@needs_ray
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_two_workers_with_nccl_make_the_updates_of_one(batch_norm):
+    changes = {**GPU, **SMOOTH, **SGD, "model.layers.0.conv.batch_norm": batch_norm}
+    for workers in (1, 2):
+        overrides = {"train.precision": "fp32", "resources.workers": workers}
+        submit(tiny(changes), overrides=overrides, out=f"on-{workers}")
+    tensors = checkpoint_tensors("on-2"), checkpoint_tensors("on-1")
+    torch.testing.assert_close(*tensors, atol=1e-3, rtol=1e-3)
+
+
+@needs_ray
 def test_a_search_runs_on_the_gpu():
     tune = {"trials": 4, "space": {"train.optimizer.lr": {"loguniform": [1e-3, 3e-2]}}}
     result = submit(tiny({**GPU, "tune": tune, "data.limit": 5000})).result
@@ -118,6 +176,7 @@ def test_a_search_runs_on_the_gpu():
     assert result.validation.accuracy > 0.85
 
 
+@needs_ray
 def test_a_gpu_is_measured_and_shared():
     tune = {"trials": 6, "space": {"train.optimizer.lr": {"loguniform": [1e-3, 3e-2]}}}
     folder = RunFolder(submit(tiny({**GPU, "tune": tune})).path)

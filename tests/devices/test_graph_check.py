@@ -62,6 +62,7 @@ def graphs_that(replay, capture_error=None):
             raise capture_error
         first_inputs = Batch._make([*map(torch.clone, inputs[:3]), inputs.total])
         capturing[0].replay = lambda: replays(trainer, step, inputs, first_inputs)
+        return None
 
     functions = {
         **dict.fromkeys(["Stream", "current_stream", "CUDAGraph"], lambda *_: mock.Mock()),
@@ -73,7 +74,7 @@ def graphs_that(replay, capture_error=None):
     }
     with (
         mock.patch.multiple(torch.cuda, **functions),
-        mock.patch("torch.accelerator.current_accelerator", lambda: torch.device("cuda")),
+        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")),
         mock.patch.object(CpuDevice, "step_runner", lambda self: GraphRunner(self)),
         mock.patch.object(Trainer, "train_step", train_step),
     ):
