@@ -85,6 +85,7 @@ def choose_placement(
         and machine.nodes * machine.gpus > 1
         and not spec.has_trials
     ):
+        require_fit(model_plan, 1, machine.memory)  # Timing would build it.
         automatic = choose_world_size(
             spec, data, replace(machine, precision=_precision(spec, machine))
         )
