@@ -181,6 +181,9 @@ class DataSpec(Section):
     fourth_channel: FourthChannel | None = option(None, "Transparency, or a band to keep or drop.")
     near_copies: bool = option(True, "Whether re-encoded and resized images count as copies too.")
     skip_unreadable: bool = False
+    cache: Literal["auto", "raw", "compact"] = option(
+        "auto", "Whether pixels are cached as they are, or as JPEG. auto is JPEG for large sets."
+    )
     label_file: Text | None = option(None, "The table inside a folder that has the labels.")
     label_pattern: Text | None = option(None, "A regex whose group is the label in a file's name.")
     label_column: Text | Annotated[list[Text], Field(min_length=1)] | None = option(
@@ -216,6 +219,8 @@ class DataSpec(Section):
     def _options_suit_the_source(self) -> Self:
         if not self.is_built_in and self.path is None:
             raise problem(f"source: {self.source} needs a path", "source")
+        if self.is_built_in and self.cache == "compact":
+            raise problem("a built-in dataset is always cached raw", "cache")
         for key, sources in ONLY_FOR.items():
             if getattr(self, key) and self.source not in sources:
                 raise problem(f"is only for the sources {', '.join(sources)}", key)
