@@ -34,6 +34,10 @@ class RemoteFileSystem(ABC):
         next(self.read(key), None)
         return ""
 
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        """Returns a part of a file, which is shorter if the file ends before it does."""
+        return b"".join(self.read(key))[offset : offset + size]
+
     def upload(self, file: Path, key: str) -> None:
         """Stores a local file so that readers see the old content or the new, never a part."""
         raise PermissionError(f"{key} can only be read")
@@ -141,6 +145,14 @@ def read_chunks(file: Location) -> Iterator[bytes]:
         yield from iter(partial(opened.read, 1 << 16), b"")
 
 
+def read_range(file: Location, offset: int, size: int) -> bytes:
+    """Returns a part of a file, and fetches no more than that."""
+    if isinstance(file, RemotePath):
+        return file.store.read_range(str(file.key), offset, size)
+    with file.open("rb", buffering=0) as opened:
+        return os.pread(opened.fileno(), size, offset)
+
+
 def copy(source: Location, target: Path) -> None:
     """Copies or downloads a file to a local path. Unlike `write_copy`, this is not atomic."""
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -178,6 +190,12 @@ class _S3FileSystem(RemoteFileSystem):
             closing(client.get_object(Bucket=bucket, Key=name)["Body"]) as body,
         ):
             yield from body.iter_chunks(1 << 20)
+
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        with _s3(key) as (client, bucket, name):
+            span = f"bytes={offset}-{offset + size - 1}"
+            with closing(client.get_object(Bucket=bucket, Key=name, Range=span)["Body"]) as body:
+                return bytes(body.read())
 
     def stamp(self, key: str) -> str:
         with _s3(key) as (client, bucket, name):
