@@ -1,10 +1,11 @@
 """Reads the source that a spec names, with its test set, and tells which files it rests on."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -91,13 +92,13 @@ def all_images(data: DataSpec, earlier: TrainingReadOptions) -> Iterator[SourceP
             yield from read_unlabelled(folder, as_folder, earlier)
 
 
-def source_digest(contents: SourceContents) -> str:
+def source_digest(contents: SourceContents, checksum: Callable[[Any], int] = file_checksum) -> str:
     """Identifies the images as they are stored, with their labels and splits."""
     digest = hashlib.sha256()
     for part in sorted(contents.parts, key=lambda part: SPLITS.index(part.split)):
         digest.update(ascii((part.split, part.labels, part.groups)).encode())
         if isinstance(part.images, list):
-            digest.update(np.array(list(map(file_checksum, part.images)), "<i8").data)
+            digest.update(np.array(list(map(checksum, part.images)), "<i8").data)
         else:
             for image in np.array_split(part.images, len(part.images) // 1024 + 1):
                 digest.update(np.ascontiguousarray(image).view(np.uint8).data)
