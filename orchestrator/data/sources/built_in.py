@@ -106,7 +106,7 @@ class EmnistSource(IdxSource):
         # The images are stored transposed, and the letters are numbered from 1.
         first_label = 1 if self.part == "letters" else 0
         train, test = (
-            LabelledImages(split.images.swapaxes(1, 2), split.labels - first_label)
+            LabelledImages(np.asarray(split.images).swapaxes(1, 2), split.labels - first_label)
             for split in (stored.train, stored.test)
         )
         return PublishedDataset(self.classes, train, test)
@@ -228,7 +228,7 @@ def read_built_in(data: DataSpec, files: list[Path], scratch: Path) -> SourceCon
     parts = [
         SourcePart(
             split,
-            each.images,
+            np.asarray(each.images),
             as_labels(each.labels, decoded.classes, what),
             numbered(split, len(each.labels)),
         )

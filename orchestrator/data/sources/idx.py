@@ -52,7 +52,7 @@ def read_pairs(path: Path) -> SourceContents:
         read = read_labelled(images_file, labels_file)
         labels = list(map(str, read.labels.tolist()))
         parts[split] = SourcePart(
-            split, read.images, labels, numbered(images_file.name, len(labels))
+            split, np.asarray(read.images), labels, numbered(images_file.name, len(labels))
         )
     return SourceContents(list(parts.values()))
 
