@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from orchestrator.data.cache_folder import (
@@ -23,12 +23,17 @@ from orchestrator.data.cache_folder import (
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.entry import (
     INDEX_FILE,
+    SHARDS_FILE,
     CacheEntryIndex,
     entry_files,
+    link_shards,
+    missing_shards,
     read_entry,
-    write_entry,
 )
+from orchestrator.data.entry_writer import write_entry
 from orchestrator.data.images import DecodedData
+from orchestrator.data.shard_decoding import Cluster
+from orchestrator.data.shards import FETCHED_FILE, SHARD_SUFFIX, ShardedImages
 from orchestrator.data.sources.picture_index import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
 from orchestrator.errors import InputError, SpecError
@@ -73,10 +78,12 @@ def load_decoded(
     largest_side: int = USUAL_SIDE,
     on_progress: OnProgress = quietly,
     task: TaskChoice = "auto",
+    cluster: Cluster | None = None,
 ) -> DecodedData:
     """Returns the spec's data from the cache, and decodes it first if it is not there.
 
-    `largest_side` bounds a size that the spec leaves open.
+    `largest_side` bounds a size that the spec leaves open. A `cluster` decodes a compact entry on
+    its nodes, and keeps the shards on its storage.
     """
     largest_side = USUAL_SIDE if data.size or data.is_built_in else largest_side
     identity = _LAYOUT, largest_side, task, data.model_dump(exclude=_LATER), _stamps(data, task)
@@ -84,17 +91,32 @@ def load_decoded(
     def fill(entry: Path) -> None:
         with local_copy(data, entry) as local:
             contents = read_source(local, entry / SCRATCH, task)
-            write_entry(entry, contents, data, largest_side, on_progress)
+            downloads = {entry / SCRATCH / key: each for key, each in _remote_folders(data).items()}
+            nodes = cluster and replace(cluster, downloads=downloads)
+            write_entry(entry, contents, data, largest_side, on_progress, nodes)
 
-    return cached(entry_key(data.source, identity), fill)
+    key = entry_key(data.source, identity)
+    # The storage outlives the head, and may have the entry from an earlier one.
+    return (cluster and load_entry(key, cluster.storage)) or cached(key, fill)
 
 
-def load_entry(key: str, published: Location | None = None) -> DecodedData | None:
-    """Finds an entry by its key, in this machine's cache or else where it was published."""
+def load_entry(
+    key: str, published: Location | None = None, *, with_shards: bool = False
+) -> DecodedData | None:
+    """Finds an entry by its key, in this machine's cache or else where it was published.
+
+    Shards stay where they were published, and are read from there, unless `with_shards` is set.
+    """
 
     def fill(entry: Path) -> None:
-        if published:
-            _copy_entry(published / key, entry)
+        assert published
+        source = published / key
+        if with_shards:
+            for shard in source.glob(f"*{SHARD_SUFFIX}"):
+                write_copy(shard, entry / shard.name)
+        elif (source / SHARDS_FILE).exists():
+            link_shards(entry, source)
+        _copy_entry(source, entry)
 
     if decoded := read_entry(cache_root() / key):
         return decoded
@@ -107,15 +129,23 @@ def load_entry(key: str, published: Location | None = None) -> DecodedData | Non
 
 def publish(entry: Path, target: Location) -> None:
     """Copies an entry to shared storage, for machines that cannot reach the source."""
-    if not (target / entry.name / INDEX_FILE).exists():
-        _copy_entry(entry, target / entry.name)
+    home, decoded = target / entry.name, read_entry(entry)
+    is_published = (home / INDEX_FILE).exists()
+    if decoded and isinstance(images := decoded.pool.images, ShardedImages):
+        for name in missing_shards(images, home):
+            write_copy(images.home / name, home / name)
+        # After shards were lost and made anew, the table that is there may name other ones.
+        index = (entry / INDEX_FILE).read_bytes()
+        is_published = is_published and (home / INDEX_FILE).read_bytes() == index
+    if not is_published:
+        _copy_entry(entry, home)
 
 
 def list_cache() -> list[CacheEntryInfo]:
     """Lists the entries that take up disk space."""
     found = []
     for entry in entries():
-        size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
+        size = sum(_bytes_on_disk(file) for file in entry.rglob("*") if file.is_file())
         index = None
         with suppress(InputError):
             index = read_record(entry / INDEX_FILE, CacheEntryIndex)
@@ -142,6 +172,11 @@ def clear_cache() -> None:
                 empty(entry, INDEX_FILE)
         except BlockingIOError:
             is_decoding |= not is_unpacked
+
+
+def _bytes_on_disk(file: Path) -> int:
+    """The file of fetched images has holes, which take no room."""
+    return file.stat().st_blocks * 512 if file.name == FETCHED_FILE else file.stat().st_size
 
 
 def _copy_entry(source: Location, target: Location) -> None:

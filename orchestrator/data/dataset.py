@@ -164,19 +164,20 @@ def _target_scaling(split: Split) -> TargetScaling:
 
 def _pixel_statistics(split: Split) -> tuple[list[float], list[float]]:
     images = split.pool.images
+    image_values = math.prod(images.shape[1:])
     # An even sample of a large split, which need not be read whole for each run.
     split = replace(
-        split, rows=split.rows[:: math.ceil(len(split) * images[0].size / _MOST_MEASURED)]
+        split, rows=split.rows[:: math.ceil(len(split) * image_values / _MOST_MEASURED)]
     )
     channels = images.shape[-1]
     sums, squares = np.zeros(channels), np.zeros(channels)
-    block = max(1, _BLOCK_PIXELS // images[0].size)
+    block = max(1, _BLOCK_PIXELS // image_values)
     for start in range(0, len(split), block):
         pixels = images[split.rows[start : start + block]].reshape(-1, channels)
         planes = pixels.T.astype(np.uint16, order="C")
         sums += planes.sum(axis=1, dtype=np.uint64)
         squares += (planes * planes).sum(axis=1, dtype=np.uint64)
-    count = len(split) * images[0].size // channels
+    count = len(split) * image_values // channels
     mean = sums / count
     std = np.sqrt(np.maximum(squares / count - mean**2, 0))
     return (mean / 255).tolist(), (std / 255).tolist()

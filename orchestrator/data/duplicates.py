@@ -84,9 +84,15 @@ def identify(images: Pixels, headers: Sequence[ImageHeader] | None = None) -> Id
     is_large = images[0].size >= _THREADED_VALUES
     with ThreadPoolExecutor(os.cpu_count() if is_large else 1) as pool:
         list(pool.map(describe, range(0, count, step)))
-    found["side"] = [min(h.height, h.width) for h in headers] if headers else min(height, width)
-    found["is_lossy"] = [header.is_lossy for header in headers] if headers else False
-    return found
+    found["side"] = min(height, width)
+    return with_headers(found, headers) if headers else found
+
+
+def with_headers(identities: Identities, headers: Sequence[ImageHeader]) -> Identities:
+    """Fills in how each image was stored before it was decoded."""
+    identities["side"] = [min(header.height, header.width) for header in headers]
+    identities["is_lossy"] = [header.is_lossy for header in headers]
+    return identities
 
 
 def find_copies(identities: Identities, *, near: bool = True) -> Indices:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.images import Indices, Pixels
+from orchestrator.data.images import ImageArray, Indices, Pixels
 from orchestrator.runs.records.data import DataSummary
 
 _MOST_MEASURED_IMAGES, _MOST_MEASURED_VALUES = 2_000, 1 << 25
@@ -20,9 +20,11 @@ _MARGIN_LEVELS, _MARGIN_SHARE = 32, 0.25
 _DARKER = 4
 
 
-def usual_brightness(images: Pixels, rows: Indices) -> list[tuple[float, float]]:
+def usual_brightness(images: ImageArray, rows: Indices) -> list[tuple[float, float]]:
     """Returns the limits of both measures, from an even sample of the training images."""
-    most = min(_MOST_MEASURED_IMAGES, math.ceil(_MOST_MEASURED_VALUES / images[0].size))
+    most = min(
+        _MOST_MEASURED_IMAGES, math.ceil(_MOST_MEASURED_VALUES / math.prod(images.shape[1:]))
+    )
     sample = images[rows[:: math.ceil(len(rows) / most)]]
     measures, cut = np.sort(_brightness(sample), axis=0), int(len(sample) * _OUTLIERS)
     low, high = measures[cut], measures[-1 - cut]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,12 +95,25 @@ class TrainingReadOptions(NamedTuple):
     task: TaskName = "multiclass"
 
 
+class ImageArray(Protocol):
+    """Gives decoded images by their rows. A NumPy array does, and so do `ShardedImages`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Image, height, width, channel."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all images once they are decoded."""
+
+    def __getitem__(self, rows: Indices, /) -> Pixels: ...
+
+
 @dataclass(frozen=True)
 class LabelledImages:
     """Pairs decoded images with their labels."""
 
-    images: Pixels
-    """Image, height, width, channel."""
+    images: ImageArray
     labels: Labels
     aspects: NDArray[np.float32] | None = None
     """For the user's own data, the width over the height at which each image looks right."""

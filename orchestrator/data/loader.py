@@ -1,7 +1,9 @@
 """Turns a split of the decoded images into batches on the device."""
 
+import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +14,10 @@ from torch import Tensor
 
 from orchestrator.data.augment import augment, draw, mix, partners
 from orchestrator.data.dataset import Split
-from orchestrator.data.images import Indices
+from orchestrator.data.images import Indices, Pixels
 from orchestrator.data.sampling import batch_sizes, shuffled
 from orchestrator.data.scaling import PixelScaler
+from orchestrator.data.shards import ShardedImages
 from orchestrator.devices.hardware import get_device
 from orchestrator.spec.data import Augmentation, Crop, Mix
 from orchestrator.tasks.base import Batch
@@ -48,15 +51,22 @@ class BatchLoader:
 
     def __init__(self, split: Split, device: torch.device, rank: int = 0, workers: int = 1) -> None:
         self.split, self.device, self.rank, self.workers = split, device, rank, workers
-        self.hardware, self.image_values = get_device(device), split.pool.images[0].size
+        self.hardware, self.image_values = (
+            get_device(device),
+            math.prod(split.pool.images.shape[1:]),
+        )
         self.labels = self._upload(split.pool.labels[split.rows])
         self.resident: Tensor | None = None
+        self._decoding: dict[bytes, Future[Pixels]] = {}
         # Many batches are prepared in one go, to fill a CPU's cache or to hide a GPU's launches.
         self.chunk_images = max(1, self.hardware.chunk_values // self.image_values)
 
     def move_to_device(self) -> None:
         """Keep the whole split in the device's memory from now on, if that has room to spare."""
-        shape = len(self.split), *self.split.pool.images.shape[1:]
+        images = self.split.pool.images
+        if isinstance(images, ShardedImages) and images.is_remote and self.workers > 1:
+            return  # Every worker would first have to fetch all images.
+        shape = len(self.split), *images.shape[1:]
         if self.resident is None and (room := self.hardware.room_for_data(shape)) is not None:
             # It is copied in blocks, as the device may have more memory than the machine.
             for block in _blocks(np.arange(len(self.split)), self.chunk_images):
@@ -75,7 +85,7 @@ class BatchLoader:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield this worker's images and labels unchanged, for evaluation."""
         blocks = _blocks(self.own_part(np.arange(len(self.split))), batch_size)
-        return (self.take(block, features) for block in self._prefetching(blocks))
+        return (self.take(block, features) for block in self._prefetching(blocks, features))
 
     def shuffled(
         self, preparation: BatchRecipe, key: tuple[int, ...], skip: int = 0
@@ -91,7 +101,9 @@ class BatchLoader:
         )
         chunks = [batches[first : first + per_chunk] for first in range(0, len(batches), per_chunk)]
         own_parts = [[self.own_part(batch) for batch in chunk] for chunk in chunks]
-        positions = self._prefetching([np.concatenate(own) for own in own_parts])
+        positions = self._prefetching(
+            [np.concatenate(own) for own in own_parts], preparation.features
+        )
         for chunk, own, all_own in zip(chunks, own_parts, positions, strict=True):
             prepared = self._prepare(all_own, preparation, draws)
             pieces = (tensor.split([len(each) for each in own]) for tensor in prepared)
@@ -106,29 +118,47 @@ class BatchLoader:
     def _gather(self, positions: Indices) -> Tensor:
         if self.resident is not None:
             return self.resident[self._upload(positions)]
-        images = np.asarray(self.split.pool.images)
-        return self._upload(images.take(self.split.rows[positions], 0))
+        if decoding := self._decoding.pop(positions.tobytes(), None):
+            return self._upload(decoding.result())
+        images, rows = self.split.pool.images, self.split.rows[positions]
+        if isinstance(images, ShardedImages):
+            return self._upload(images[rows])
+        return self._upload(np.asarray(images).take(rows, 0))
 
     def _upload(self, values: NDArray[Any]) -> Tensor:
         return self.hardware.upload(torch.from_numpy(values))
 
-    def _prefetching(self, blocks: list[Indices]) -> Iterator[Indices]:
-        """While one block is worked on, the system reads the next ones from disk."""
-        images = self.split.pool.images
-        is_streamed = self.resident is None and images.nbytes > _SURELY_CACHED_BYTES
-        if not (is_streamed and isinstance(images.base, mmap.mmap)):
-            yield from blocks
-            return
-        images.base.madvise(mmap.MADV_RANDOM)
-        for index, block in enumerate(blocks):
-            last = index + _BLOCKS_AHEAD
-            for ahead in blocks[last if index else 0 : last + 1]:
+    def _prefetching(self, blocks: list[Indices], features: Features | None) -> Iterator[Indices]:
+        """While one block is worked on, the next ones are read from disk or decoded."""
+        images, is_streamed = self.split.pool.images, self.resident is None
+        # Where features are served, most images are never looked at.
+        if is_streamed and isinstance(images, ShardedImages) and not features:
+            return self._decoding_ahead(blocks, images)
+        file = images.base if isinstance(images, np.ndarray) else None
+        if is_streamed and isinstance(file, mmap.mmap) and images.nbytes > _SURELY_CACHED_BYTES:
+            return self._reading_ahead(blocks, file)
+        return iter(blocks)
+
+    def _reading_ahead(self, blocks: list[Indices], file: mmap.mmap) -> Iterator[Indices]:
+        file.madvise(mmap.MADV_RANDOM)
+        for block, upcoming in _with_upcoming(blocks):
+            for ahead in upcoming:
                 for start in (self.split.rows[ahead] * self.image_values).tolist():
                     margin = start % mmap.PAGESIZE
-                    images.base.madvise(
-                        mmap.MADV_WILLNEED, start - margin, self.image_values + margin
-                    )
+                    file.madvise(mmap.MADV_WILLNEED, start - margin, self.image_values + margin)
             yield block
+
+    def _decoding_ahead(self, blocks: list[Indices], images: ShardedImages) -> Iterator[Indices]:
+        pool = ThreadPoolExecutor(_BLOCKS_AHEAD)
+        try:
+            for block, upcoming in _with_upcoming(blocks):
+                for ahead in upcoming:
+                    rows = self.split.rows[ahead]
+                    self._decoding[ahead.tobytes()] = pool.submit(images.__getitem__, rows)
+                yield block
+        finally:
+            self._decoding.clear()
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _prepare(
         self, positions: Indices, preparation: BatchRecipe, draws: NDArray[np.float32]
@@ -158,6 +188,13 @@ class BatchLoader:
             return None
         seen_as = 1 if preparation.is_made_square else width / height
         return self._upload(aspects[self.split.rows[positions]] / seen_as)
+
+
+def _with_upcoming(blocks: list[Indices]) -> Iterator[tuple[Indices, list[Indices]]]:
+    """Pairs each block with those that are to be prefetched before it is worked on."""
+    for index, block in enumerate(blocks):
+        last = index + _BLOCKS_AHEAD
+        yield block, blocks[last if index else 0 : last + 1]
 
 
 def _blocks(positions: Indices, size: int) -> list[Indices]:

@@ -7,12 +7,11 @@ when the source changes, and can tell later which images it has seen.
 import io
 import re
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product, takewhile
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,19 +21,21 @@ from numpy.typing import NDArray
 from orchestrator.data.cache import cached, load_decoded, load_entry, local_copy
 from orchestrator.data.cache_folder import entry_key
 from orchestrator.data.dataset import DataSplits, split_digest, split_up
-from orchestrator.data.decoding import OnProgress, decode, quietly
-from orchestrator.data.duplicates import Identities, fingerprints
+from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.duplicates import Identities
 from orchestrator.data.entry import (
-    PIXELS_FILE,
+    IDENTITIES_FILE,
     CacheEntryIndex,
     finish_entry,
     read_identities,
     require_room,
+    save_array,
 )
+from orchestrator.data.image_search import ImageSearch
 from orchestrator.data.images import LEFT_OUT, DecodedData, Indices, Labels, TrainingReadOptions
 from orchestrator.data.labels import class_name
-from orchestrator.data.pictures import UnreadablePicture
 from orchestrator.data.sampling import random_bits, stratified_order
+from orchestrator.data.shards import ShardedImages
 from orchestrator.data.sources.names import is_only_a_split
 from orchestrator.data.sources.reading import all_images
 from orchestrator.errors import InputError
@@ -60,6 +61,8 @@ class RunImageTable(NamedTuple):
     splits: Indices
     aspects: NDArray[np.float32] | None = None
     """Earlier releases did not record them."""
+    checksums: NDArray[np.uint32] | None = None
+    """If the run trains on a compact entry, the CRC-32 of each compressed image."""
 
 
 def record_images(folder: RunFolder, dataset: DataSplits, model: ModelSpec) -> None:
@@ -146,7 +149,8 @@ def _images_in(dataset: DataSplits) -> RunImageTable:
     pool, splits = dataset.decoded.pool, dataset.splits().astype("i1")
     identities = read_identities(dataset.decoded)
     labels = pool.labels.astype("<i4") if pool.labels.ndim == 1 else pool.labels
-    return RunImageTable(identities, labels, splits, pool.aspects)
+    checksums = pool.images.table["checksum"] if isinstance(pool.images, ShardedImages) else None
+    return RunImageTable(identities, labels, splits, pool.aspects, checksums)
 
 
 def _recorded(folder: RunFolder) -> RunImageTable | None:
@@ -177,33 +181,26 @@ def _collect(
     folder: RunFolder, data: DataSpec, recorded: RunImageTable, on_progress: OnProgress, entry: Path
 ) -> None:
     summary, earlier = folder.manifest().outline.data, read_options_of(folder)
-    count, shape, wanted = len(recorded.labels), summary.shape, defaultdict(list)
-    for row, fingerprint in enumerate(recorded.identities["fingerprint"].tolist()):
-        wanted[fingerprint].append(row)
-    require_room(entry, count, shape)
-    pixels = np.memmap(entry / PIXELS_FILE, np.uint8, "w+", shape=(count, *shape[1:], shape[0]))
-    names, settings = [""] * count, data.model_copy(update={"pixel_range": None})
+    count, hashes = len(recorded.labels), recorded.identities["fingerprint"]
+    require_room(entry, count, summary.shape, is_compact=recorded.checksums is not None)
+    settings = data.model_copy(update={"pixel_range": None})
     with local_copy(data, entry) as local:
-        for part in takewhile(lambda _: wanted, all_images(local, earlier)):
-            done = 0
-            for block in decode([part], shape, settings, earlier.reading):
-                if isinstance(block, UnreadablePicture):
-                    done += 1
-                    continue
-                for image, fingerprint in zip(block, fingerprints(block).tolist(), strict=True):
-                    for row in wanted.pop(fingerprint, ()):
-                        pixels[row], names[row] = image, class_name(part.names[done])
-                    on_progress("Decoding", done := done + 1, len(part.names))
-    pixels.flush()
+        search = ImageSearch(all_images(local, earlier), summary.shape, settings, earlier.reading)
+        if recorded.checksums is None:
+            names = search.write_raw(entry, hashes, on_progress)
+        else:
+            names = search.write_compact(entry, hashes, recorded.checksums, on_progress)
+            save_array(entry / IDENTITIES_FILE, recorded.identities)
     used = recorded.splits != LEFT_OUT
-    if missing := sum(used[rows].sum() for rows in wanted.values()):
+    if missing := sum(names[row] is None for row in np.flatnonzero(used).tolist()):
         raise InputError(
             f"{data.path} is not what {folder.path} was trained on: it lacks {missing:,} of the "
             f"run's {used.sum():,} images, and the cache does not have them"
         )
     facts = summary.model_dump(include=set(CacheEntryIndex.model_fields))
     index = CacheEntryIndex.model_validate(facts | {"source": data.path, "count": count})
-    finish_entry(entry, index, (recorded.labels, recorded.splits, np.arange(count)), names)
+    columns = recorded.labels, recorded.splits, np.arange(count)
+    finish_entry(entry, index, columns, [class_name(name or "") for name in names])
 
 
 def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -> DecodedData:
@@ -225,6 +222,7 @@ def _decoded_again(folder: RunFolder, data: DataSpec, on_progress: OnProgress) -
 def _first_settings(data: DataSpec, classes: list[str]) -> Iterator[dict[str, Any]]:
     """Yields settings that may read a source as a run without a `split_digest` did."""
     common = {
+        "cache": "raw",
         "near_copies": False,
         "fourth_channel": "alpha",
         "column_order": "position",

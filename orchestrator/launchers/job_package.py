@@ -8,11 +8,13 @@ from pathlib import Path, PurePath
 from orchestrator.data.dataset import split_up
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.entry import entry_files
+from orchestrator.data.images import DecodedData
+from orchestrator.data.shards import ShardedImages
 from orchestrator.data.sources.reading import source_files
 from orchestrator.launchers.jobs import DATA_ARCHIVE, REQUEST_FILE, JobRequest, Submission
 from orchestrator.spec.loading import SpecOrigin
 from orchestrator.spec.root import Spec
-from orchestrator.storage.locations import locate
+from orchestrator.storage.locations import Location, locate, read_chunks
 from orchestrator.training.plan import decode_data, plan_run
 
 _MOST_CARRIED_BYTES = 95 * 10**6  # Ray's dashboard takes 100 MiB.
@@ -42,7 +44,7 @@ def pack_submission(
             decoded = decode_data(spec, on_progress)
             # A mistake is better found before anything is sent.
             plan_run(spec, split_up(decoded, spec.data))
-            if archive := _compressed(decoded.folder):
+            if archive := _compressed(decoded):
                 files[DATA_ARCHIVE], key, why_not = archive, decoded.folder.name, None
     fields = {"out": out, "storage": storage, "carried_data": key, "why_not_carried": why_not}
     task = Submission.model_validate({"spec": document, "origin": asdict(origin), **fields})
@@ -61,17 +63,18 @@ def _source_bytes(spec: Spec) -> int:
     return sum(file.stat().st_size for file in map(Path, source_files(spec.data)) if file.exists())
 
 
-def _compressed(entry: Path) -> bytes | None:
+def _compressed(decoded: DecodedData) -> bytes | None:
     """Zip a cache entry, and return None as soon as it is too big to send."""
+    entry = decoded.folder
+    files: list[Location] = [entry / name for name in entry_files(entry)]
+    if isinstance(images := decoded.pool.images, ShardedImages):
+        files += [images.home / name for name in images.shard_names()]
     with zipfile.ZipFile(
         content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1
     ) as archive:
-        for name in entry_files(entry):
-            with (
-                (entry / name).open("rb") as file,
-                archive.open(f"{entry.name}/{name}", "w", force_zip64=True) as member,
-            ):
-                while block := file.read(1 << 24):
+        for file in files:
+            with archive.open(f"{entry.name}/{file.name}", "w", force_zip64=True) as member:
+                for block in read_chunks(file):
                     member.write(block)
                     if content.tell() > _MOST_CARRIED_BYTES:
                         return None
