@@ -26,8 +26,13 @@ class Launcher(ABC):
     A cluster's launcher works inside a job, which a `jobs.JobClient` starts from elsewhere.
     """
 
-    def load_data(self, spec: Spec, on_progress: OnProgress) -> DecodedData:
-        """Return the spec's decoded data, from the cache if it is there."""
+    def load_data(
+        self, spec: Spec, on_progress: OnProgress, parent: Location | None
+    ) -> DecodedData:
+        """Return the spec's decoded data, from the cache if it is there.
+
+        `parent` is where the run will be stored, if there is to be one.
+        """
         return decode_data(spec, on_progress)
 
     def preload_backbone(self, spec: Spec, classes: int) -> object:

@@ -8,6 +8,7 @@ from orchestrator.data.dataset import DataSplits, summarise
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import DecodedData
 from orchestrator.data.sampling import batch_sizes
+from orchestrator.data.shard_decoding import Cluster
 from orchestrator.errors import SpecError
 from orchestrator.models.plan import ModelPlan, plan_model
 from orchestrator.runs.earlier import earlier_card
@@ -30,9 +31,11 @@ LEAST_IMAGES_FOR_BATCH_NORM = 32
 _MOST_RESCALED = 4
 
 
-def decode_data(spec: Spec, on_progress: OnProgress = quietly) -> DecodedData:
+def decode_data(
+    spec: Spec, on_progress: OnProgress = quietly, cluster: Cluster | None = None
+) -> DecodedData:
     """Return the spec's images, decoded at a size that suits its model."""
-    return load_decoded(spec.data, largest_side(spec), on_progress, spec.task)
+    return load_decoded(spec.data, largest_side(spec), on_progress, spec.task, cluster)
 
 
 def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan:

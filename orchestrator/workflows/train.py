@@ -83,13 +83,14 @@ class TrainWorkflow:
         """Train a new run in `out`, or else in a new folder under `parent`."""
         if out:
             RunFolder(out).require_empty()
-        dataset = self._load_dataset(spec, origin)
+        parent = out.parent if out else parent
+        dataset = self._load_dataset(spec, origin, parent=parent)
         spec = with_metric(spec, dataset.decoded.task)
         # While this is held, planning and training share it instead of building their own.
         _backbone = self.launcher.preload_backbone(spec, len(dataset.decoded.classes))
         with origin.locating():
             plan = plan_run(spec, dataset)
-            placement, published = self.launcher.prepare(spec, plan, out.parent if out else parent)
+            placement, published = self.launcher.prepare(spec, plan, parent)
             with self.decoding() as on_progress:
                 weights = WeightFetcher(self.launcher, on_progress)
                 weights.fetch_all(searched_models(spec))
@@ -153,12 +154,16 @@ class TrainWorkflow:
                 return _execute(folder, origin, self.launcher)
 
     def _load_dataset(
-        self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None
+        self,
+        spec: Spec,
+        origin: SpecOrigin,
+        earlier: RunFolder | None = None,
+        parent: Location | None = None,
     ) -> DataSplits:
         with origin.locating(), self.decoding() as on_progress:
             if earlier:
                 return dataset_of(earlier, spec.data, on_progress)
-            dataset = split_up(self.launcher.load_data(spec, on_progress), spec.data)
+            dataset = split_up(self.launcher.load_data(spec, on_progress, parent), spec.data)
             return without_seen_images(dataset, spec.model) if spec.model.from_run else dataset
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
