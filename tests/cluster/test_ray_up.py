@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, cli, saved_epochs, started, tiny_file, trained, wait_until, write_pictures
 from nodes import Node, make_network
+from smooth_photos import write_photos
 
 from orchestrator import load_run
 from orchestrator.training.checkpoints import Checkpoint
@@ -171,6 +172,24 @@ def test_a_job_is_stopped_and_then_resumed_from_the_head_on_both_nodes(nodes):
         range(1, total + 1)
     )
     assert len(list((worker.root / "home").glob(".cache/orchestrator/mnist-*/pixels"))) == 1
+
+
+def test_each_node_decodes_about_half_of_the_pictures_and_copies_no_shard(nodes):
+    write_photos(Path("/mnt/nfs/photos"), 1024, side=400)
+    data = {"source": "folder", "path": "/mnt/shared/photos", "size": 96, "cache": "compact"}
+    spec = tiny_file({"data": data, "resources.workers": 2, "train.epochs": 1})
+    done = cli("submit", spec, *ADDRESS, "--out", "run")
+    assert done.returncode == 0, done.stderr
+    last = re.findall(r"Decoding 1,024 pictures: .*", done.stdout + done.stderr)[-1]
+    shares = {address: int(count) for count, address in re.findall(r"(\d+) on ([\d.]+)", last)}
+    print(last)
+    assert sum(shares.values()) == 1024
+    assert shares == pytest.approx({node.address: 512 for node in nodes}, rel=0.3)
+    assert load_run("run").result.test.accuracy > 0.9
+    assert len(list(Path("/mnt/nfs/runs").glob(".orchestrator-data/*/*.shard"))) == 64
+    for node in nodes:
+        (table,) = (node.root / "home").glob(".cache/orchestrator/folder-*/shards.npy")
+        assert not list(table.parent.glob("*.shard"))
 
 
 def test_trials_may_span_the_nodes(nodes):

@@ -1,11 +1,10 @@
 """Trains on a Ray cluster, from inside a job on its head. The head itself trains nothing."""
 
-import secrets
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,18 +18,22 @@ from orchestrator.data.cache import load_entry, publish
 from orchestrator.data.cache_folder import cache_root
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import DecodedData
-from orchestrator.errors import InputError, OrchestratorError, SpecError, WriteError
+from orchestrator.data.shard_decoding import Cluster, DecodedShard, NodeTask
+from orchestrator.errors import SpecError, WriteError
 from orchestrator.launchers.base import Finalize, Launcher
-from orchestrator.launchers.jobs import DATA_ARCHIVE, STORAGE_VARIABLE, Submission
+from orchestrator.launchers.jobs import DATA_ARCHIVE, Submission
 from orchestrator.launchers.placement import Machine, choose_placement, local_machine
 from orchestrator.launchers.ray.compat import is_group_of_job
+from orchestrator.launchers.ray.decoding import decode_on_nodes
 from orchestrator.launchers.ray.runtime import run_on_ray, scratch_folder
+from orchestrator.launchers.ray.tasks import marker_in, require_storage, result_of
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
 from orchestrator.spec.root import Spec
-from orchestrator.storage.files import write_record, write_text
+from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import Location, locate
+from orchestrator.training.plan import decode_data
 
 if TYPE_CHECKING:
     from orchestrator.training.speed import Speed
@@ -53,10 +56,13 @@ class RayClusterLauncher(Launcher):
     def __init__(self, submission: Submission | None, announce: Callable[[str], None]) -> None:
         self.submission, self.announce = submission, announce
 
-    def load_data(self, spec: Spec, on_progress: OnProgress) -> DecodedData:
+    def load_data(
+        self, spec: Spec, on_progress: OnProgress, parent: Location | None
+    ) -> DecodedData:
+        assert parent  # A job always makes a run.
         if self.submission and (key := self.submission.carried_data):
             shutil.unpack_archive(DATA_ARCHIVE, source := scratch_folder())
-            if decoded := load_entry(key, source):
+            if decoded := load_entry(key, source, with_shards=True):
                 return decoded
         path = spec.data.path and locate(spec.data.path)
         if isinstance(path, Path) and not path.exists():
@@ -66,14 +72,20 @@ class RayClusterLauncher(Launcher):
                 f"the cluster's head has no {path}{f', and {why}' if why else ''}. Put the data on "
                 f"S3 or on the head, and name that place here",
             )
-        return super().load_data(spec, on_progress)
+
+        def run(tasks: Sequence[NodeTask]) -> Iterator[DecodedShard | None]:
+            # This waits for machines that are joining, and refuses a cluster that cannot train.
+            cluster_machine(spec.resources.device, self.announce)
+            return decode_on_nodes(tasks, parent, self.announce)
+
+        return decode_data(spec, on_progress, Cluster(parent / _DATA_FOLDER, run))
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
-        machine = _cluster_machine(spec.resources.device, self.announce)
+        machine = cluster_machine(spec.resources.device, self.announce)
         # Only a live node can say which precisions it has, so the draft asks for none.
         train = spec.train.model_copy(update={"precision": "auto"})
         draft = choose_placement(spec.model_copy(update={"train": train}), plan.data, machine)
-        with _marker_in(parent) as marker:
+        with marker_in(parent) as marker:
             seen = self._inspect_nodes(draft, marker)
         precision = min((each.precision for each in seen), key=_RISING_PRECISION.index)
         names = ", ".join(sorted({each.hardware for each in seen}))
@@ -83,7 +95,7 @@ class RayClusterLauncher(Launcher):
         def time_on_a_worker(*arguments: Any) -> int:
             task = ray.remote(max_calls=1, **_one_worker(draft))(_time_world_size)
             with _reporting_waits(draft, self.announce):
-                return int(_result_of(task.remote(*arguments)))
+                return int(result_of(task.remote(*arguments)))
 
         placement = choose_placement(spec, plan.data, machine, time_on_a_worker)
         publish(cache_root() / str(plan.data.cache_key), parent / _DATA_FOLDER)
@@ -92,7 +104,7 @@ class RayClusterLauncher(Launcher):
     def measure_speed(self, placement: Placement) -> "Speed":
         task = ray.remote(max_calls=1, **_one_worker(placement))(_measure_on_worker)
         with _reporting_waits(placement, self.announce):
-            return _result_of(task.remote(placement))  # type: ignore[no-any-return]
+            return result_of(task.remote(placement))  # type: ignore[no-any-return]
 
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         placement = folder.manifest().placement
@@ -106,7 +118,7 @@ class RayClusterLauncher(Launcher):
                 run_on_ray(folder)
                 # A worker does this, as a small head would take long over the test set.
                 task = ray.remote(max_calls=1, **_one_worker(placement))(_finalize_on_worker)
-                return _result_of(task.remote(folder, finalize))  # type: ignore[no-any-return]
+                return result_of(task.remote(folder, finalize))  # type: ignore[no-any-return]
         except KeyboardInterrupt:
             ray.shutdown()  # The workers must stop writing before the result is.
             raise
@@ -123,7 +135,7 @@ class RayClusterLauncher(Launcher):
             seen = []
             for call in calls:
                 with suppress(ray.exceptions.RayError):  # It has just gone.
-                    seen.append(_result_of(call))
+                    seen.append(result_of(call))
             if seen:
                 return seen
         # Asking once for each worker starts all the nodes at the same time.
@@ -133,7 +145,7 @@ class RayClusterLauncher(Launcher):
             (first,), others = ray.wait(calls)
         for call in others:
             ray.cancel(call)
-        return [_result_of(first)]
+        return [result_of(first)]
 
 
 def _one_worker(placement: Placement) -> dict[str, Any]:
@@ -141,38 +153,9 @@ def _one_worker(placement: Placement) -> dict[str, Any]:
     return {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": placement.threads}
 
 
-def _result_of(call: Any) -> Any:
-    """Wait for a task, and raise its error without Ray's wrapper."""
-    try:
-        return ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from (None if isinstance(error.cause, OrchestratorError) else error)
-
-
-@contextmanager
-def _marker_in(parent: Location) -> Iterator[Location]:
-    """Write a file by which a node can tell that it sees the run storage."""
-    marker = parent / f".shared-{secrets.token_hex(8)}"
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        write_text(marker, "")
-    except (OSError, WriteError) as error:
-        raise InputError(f"the cluster's head cannot store runs in {parent}: {error}") from None
-    try:
-        yield marker
-    finally:
-        marker.unlink()
-
-
 def _inspect(marker: Location, on_gpus: bool) -> Machine:
-    with suppress(OSError):
-        if marker.exists():
-            return local_machine("gpu" if on_gpus else "cpu")
-    raise InputError(
-        f"the node {ray.util.get_node_ip_address()} cannot see {marker.parent}, where the run "
-        f"would be stored. Name a folder that all nodes mount, or an s3:// URL that they can "
-        f"reach, with --storage or with {STORAGE_VARIABLE} on the head"
-    )
+    require_storage(marker)
+    return local_machine("gpu" if on_gpus else "cpu")
 
 
 def _measure_on_worker(placement: Placement) -> "Speed":
@@ -229,7 +212,7 @@ def _describe_wait(placement: Placement) -> str:
     return ""
 
 
-def _cluster_machine(
+def cluster_machine(
     wanted: Literal["auto", "cpu", "gpu"], announce: Callable[[str], None]
 ) -> Machine:
     """Describe the cluster as equal nodes, leaving open what only a live node can tell."""

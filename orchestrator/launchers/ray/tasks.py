@@ -1,0 +1,48 @@
+"""Waits for plain Ray tasks on a cluster, and lets them check that they see the run storage."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+
+from orchestrator.errors import InputError, OrchestratorError, WriteError
+from orchestrator.launchers.jobs import STORAGE_VARIABLE
+from orchestrator.storage.files import write_text
+from orchestrator.storage.locations import Location
+
+
+def result_of(call: Any) -> Any:
+    """Wait for a task, and raise its error without Ray's wrapper."""
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from (None if isinstance(error.cause, OrchestratorError) else error)
+
+
+@contextmanager
+def marker_in(parent: Location) -> Iterator[Location]:
+    """Write a file by which a node can tell that it sees the run storage."""
+    marker = parent / f".shared-{secrets.token_hex(8)}"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        write_text(marker, "")
+    except (OSError, WriteError) as error:
+        raise InputError(f"the cluster's head cannot store runs in {parent}: {error}") from None
+    try:
+        yield marker
+    finally:
+        marker.unlink()
+
+
+def require_storage(marker: Location) -> None:
+    """Refuse the job if this node cannot see the head's marker."""
+    with suppress(OSError):
+        if marker.exists():
+            return
+    raise InputError(
+        f"the node {ray.util.get_node_ip_address()} cannot see {marker.parent}, where the run "
+        f"would be stored. Name a folder that all nodes mount, or an s3:// URL that they can "
+        f"reach, with --storage or with {STORAGE_VARIABLE} on the head"
+    )
