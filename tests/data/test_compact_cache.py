@@ -1,7 +1,9 @@
 """Compact cache entries: their pixels, their order, and shards that lie on shared storage."""
 
+import io
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from orchestrator.data.entry import read_fingerprints, read_identities
 from orchestrator.data.loader import BatchLoader, BatchRecipe
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.data.shard_decoding import Cluster
+from orchestrator.launchers import job_package
 from orchestrator.spec.data import DataSpec, Flip, Mix
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -186,3 +189,13 @@ def test_the_head_decodes_the_shards_whose_files_a_node_lacks_or_has_otherwise()
 
     assert decoded(Cluster(Path("shared"), with_other_files)).digest == expected.digest
     assert [each is None for each in results].count(True) == 2
+
+
+def test_a_job_takes_the_shards_along():
+    write_photos(Path("photos"), 20)
+    expected = pixels(sent := decoded())
+    zipfile.ZipFile(io.BytesIO(job_package._compressed(sent))).extractall("package")
+    clear_cache()
+    arrived = load_entry(sent.folder.name, Path("package"), with_shards=True)
+    shutil.rmtree("package")
+    assert np.array_equal(pixels(arrived), expected)

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from helpers import cli, saved_epochs, tiny, tiny_file, wait_until, write_pictures
 from painted import paint
+from smooth_photos import write_photos
 
 from orchestrator import InputError, Job, list_jobs, resume, submit_job
 from orchestrator.launchers.ray.private import end_session, private_environment
@@ -157,3 +158,14 @@ def test_a_folder_is_sent_without_a_spec_and_auto_does_without_the_weights(addre
     run = submit_job("colours", address, overrides=overrides).attach()
     assert run.result.test.accuracy == 1
     assert any("cannot get the weights" in (each.error or "") for each in run.trials)
+
+
+def test_ray_tasks_decode_the_pictures_that_are_not_sent(address, head_home, monkeypatch):
+    monkeypatch.setattr("orchestrator.launchers.job_package._MOST_DECODED_HERE_BYTES", 0)
+    write_photos(Path("photos"), 40)
+    data = {"source": "folder", "path": "photos", "size": 32, "cache": "compact"}
+    job = submit_job(tiny({"data": data}), address, storage=head_home / "runs")
+    run = job.attach(progress=(shown := io.StringIO()))
+    assert "Decoding 40 pictures: 40 on 127.0.0.1" in shown.getvalue()
+    assert len(list(head_home.glob("runs/.orchestrator-data/*/*.shard"))) == 3
+    assert run.evaluate().confusion == run.result.test.confusion

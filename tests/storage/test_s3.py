@@ -1,6 +1,7 @@
 """Runs and data on S3, and the AWS configuration, against moto's server on loopback."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,14 +9,17 @@ import time
 from pathlib import Path
 
 import boto3
+import numpy as np
 import pytest
 from botocore.validate import validate_parameters
 from helpers import ROOT, cli, started, tiny, tiny_file, wait_until, write_pictures
 from packed import class_folders, samples, write_archive, write_parquet
 from ruamel.yaml import YAML
+from smooth_photos import write_photos
 
 from orchestrator import InputError, check, compare, list_cache, list_runs, load_run, resume, submit
 from orchestrator.data.cache import load_decoded
+from orchestrator.data.shard_decoding import Cluster
 from orchestrator.data.sources.kinds import guess_data
 from orchestrator.spec.data import DataSpec
 from orchestrator.storage import locks
@@ -186,3 +190,22 @@ def test_ray_accepts_cluster_yaml_and_opens_only_ssh(tmp_path, monkeypatch):
         assert {(rule["FromPort"], rule["ToPort"]) for rule in rules} == {(22, 22)}
     # Ray's defaults would install its nightly build.
     assert "ray-wheels" not in str(config)
+
+
+def test_a_node_fetches_its_own_pictures_from_s3_and_shards_are_read_there(s3, empty_cache):
+    for file in write_photos(Path("photos"), 20):
+        s3.upload_file(str(file), "lab", f"compact/{file}")
+
+    def without_the_heads_download(tasks):
+        shutil.rmtree(next(empty_cache.glob("*/scratch/path")))
+        return [task.run() for task in tasks]
+
+    data = DataSpec(source="folder", path="photos", cache="compact")
+    cluster = Cluster(locate("s3://lab/shards"), without_the_heads_download)
+    remote = load_decoded(
+        data.model_copy(update={"path": "s3://lab/compact/photos"}), cluster=cluster
+    )
+    local, rows = load_decoded(data), np.array([19, 0, 7])
+    assert (remote.digest, remote.source_digest) == (local.digest, local.source_digest)
+    assert np.array_equal(remote.pool.images[rows], local.pool.images[rows])
+    assert not list(remote.folder.glob("*.shard"))
