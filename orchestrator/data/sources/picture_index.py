@@ -12,6 +12,11 @@ from orchestrator.data.sources.names import holds_annotations, is_only_a_split
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
 
 
+def is_clutter(name: str) -> bool:
+    """Tells a hidden file or folder, or one that an operating system leaves behind."""
+    return name[0] == "." or name.lower() in _CLUTTER
+
+
 def is_our_folder(names: Collection[str]) -> bool:
     """Tells a run or a cache entry by its files. People keep those inside their data folder."""
     return ("run.json" in names and "spec.yaml" in names) or (
@@ -28,7 +33,7 @@ def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     if above and is_our_folder(entries):
         return
     for name in sorted(entries):
-        if name[0] == "." or name.lower() in _CLUTTER:
+        if is_clutter(name):
             continue
         if entries[name].is_dir():
             yield from walk(entries[name].path, above | {real})
