@@ -57,6 +57,11 @@ def pack(request: JobRequest, files: dict[str, bytes]) -> bytes:
     return content.getvalue()
 
 
+def can_carry(files: dict[str, bytes]) -> bool:
+    """Tell whether these files are small enough to go with a job."""
+    return sum(map(len, files.values())) <= _MOST_CARRIED_BYTES
+
+
 def _source_bytes(spec: Spec) -> int:
     return sum(file.stat().st_size for file in map(Path, source_files(spec.data)) if file.exists())
 

@@ -69,7 +69,7 @@ class RayClusterLauncher(Launcher):
         return super().load_data(spec, on_progress)
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
-        machine = _cluster_machine(spec.resources.device, self.announce)
+        machine = cluster_machine(spec.resources.device, self.announce)
         # Only a live node can say which precisions it has, so the draft asks for none.
         train = spec.train.model_copy(update={"precision": "auto"})
         draft = choose_placement(spec.model_copy(update={"train": train}), plan.data, machine)
@@ -229,7 +229,7 @@ def _describe_wait(placement: Placement) -> str:
     return ""
 
 
-def _cluster_machine(
+def cluster_machine(
     wanted: Literal["auto", "cpu", "gpu"], announce: Callable[[str], None]
 ) -> Machine:
     """Describe the cluster as equal nodes, leaving open what only a live node can tell."""
