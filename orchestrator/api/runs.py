@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TextIO
 
+from orchestrator.api.batch_prediction import start_prediction
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.comparison import Comparison, compare_runs
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run
@@ -20,7 +21,7 @@ from orchestrator.runs.trust import models_of, trust
 from orchestrator.storage.locations import Location, RemotePath, locate, on_disk
 
 if TYPE_CHECKING:
-    from orchestrator.inference.inputs import Input
+    from orchestrator.inference.chunks import Input
     from orchestrator.inference.predictor import Predictor
 
 PathOrUrl = str | os.PathLike[str] | RemotePath
@@ -62,18 +63,30 @@ class Run:
         return self.result.trials or []
 
     def predict(
-        self, inputs: "Input | Iterable[Input]", *, top: int = 1, overrides: Mapping[str, Any] = {}
+        self,
+        inputs: "Input | Iterable[Input]",
+        *,
+        top: int = 1,
+        overrides: Mapping[str, Any] = {},
+        address: str | None = None,
+        progress: TextIO | None = None,
     ) -> list[AnyPrediction]:
         """Labels images, and returns a `Prediction`, `TagPrediction` or `ValuePrediction` for each.
 
         Args:
             inputs: Picture files, folders, CSV or npz files, Pillow images or arrays of images.
+                Pictures and their folders may be on S3.
             top: How many of the likeliest classes each prediction lists.
             overrides: Settings for reading the inputs, such as `{"data.pixel_range": [0, 1]}`.
+            address: A cluster's dashboard. Its nodes then do the work, and must see the inputs.
+            progress: Where the cluster's progress is shown, such as `sys.stderr`.
 
         Raises:
             UnreadableError: Some pictures could not be read. It holds the other predictions.
         """
+        if address:
+            job = start_prediction(self.path, inputs, address, top=top, overrides=overrides)
+            return job.predictions(progress=progress)
         return self._predictor.predict(inputs, top, overrides)
 
     def evaluate(

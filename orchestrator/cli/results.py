@@ -1,18 +1,31 @@
 """Defines the commands that look at runs and use their models. Their docstrings are the help."""
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from orchestrator import api
+from orchestrator.api.batch_prediction import (
+    PredictionJob,
+    find_prediction,
+    local_run,
+    start_prediction,
+)
 from orchestrator.cli.options import Address, AsJson, RunPath, Settings, TrustCode, parse_settings
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.launchers.jobs import STORAGE_VARIABLE
 from orchestrator.reporting import predictions
-from orchestrator.reporting.console import TextConsole, plain_table, print_json, print_text, stdout
+from orchestrator.reporting.console import (
+    TextConsole,
+    command,
+    plain_table,
+    print_json,
+    print_text,
+    stdout,
+)
 from orchestrator.reporting.scores import show_evaluation
-from orchestrator.reporting.summary import describe_best_epoch, show_run
+from orchestrator.reporting.summary import show_run
 from orchestrator.reporting.tables import runs_table, show_comparison
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 from orchestrator.runs.predictions import AnyPrediction
@@ -98,17 +111,26 @@ def evaluate(
 
 
 def predict(
-    run: RunPath,
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Pictures, or files of them.")],
+    run: Annotated[
+        str, Argument(metavar="RUN", help="A run's folder, local or on S3, or a cluster's job.")
+    ],
+    paths: Annotated[
+        list[str] | None, Argument(metavar="PATH...", help="Pictures, or folders or files of them.")
+    ] = None,
     top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 1,
     settings: Settings = None,
+    # This does not read ORCHESTRATOR_ADDRESS, as the paths would then name another machine's files.
+    address: Annotated[
+        str | None, Option(metavar="URL", help="Label on this cluster, whose nodes see the paths.")
+    ] = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Label images with a run's model."""
+    """Label images with a run's model, here or across a cluster."""
     if as_csv and as_json:
         raise InputError("choose one of --csv and --json")
+    overrides = parse_settings(settings)
 
     def print_predictions(found: list[AnyPrediction]) -> None:
         if as_json:
@@ -118,9 +140,15 @@ def predict(
         if unfamiliar := sum(each.unfamiliar for each in found):
             TextConsole(sys.stderr).note(predictions.describe_unfamiliar(unfamiliar, len(found)))
 
-    loaded = _load_for_use(run, trust_code)
     try:
-        print_predictions(loaded.predict(paths, top=top, overrides=parse_settings(settings)))
+        if address:
+            job = _prediction_job(run, paths, address, top, overrides, trust_code)
+            print_predictions(job.predictions(progress=sys.stderr))
+        elif paths:
+            loaded = _load_for_use(run, trust_code)
+            print_predictions(loaded.predict(paths, top=top, overrides=overrides))
+        else:
+            raise InputError("name the pictures to label after the run")
     except UnreadableError as error:
         print_predictions(error.predictions)
         raise
@@ -140,12 +168,31 @@ def export(
 def _load_for_use(path: str, trust_code: bool) -> api.Run:
     """Opens a run whose model is about to be used, and says so if that model is not final."""
     run = api.load_run(path, trust_code=trust_code)
-    if run.result.status != "finished" and run.result.best_epoch:
-        TextConsole(sys.stderr).note(
-            f"{run.path} has not finished ({run.result.status}). Its best model so far is from "
-            f"{describe_best_epoch(run.result)}."
-        )
+    if warning := predictions.describe_unfinished(run.path, run.result):
+        TextConsole(sys.stderr).note(warning)
     return run
+
+
+def _prediction_job(
+    run: str,
+    paths: list[str] | None,
+    address: str,
+    top: int,
+    overrides: dict[str, Any],
+    trust_code: bool,
+) -> PredictionJob:
+    """Starts a job or, without paths, returns the earlier one that `run` names."""
+    if not paths:
+        if top > 1 or overrides:
+            raise InputError("--top and --set are for a new job; name its pictures after the run")
+        return find_prediction(run, address)
+    if folder := local_run(run):
+        _load_for_use(str(folder), trust_code)
+    job = start_prediction(run, paths, address, top=top, overrides=overrides, trust_code=trust_code)
+    console, again = TextConsole(sys.stderr), command("predict", job.name, "--address", address)
+    console.say("Job ", (job.name, "bold"), " is on the cluster. Ctrl-C stops it.")
+    console.say("If the connection is lost, get its predictions with: ", again)
+    return job
 
 
 def _list_jobs(address: str, as_json: bool) -> None:

@@ -1,10 +1,13 @@
 """Stores a run's model as safetensors weights and a JSON model card, and predicts with it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -15,9 +18,18 @@ from orchestrator.data.loader import BatchLoader
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
-from orchestrator.errors import InputError, UnreadableError
-from orchestrator.inference.inputs import Input, InputReader
+from orchestrator.errors import InputError
+from orchestrator.inference.chunks import (
+    Chunk,
+    ChunkResult,
+    Input,
+    into_chunks,
+    joined,
+    list_inputs,
+)
+from orchestrator.inference.inputs import InputReader
 from orchestrator.models.build import AveragingModel, build_network
+from orchestrator.models.custom import read_code
 from orchestrator.models.parameters import load_weights
 from orchestrator.models.plan import plan_model
 from orchestrator.runs.folder import RunFolder
@@ -115,11 +127,49 @@ def combine(
     return SavedModel(card, tensors, file)
 
 
+def require_top(card: ModelCard, top: int) -> None:
+    """Refuse to list the likeliest classes of a model that has no classes."""
+    if top > 1 and card.task != "multiclass":
+        raise InputError(f"top is for classes; a {card.task} model gives all its outputs")
+
+
+def prediction_files(
+    folder: RunFolder, top: int, trusted: Collection[str] | None
+) -> dict[str, bytes]:
+    """Return the files of a run that has nothing but what `predict` needs of this one.
+
+    They hold the model that is best now, so workers agree even if the run is still training.
+    A request that no worker could serve is refused here. `trusted` is None if any code may run.
+    """
+    card, weights, _ = read_best_model(folder)
+    require_top(card, top)
+    if trusted is not None:
+        require_trusted((folder.absolute(member.model) for member in card.members), trusted)
+    files = {file.name: file.read_bytes() for file in (folder.manifest_file, folder.spec_file)}
+    members = []
+    for member in card.members:
+        model = folder.relative(member.model)  # An edited card could name a file anywhere.
+        members.append(member.model_copy(update={"model": model}))
+        if model.module:
+            files[model.module_file] = read_code(folder.absolute(member.model))
+    card_json = card.model_copy(update={"members": members}).model_dump_json()
+    return files | {
+        folder.card_file.name: card_json.encode(),
+        folder.weights_file.name: safetensors.torch.save(dict(weights)),
+    }
+
+
+def weights_digest(files: Mapping[str, bytes]) -> str:
+    """Identify the model in what `prediction_files` returned."""
+    return hashlib.sha256(files[RunFolder(Path()).weights_file.name]).hexdigest()
+
+
 class Predictor:
     """A run's best model, built on a device from its model card and its weights.
 
-    It is refused if its code is not trusted. The process that has just trained it passes it as
-    `trained` to skip that check, which was made at launch and which a cluster could not make.
+    It is refused if its code is not trusted. A worker, or the process that has just trained it,
+    passes it as `trained` to skip that check, which was made at launch and which a cluster's node
+    could not make.
     """
 
     def __init__(
@@ -166,20 +216,23 @@ class Predictor:
         self, inputs: Input | Iterable[Input], top: int = 1, overrides: Mapping[str, Any] = {}
     ) -> list[AnyPrediction]:
         """Return each image's prediction. An `UnreadableError` holds the readable images'."""
-        if top > 1 and self.card.task != "multiclass":
-            raise InputError(f"top is for classes; a {self.card.task} model gives all its outputs")
+        require_top(self.card, top)
+        chunks = into_chunks(list_inputs(inputs))
+        return joined(self.predict_chunk(chunk, top, overrides) for chunk in chunks)
+
+    @keep_freed_memory()
+    def predict_chunk(self, chunk: Chunk, top: int, overrides: Mapping[str, Any]) -> ChunkResult:
+        """Label one chunk, in batches that do not depend on any other chunk."""
         problems: dict[str, str] = {}
         predictions: list[AnyPrediction] = []
-        blocks, device = self.reader.read(inputs, overrides, problems), get_device(self.device)
+        blocks, device = self.reader.read(chunk, overrides, problems), get_device(self.device)
         for names, images in _rebatched(blocks, self.batch_size):
             pixels = device.upload(torch.from_numpy(images)).permute(0, 3, 1, 2).float()
             found = self.task.predictions(names, self(pixels), self.card.classes, top)
             unfamiliar = are_unfamiliar(images, self.reader.summary).tolist()
             for each, is_unfamiliar in zip(found, unfamiliar, strict=True):
                 predictions.append(each._replace(unfamiliar=True) if is_unfamiliar else each)
-        if problems:
-            raise UnreadableError(problems, predictions)
-        return predictions
+        return ChunkResult(predictions, problems)
 
     @keep_freed_memory()
     def evaluate(self, split: Split, members: int | None = None) -> Scores:

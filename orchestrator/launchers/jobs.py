@@ -13,6 +13,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.base import Record
 
 REQUEST_FILE, DATA_ARCHIVE = "request.json", "data.zip"
+CARRIED_RUN, PREDICTIONS_FILE = "run", "predictions.jsonl.gz"
 STORAGE_VARIABLE = "ORCHESTRATOR_STORAGE"
 ACTIVE_STATES = ("pending", "running")
 _RECONNECT_SECONDS = 60
@@ -43,21 +44,43 @@ class Resumption(Record):
     trust_code: bool = False
 
 
+class BatchPrediction(Record):
+    """Asks a job to label pictures with a run's model."""
+
+    run: str | None
+    """An earlier job, or a folder as the cluster sees it. None is the run in the job's package."""
+    weights_digest: str | None = None
+    """Identifies the model of a local run that was too big to send."""
+    inputs: list[str]
+    working_folder: str
+    """Where relative inputs start. They stay relative, as they name the predictions."""
+    top: int
+    overrides: dict[str, Any]
+    trusted_digests: frozenset[str]
+    trust_code: bool
+
+
 class JobRequest(Record):
     """The file in a job's package that tells the job what to do."""
 
     job: str
-    task: Submission | Resumption
+    task: Submission | Resumption | BatchPrediction
 
 
 class JobStatus(Record):
-    """How far a job has got. The job writes the first three fields, and its client the rest."""
+    """How far a job has got. The job writes all but the last two fields, which its client adds."""
 
     run: str | None = None
     """The run's folder, once there is one."""
     notice: str = ""
     refusal: str | None = None
     """What was wrong with the input."""
+    failure: str | None = None
+    """The error that ended the job, if no run records it."""
+    labelled: tuple[int, int] | None = None
+    """If the job labels pictures, how many are done, and how many it knows of."""
+    warning: str | None = None
+    """What the user should know about the model that labels them."""
     state: str = "pending"
     """Or running, stopped, succeeded or failed."""
     last_output: str = ""
@@ -95,6 +118,10 @@ class JobClient(ABC):
         """Open the job's run where it is stored, so that this machine can read or copy it."""
 
     @abstractmethod
+    def read_predictions(self, name: str) -> bytes:
+        """Download the `PREDICTIONS_FILE` of a job that has labelled pictures."""
+
+    @abstractmethod
     def list_jobs(self) -> list[JobSummary]:
         """List the jobs that this program submitted, oldest first."""
 
@@ -105,29 +132,46 @@ class JobClient(ABC):
         watching: Callable[[RunFolder], AbstractContextManager[None]],
     ) -> RunFolder:
         """Show the job's notices and its run until the job ends, and return the run."""
-        folder, notice, heard_at, is_over = None, "", time.monotonic(), False
+        folder = None
         with ExitStack() as shown:
-            while not is_over:
-                try:
-                    status = self.status(name)
-                    if status.notice and status.notice != notice:
-                        announce(notice := status.notice)
-                    if status.run and not folder:
-                        shown.enter_context(watching(found := self.open_run(name)))
-                        folder = found
-                    heard_at, is_over = time.monotonic(), status.state not in ACTIVE_STATES
-                except OSError as error:
-                    if time.monotonic() > heard_at + _RECONNECT_SECONDS:
-                        raise RunError(
-                            f"lost touch with the job {name}, which goes on: {error}"
-                        ) from None
-                time.sleep(0 if is_over else self.poll_seconds)
-        if status.refusal:
-            raise InputError(status.refusal)
+
+            def show(status: JobStatus) -> None:
+                nonlocal folder
+                if status.labelled:
+                    raise InputError(
+                        f"the job {name} labels pictures; `predict {name} --address` follows it"
+                    )
+                if status.run and not folder:
+                    shown.enter_context(watching(found := self.open_run(name)))
+                    folder = found
+
+            status = self.wait(name, announce, show)
         if folder is None:
             why = "was stopped" if status.state == "stopped" else f"failed: {status.last_output}"
             raise RunError(f"before it had a run, the job {name} {why}")
         return folder
+
+    def wait(
+        self, name: str, announce: Callable[[str], None], show: Callable[[JobStatus], None]
+    ) -> JobStatus:
+        """Show the job's notices and each status until the job ends, and raise its refusal."""
+        notice, heard_at, is_over = "", time.monotonic(), False
+        while not is_over:
+            try:
+                status = self.status(name)
+                if status.notice and status.notice != notice:
+                    announce(notice := status.notice)
+                show(status)
+                heard_at, is_over = time.monotonic(), status.state not in ACTIVE_STATES
+            except OSError as error:
+                if time.monotonic() > heard_at + _RECONNECT_SECONDS:
+                    raise RunError(
+                        f"lost touch with the job {name}, which goes on: {error}"
+                    ) from None
+            time.sleep(0 if is_over else self.poll_seconds)
+        if status.refusal:
+            raise InputError(status.refusal)
+        return status
 
 
 def connect(address: str) -> JobClient:

@@ -60,6 +60,9 @@ class ScriptedClient(JobClient):
     def open_run(self, name):
         return f"the run of {name}"
 
+    def read_predictions(self, name):
+        return b""
+
     def list_jobs(self):
         return []
 

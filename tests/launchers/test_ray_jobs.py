@@ -7,17 +7,23 @@ import io
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
-from helpers import cli, saved_epochs, tiny, tiny_file, wait_until, write_pictures
+from helpers import cli, digits, saved_epochs, started, tiny, tiny_file, wait_until, write_pictures
 from painted import paint
+from s3_server import s3_server
 
-from orchestrator import InputError, Job, list_jobs, resume, submit_job
+from orchestrator import InputError, Job, list_jobs, resume, submit, submit_job
+from orchestrator.api.batch_prediction import start_prediction
 from orchestrator.launchers.ray.private import end_session, private_environment
 
 HEAD = """
@@ -26,7 +32,20 @@ context = ray.init(
     address="local", num_cpus=1, num_gpus=0, object_store_memory=100 * 2**20,
     include_dashboard=True, dashboard_port=0, log_to_driver=False, _temp_dir=sys.argv[1],
 )
+with open("gcs", "w") as file:
+    file.write(context.address_info["gcs_address"])
 print(context.dashboard_url, flush=True)
+sys.stdin.read()
+"""
+SECOND_NODE = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+node = Node(RayParams(
+    gcs_address=open("gcs").read(), node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0,
+    object_store_memory=100 * 2**20, dashboard_agent_listen_port=0,
+), head=False)
+print(node.node_id, flush=True)
 sys.stdin.read()
 """
 NET = """
@@ -34,6 +53,24 @@ from torch import nn
 
 def net(classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(784, classes))
+"""
+# On a cluster, each worker notes its process and its node at every large batch, and waits until
+# the file `go` is there.
+WAITING_NET = """
+import os, time
+from pathlib import Path
+from torch import nn
+
+class Net(nn.Linear):
+    def forward(self, images):
+        if "RAY_JOB_ID" in os.environ and len(images) > 10:
+            Path({folder!r}, f"worker-{{os.getpid()}}-{{os.getsid(0)}}").touch()
+            while not Path({folder!r}, "go").exists():
+                time.sleep(0.02)
+        return super().forward(images.flatten(1))
+
+def net(classes):
+    return Net(784, classes)
 """
 METRICS = ("epoch", "lr", "train_loss", "train_accuracy", "val_loss", "val_accuracy")
 
@@ -46,7 +83,13 @@ def head_home():
 
 
 @pytest.fixture(scope="module")
-def address(head_home):
+def bucket():
+    with s3_server() as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def node_environment(head_home, bucket):
     env = private_environment(head_home)
     env |= {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}",
@@ -57,19 +100,30 @@ def address(head_home):
         "RAY_TUNE_CALLBACKS": "ray_callbacks.TuneRecorder",
         "RECEIVED_METRICS": str(head_home),
     }
+    return env
+
+
+@contextmanager
+def ray_node(script, home, env):
+    """Yields the process of a node, and the first line that it prints."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", HEAD, head_home]
+    command = [sys.executable, "-c", script, home]
+    with subprocess.Popen(command, env=env, cwd=home, start_new_session=True, **pipes) as node:
+        try:
+            yield node, node.stdout.readline().strip()
+        finally:
+            end_session(node.pid)
+
+
+@pytest.fixture(scope="module")
+def address(head_home, node_environment):
     with (
-        subprocess.Popen(command, env=env, cwd=head_home, start_new_session=True, **pipes) as head,
+        ray_node(HEAD, head_home, node_environment) as (_, url),
         pytest.MonkeyPatch.context() as patch,
     ):
-        try:
-            patch.setenv("RAY_AUTH_TOKEN", env["RAY_AUTH_TOKEN"])
-            url = head.stdout.readline().strip()
-            assert url.startswith("127.0.0.1:")
-            yield url
-        finally:
-            end_session(head.pid)
+        patch.setenv("RAY_AUTH_TOKEN", node_environment["RAY_AUTH_TOKEN"])
+        assert url.startswith("127.0.0.1:")
+        yield url
 
 
 @pytest.fixture
@@ -157,3 +211,63 @@ def test_a_folder_is_sent_without_a_spec_and_auto_does_without_the_weights(addre
     run = submit_job("colours", address, overrides=overrides).attach()
     assert run.result.test.accuracy == 1
     assert any("cannot get the weights" in (each.error or "") for each in run.trials)
+
+
+@pytest.fixture
+def waiting_run(tmp_path):
+    Path("net.py").write_text(WAITING_NET.format(folder=str(tmp_path)))
+    return submit(tiny({"model": {"module": "net.py:net"}, "data.limit": 100}), out="run")
+
+
+def busy_workers(count):
+    """Waits until so many workers have had a chunk, and maps each one's process to its node's."""
+    wait_until(lambda: len(list(Path().glob("worker-*"))) >= count, seconds=90)
+    return dict(map(int, file.name.split("-")[1:]) for file in Path().glob("worker-*"))
+
+
+def test_predict_outlives_a_killed_worker_and_prints_what_it_does_here(
+    address, bucket, waiting_run
+):
+    files = write_pictures(Path("my pictures"), 1100)
+    Path("my pictures/3/broken.png").write_text("no picture")
+    for file in (*files[:20], Path("my pictures/3/broken.png")):
+        bucket.upload_file(str(file), "lab", f"new/{file}")
+    np.savez("more.npz", x=digits(10)[0])
+    arguments = ["predict", "run", "my pictures", "s3://lab/new", "more.npz", "--json", "--top", 3]
+    with started(*arguments, "--address", address) as job:
+        # The variable must not send this one to the cluster, where it would wait.
+        here = cli(*arguments, env=os.environ | {"ORCHESTRATOR_ADDRESS": address})
+        (worker,) = busy_workers(1)
+        os.kill(worker, signal.SIGKILL)
+        Path("go").touch()
+        output, errors = job.communicate(timeout=120)
+    assert (job.returncode, len(json.loads(output))) == (2, 1130)
+    assert output == here.stdout
+    assert errors.endswith(here.stderr)
+    assert "s3://lab/new/my pictures/3/broken.png: not a picture" in errors
+    assert "A worker was lost (1 so far)" in errors
+    assert len(busy_workers(2)) == 2
+
+
+@pytest.mark.kills
+def test_predict_outlives_a_lost_node(address, head_home, node_environment, waiting_run):
+    write_pictures(Path("pictures"), 1100)
+    with ray_node(SECOND_NODE, head_home, node_environment) as (node, node_id):
+        assert node_id
+        job = start_prediction("run", "pictures", address)
+        assert node.pid in busy_workers(2).values()
+        end_session(node.pid)
+    Path("go").touch()
+    assert job.predictions(progress=(shown := io.StringIO())) == waiting_run.predict("pictures")
+    assert "A worker was lost" in shown.getvalue()
+
+
+@pytest.mark.kills
+def test_ctrl_c_stops_a_job_that_predicts(address, waiting_run):
+    write_pictures(Path("pictures"), 20)
+    with started("predict", "run", "pictures", "--address", address) as job:
+        (worker,) = busy_workers(1)
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == 130
+    assert list_jobs(address)[-1].status == "stopped"
+    wait_until(lambda: not psutil.pid_exists(worker), seconds=30)

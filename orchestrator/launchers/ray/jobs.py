@@ -1,7 +1,7 @@
 """Manages jobs on a Ray cluster, with nothing but its dashboard's port and its token.
 
-The Jobs API cannot return files. So a job puts its status, and a link to its run, into the head's
-log folder, which the dashboard serves.
+The Jobs API cannot return files. So a job puts its status, and a link to its run or a file of its
+predictions, into the head's log folder, which the dashboard serves.
 """
 
 import glob
@@ -21,7 +21,13 @@ import requests
 from ray.job_submission import JobSubmissionClient
 
 from orchestrator.errors import InputError
-from orchestrator.launchers.jobs import ACTIVE_STATES, JobClient, JobStatus, JobSummary
+from orchestrator.launchers.jobs import (
+    ACTIVE_STATES,
+    PREDICTIONS_FILE,
+    JobClient,
+    JobStatus,
+    JobSummary,
+)
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, RAY_SETTINGS
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.files import read_record
@@ -99,6 +105,9 @@ class RayJobClient(JobClient):
             if here.manifest().attempts[0].started == on_head.manifest().attempts[0].started:
                 return here
         return on_head
+
+    def read_predictions(self, name: str) -> bytes:
+        return (self._jobs_folder(self._job(name)) / name / PREDICTIONS_FILE).read_bytes()
 
     def list_jobs(self) -> list[JobSummary]:
         jobs: list[Any] = [job for job in self.client.list_jobs() if job.metadata == _METADATA]
