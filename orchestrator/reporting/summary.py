@@ -57,6 +57,16 @@ def describe_best_epoch(result: Result) -> str:
     return f"{trial}epoch {result.best_epoch} of {len(result.history)}"
 
 
+def describe_unfinished(run: object, result: Result) -> str | None:
+    """Words the warning about a model that is not final, or returns None for one that is."""
+    if result.status == "finished" or not result.best_epoch:
+        return None
+    return (
+        f"{run} has not finished ({result.status}). Its best model so far is from "
+        f"{describe_best_epoch(result)}."
+    )
+
+
 def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> None:
     if result.trials:
         ranked = rank_trials(folder.trials(), result.metric)
