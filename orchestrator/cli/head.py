@@ -19,8 +19,7 @@ from orchestrator.launchers.ray.predict import predict_on_cluster
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, SCRATCH_VARIABLE
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.live import watching
-from orchestrator.reporting.predictions import describe_unfinished
-from orchestrator.reporting.summary import show_closing
+from orchestrator.reporting.summary import describe_unfinished, show_closing
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.results import read_result

@@ -25,7 +25,7 @@ from orchestrator.reporting.console import (
     stdout,
 )
 from orchestrator.reporting.scores import show_evaluation
-from orchestrator.reporting.summary import show_run
+from orchestrator.reporting.summary import describe_unfinished, show_run
 from orchestrator.reporting.tables import runs_table, show_comparison
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 from orchestrator.runs.predictions import AnyPrediction
@@ -168,7 +168,7 @@ def export(
 def _load_for_use(path: str, trust_code: bool) -> api.Run:
     """Opens a run whose model is about to be used, and says so if that model is not final."""
     run = api.load_run(path, trust_code=trust_code)
-    if warning := predictions.describe_unfinished(run.path, run.result):
+    if warning := describe_unfinished(run.path, run.result):
         TextConsole(sys.stderr).note(warning)
     return run
 

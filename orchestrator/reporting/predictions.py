@@ -8,9 +8,7 @@ from typing import Any
 
 from orchestrator.errors import one_line
 from orchestrator.reporting.console import measurement, plain_table
-from orchestrator.reporting.summary import describe_best_epoch
 from orchestrator.runs.predictions import AnyPrediction, Prediction, TagPrediction, ValuePrediction
-from orchestrator.runs.records.run import Result
 
 # A spreadsheet would run such a cell as a formula, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@]")
@@ -33,16 +31,6 @@ def describe_unfamiliar(count: int, total: int) -> str:
         f"{count:,} of the {total:,} images are unlike the training images, as they or their "
         f"borders are much brighter or darker. Do not rely on their labels. Are they inverted, or "
         f"in another range of values?"
-    )
-
-
-def describe_unfinished(run: object, result: Result) -> str | None:
-    """Words the warning about a model that is not final, or returns None for one that is."""
-    if result.status == "finished" or not result.best_epoch:
-        return None
-    return (
-        f"{run} has not finished ({result.status}). Its best model so far is from "
-        f"{describe_best_epoch(result)}."
     )
 
 
