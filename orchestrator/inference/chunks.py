@@ -27,7 +27,6 @@ from orchestrator.data.values import Values
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.spec.data import OwnName
-from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import copy, files_under, is_url, locate
 
 Input = str | os.PathLike[str] | Image.Image | Values
@@ -120,7 +119,7 @@ def joined(results: Iterable[ChunkResult]) -> list[AnyPrediction]:
 
 def write_results(file: Path, results: Iterable[tuple[int, ChunkResult]]) -> None:
     """Write each chunk's number and result as it arrives, as a line of gzipped JSON."""
-    with atomic_write(file) as draft, gzip.open(draft, "wb", compresslevel=1) as lines:
+    with gzip.open(file, "wb", compresslevel=1) as lines:
         for result in results:
             lines.write(_STORED_RESULT.dump_json(result) + b"\n")
 

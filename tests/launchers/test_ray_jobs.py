@@ -44,6 +44,7 @@ from ray._private.parameter import RayParams
 node = Node(RayParams(
     gcs_address=open("gcs").read(), node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0,
     object_store_memory=100 * 2**20, dashboard_agent_listen_port=0,
+    temp_dir=sys.argv[1] + "/2",
 ), head=False)
 print(node.node_id, flush=True)
 sys.stdin.read()
