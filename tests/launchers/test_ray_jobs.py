@@ -32,7 +32,8 @@ context = ray.init(
     address="local", num_cpus=1, num_gpus=0, object_store_memory=100 * 2**20,
     include_dashboard=True, dashboard_port=0, log_to_driver=False, _temp_dir=sys.argv[1],
 )
-with open("gcs", "w") as file:
+# Without this file, a job could join any other Ray that runs on the machine.
+with open("ray_current_cluster", "w") as file:
     file.write(context.address_info["gcs_address"])
 print(context.dashboard_url, flush=True)
 sys.stdin.read()
@@ -42,8 +43,8 @@ import sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 node = Node(RayParams(
-    gcs_address=open("gcs").read(), node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0,
-    object_store_memory=100 * 2**20, dashboard_agent_listen_port=0,
+    gcs_address=open("ray_current_cluster").read(), node_ip_address="127.0.0.1", num_cpus=1,
+    num_gpus=0, object_store_memory=100 * 2**20, dashboard_agent_listen_port=0,
     temp_dir=sys.argv[1] + "/2",
 ), head=False)
 print(node.node_id, flush=True)
