@@ -63,7 +63,8 @@ def can_carry(files: dict[str, bytes]) -> bool:
 
 
 def _source_bytes(spec: Spec) -> int:
-    return sum(file.stat().st_size for file in map(Path, source_files(spec.data)) if file.exists())
+    files = map(Path, source_files(spec.data, spec.task))
+    return sum(file.stat().st_size for file in files if file.exists())
 
 
 def _compressed(entry: Path) -> bytes | None:
