@@ -15,6 +15,7 @@ import torch
 from orchestrator import list_cache
 from orchestrator.data.dataset import load_dataset, summarise
 from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.hardware import fastest_precision
 from orchestrator.spec.loading import load_spec
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.factory import TrainerFactory
@@ -34,7 +35,9 @@ def trainer_for(form, arguments):
     each = entry.size / entry.images
     print(f"{form}: {each:,.0f} bytes a picture, or {each / 1000:.1f} GB for a million", flush=True)
     short, context = dataset.shortened(arguments.images), DistributedContext(torch.device("cpu"))
-    return TrainerFactory(spec, short, summarise(dataset), context, "fp32").build()
+    return TrainerFactory(
+        spec, short, summarise(dataset), context, fastest_precision(context.device)
+    ).build()
 
 
 def seconds_of_epoch(trainer):
