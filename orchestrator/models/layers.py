@@ -37,8 +37,6 @@ _INITS: dict[str, Callable[..., Tensor]] = {
 }
 _MONOTONIC = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Dropout2d)
 _SATURATING = {"tanh", "sigmoid"}
-# Whitening would otherwise magnify the components that hold only noise.
-_LEAST_VARIANCE = 5e-4
 
 
 def make_module(node: Node) -> nn.Module:
@@ -53,8 +51,6 @@ def make_module(node: Node) -> nn.Module:
             return Conv2d(inputs, outputs, layer.kernel, layer.stride, padding, bias=layer.bias)
         case spec.Dense():
             return nn.Linear(inputs, outputs, bias=layer.bias)
-        case spec.Whiten():
-            return PatchWhitening(inputs, layer.kernel)
         case spec.Pool():
             return _pool(layer, node)
         case spec.GlobalPool():
@@ -125,33 +121,6 @@ class GlobalPool2d(nn.Module):
             return nn.functional.adaptive_max_pool2d(features, 1).flatten(1)
         # With the channels last, so that the gradient comes back in that layout.
         return features.permute(0, 2, 3, 1).mean(dim=(1, 2))
-
-
-class PatchWhitening(nn.Module):
-    """A fixed convolution onto the principal components of the patches, each with unit variance.
-
-    Each component also comes negated, so that the activation after it loses nothing.
-    """
-
-    filters: Tensor
-
-    def __init__(self, channels: int, kernel: int) -> None:
-        super().__init__()
-        pixels = torch.eye(channels * kernel**2).view(-1, channels, kernel, kernel)
-        self.register_buffer("filters", torch.cat([pixels, -pixels]))
-
-    def fit(self, images: Tensor) -> None:
-        """Sets the filters from some scaled training images, alike on any device."""
-        patches = (
-            nn.functional.unfold(images.cpu(), self.filters.shape[2:]).mT.flatten(0, 1).double()
-        )
-        variances, components = torch.linalg.eigh(patches.T @ patches / len(patches))
-        floor = _LEAST_VARIANCE * (float(variances.mean()) or 1)
-        filters = components.T / (variances[:, None] + floor).sqrt()
-        self.filters.copy_(torch.cat([filters, -filters]).view(self.filters.shape))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return nn.functional.conv2d(images, self.filters)
 
 
 class UnevenConv2d(nn.Conv2d):

@@ -117,11 +117,6 @@ def plan_model(model: spec.ModelSpec, shape: Shape, classes: int) -> ModelPlan:
     if _activation(nodes[-1]) == "softmax" and len(nodes) > 1:
         nodes.pop()  # The loss applies softmax; a second one would flatten the gradients.
     every = list(_walk(nodes))
-    for node in every[1:]:
-        if isinstance(node.layer, spec.Whiten):
-            raise SpecError(
-                node.path, "whiten is fitted to the pixels, so it must be the first layer"
-            )
     norms = (node for node in every if isinstance(node.layer, spec.BatchNorm))
     model_plan = ModelPlan(
         model,

@@ -106,23 +106,6 @@ class Dense(MatrixLayer):
         return (classes if self.units == "classes" else self.units,)
 
 
-class Whiten(BaseLayer):
-    """Decorrelates small patches by a fixed convolution, which is fitted to the training images."""
-
-    kind: Literal["whiten"] = "whiten"
-    shorthand = "kernel"
-    kernel: Count = option(2, "The side of a patch.", le=5)
-
-    def output_shape(self, input: Shape, classes: int) -> Shape:
-        return 2 * input[0] * self.kernel**2, *_output_sides(input, self.kernel, 1, "valid")
-
-    def multiply_adds(self, input: Shape, output: Shape) -> int:
-        return input[0] * self.kernel**2 * math.prod(output)
-
-    def details(self) -> list[str]:
-        return _window_details(self.kernel, None, "valid")
-
-
 class Pool(BaseLayer):
     """Takes the maximum or the mean of each square window."""
 

@@ -10,7 +10,6 @@ from torch import nn
 
 from orchestrator.data.dataset import DataSplits
 from orchestrator.data.loader import BatchLoader, BatchRecipe
-from orchestrator.data.sampling import shuffled
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.base import StepRunner
 from orchestrator.devices.hardware import get_device
@@ -22,7 +21,6 @@ from orchestrator.models.build import (
     build_network,
     initialise,
 )
-from orchestrator.models.layers import PatchWhitening
 from orchestrator.models.parameters import has_unused_parameters
 from orchestrator.models.plan import plan_model
 from orchestrator.models.tracing import require_reliable_predictions
@@ -56,8 +54,6 @@ from orchestrator.training.plan import (
 from orchestrator.training.schedules import LRSchedule
 from orchestrator.training.time_limit import TimeLimit
 from orchestrator.training.trainer import Trainer
-
-_VALUES_FOR_WHITENING = 1 << 22
 
 
 class TrainerFactory:
@@ -102,8 +98,6 @@ class TrainerFactory:
         context.barrier()  # Another worker may still be downloading the data or the weights.
         scaler = PixelScaler(spec.data.scaling, data.mean, data.std, plan.pretraining)
         self.scaler = scaler.to(context.device)
-        if start is None and not spec.model.from_run:
-            self._fit_whitening(model)
         frozen = self.frozen = self._frozen_layers(model, spec, blocks, is_probe)
         preparation = BatchRecipe(
             train.batch_size,
@@ -215,12 +209,6 @@ class TrainerFactory:
         if blocks is not None:
             freeze(model, self.plan.heads, blocks)
         return model
-
-    def _fit_whitening(self, model: nn.Module) -> None:
-        if isinstance(first := next(model.children()), PatchWhitening):
-            loader = self.train_loader
-            count = max(_VALUES_FOR_WHITENING // loader.image_values, 2)
-            first.fit(self.scaler(loader.take(shuffled(len(loader.split), 0)[:count])[0]))
 
     def _frozen_layers(
         self, model: nn.Module, spec: Spec, blocks: int | None, is_probe: bool

@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,6 +12,7 @@ from botocore.validate import validate_parameters
 from helpers import ROOT, cli, started, tiny, tiny_file, wait_until, write_pictures
 from packed import class_folders, samples, write_archive, write_parquet
 from ruamel.yaml import YAML
+from s3_server import s3_server
 from smooth_photos import write_photos
 
 from orchestrator import InputError, check, compare, list_cache, list_runs, load_run, resume, submit
@@ -27,34 +25,10 @@ from orchestrator.storage.files import atomic_write, write_text
 from orchestrator.storage.locations import files_under, locate, stamp
 
 
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 @pytest.fixture(scope="module", autouse=True)
 def s3():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    environment = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "no_proxy": "127.0.0.1",
-    }
-    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
-    with (
-        subprocess.Popen(command, stderr=subprocess.DEVNULL) as server,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        wait_until(lambda: listens(port))
-        (client := boto3.client("s3")).create_bucket(Bucket="lab")
+    with s3_server() as client:
         yield client
-        server.kill()
 
 
 def test_every_command_works_on_a_run_and_data_on_s3(s3):
