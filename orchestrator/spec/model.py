@@ -206,18 +206,7 @@ class Residual(BaseLayer):
     activation: ActivationName | Literal["none"] = option("none", "Follows the sum.")
 
 
-Layer = (
-    Conv
-    | Dense
-    | Whiten
-    | Pool
-    | GlobalPool
-    | BatchNorm
-    | Dropout
-    | Flatten
-    | Activation
-    | Residual
-)
+Layer = Conv | Dense | Pool | GlobalPool | BatchNorm | Dropout | Flatten | Activation | Residual
 Layers = Annotated[
     list[Annotated[Layer | Repeat, *one_of(Layer | Repeat, "layer")]], Field(min_length=1)
 ]
