@@ -77,7 +77,7 @@ def write_table(path, header, rows):
 
 
 def spec_for(path="data", **data):
-    source = {".csv": "csv", ".npz": "npz"}.get(Path(path).suffix, "folder")
+    source = {".csv": "csv", ".txt": "csv", ".npz": "npz"}.get(Path(path).suffix, "folder")
     return {
         "data": {"source": source, "path": str(path), **data},
         "model": {"layers": [{"dense": "classes"}]},

@@ -185,7 +185,7 @@ def test_a_head_that_starts_too_late_still_uses_every_image_in_the_cache(
 
 def test_a_trial_of_the_race_wins_only_by_more_than_luck():
     def trial(number, accuracy, handicap):
-        epoch = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy}
+        epoch = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy, "val_metrics": {}}
         stage = Stage(candidate=0, name="race", handicap=handicap, shown={})
         history = History(epochs=[epoch], best_epoch=1)
         return Trial(id=number, status="finished", params={}, history=history, stage=stage)

@@ -42,7 +42,10 @@ def stages(accuracies, gains=None, slots=1, seconds=None):
         started.append([(each.candidate, each.round or each.stage.name) for each in trials])
         for trial in trials:
             accuracy = accuracies[trial.candidate] + (gains or {}).get(trial.stage.name, 0)
-            epoch = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy}
+            epoch = dict.fromkeys(Epoch.model_fields, 1) | {
+                "val_accuracy": accuracy,
+                "val_metrics": {},
+            }
             history = History(epochs=[epoch], best_epoch=1)
             controller.receive(trial.id, TrialResult(outcome="finished", history=history))
     assert controller.is_over

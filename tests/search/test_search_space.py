@@ -21,7 +21,7 @@ def search(space, changes=None, **tune):
 
 
 def scored(number, params, accuracy):
-    numbers = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy}
+    numbers = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy, "val_metrics": {}}
     history = History(epochs=[Epoch(**numbers)], best_epoch=1)
     return Trial(id=number, status="finished", params=params, history=history)
 

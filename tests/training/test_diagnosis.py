@@ -163,7 +163,7 @@ def test_a_healthy_run_is_never_probed(monkeypatch):
 def test_probing_changes_nothing():
     slow = {"model.layers": NOISY_LAYERS, "train.optimizer.lr": 1e-8, "train.epochs": 14}
     watched, unwatched = (trained({**slow, "train.diagnose": each}) for each in (True, False))
-    assert watched.callbacks[0].paused_until
+    assert watched.callbacks[-1].paused_until
     states = (trainer.model.state_dict() for trainer in (watched, unwatched))
     torch.testing.assert_close(*states, rtol=0, atol=0)
 

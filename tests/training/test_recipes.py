@@ -118,9 +118,9 @@ def test_an_ensemble_averages_the_members_that_were_best_on_validation(tune):
 
     model, dataset = Predictor(folder, CPU), load_dataset(folder.spec.data)
     assert model.evaluate(dataset.test) == result.test
-    assert result.parameters == sum(each.numel() for each in model.classifier.parameters())
+    assert result.parameters == sum(each.numel() for each in model.model.parameters())
     ((pixels, labels),) = BatchLoader(dataset.validation, CPU).in_order(1000)
-    whole, answers = model.classifier, []
+    whole, answers = model.model, []
     for member, *parts in zip(result.members, whole.scalers, whole.networks, strict=True):
         answers.append(type(whole)([parts], whole.views)(pixels))
         own_loss = F.nll_loss(answers[-1], labels).item()
