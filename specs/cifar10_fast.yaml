@@ -27,7 +27,7 @@ model:
     - global_pool: max
     - dense: classes
 train:
-  epochs: 8
+  epochs: 7
   batch_size: 256
   optimizer: {name: muon, lr: 0.02, weight_decay: 0.2}
   schedule: linear

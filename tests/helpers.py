@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator.data.dataset import load_dataset, summarise
 from orchestrator.inference.predictor import Predictor
+from orchestrator.runs.records.training import Epoch
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.paths import assign
@@ -108,6 +109,12 @@ def stored_validation(folder):
 
 def checkpoint_tensors(run):
     return load_file(Path(run) / "checkpoint.safetensors")
+
+
+def epoch_values(accuracy):
+    """The fields of a made-up epoch, of which only the validation accuracy means anything."""
+    required = (name for name, field in Epoch.model_fields.items() if field.is_required())
+    return dict.fromkeys(required, 1) | {"val_accuracy": accuracy}
 
 
 def untimed(history):

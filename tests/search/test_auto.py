@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import cli, supply_random_weights, tiny, untimed
+from helpers import cli, epoch_values, supply_random_weights, tiny, untimed
 from hypothesis import given
 from hypothesis import strategies as st
 from painted import RGB, paint, save, swatch
@@ -15,7 +15,7 @@ from orchestrator.launchers.local import LocalLauncher
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.search import Stage, Trial
-from orchestrator.runs.records.training import Epoch, History
+from orchestrator.runs.records.training import History
 from orchestrator.runs.results import rank_trials
 from orchestrator.search.candidates import BACKBONES, MOBILENET, plan_auto
 from orchestrator.search.runner import TrialRunner
@@ -185,7 +185,7 @@ def test_a_head_that_starts_too_late_still_uses_every_image_in_the_cache(
 
 def test_a_trial_of_the_race_wins_only_by_more_than_luck():
     def trial(number, accuracy, handicap):
-        epoch = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy, "val_metrics": {}}
+        epoch = epoch_values(accuracy)
         stage = Stage(candidate=0, name="race", handicap=handicap, shown={})
         history = History(epochs=[epoch], best_epoch=1)
         return Trial(id=number, status="finished", params={}, history=history, stage=stage)

@@ -3,14 +3,14 @@
 import time
 from pathlib import Path
 
-from helpers import tiny
+from helpers import epoch_values, tiny
 
 from orchestrator import check
 from orchestrator.launchers.placement import choose_placement, local_machine
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.search import AutoPlan, Candidate
-from orchestrator.runs.records.training import Epoch, History
+from orchestrator.runs.records.training import History
 from orchestrator.search.auto import AutoController
 from orchestrator.search.candidates import CONVNEXT, DINOV2_S, MOBILENET
 from orchestrator.search.executor import SlotPool, TrialResult
@@ -42,10 +42,7 @@ def stages(accuracies, gains=None, slots=1, seconds=None):
         started.append([(each.candidate, each.round or each.stage.name) for each in trials])
         for trial in trials:
             accuracy = accuracies[trial.candidate] + (gains or {}).get(trial.stage.name, 0)
-            epoch = dict.fromkeys(Epoch.model_fields, 1) | {
-                "val_accuracy": accuracy,
-                "val_metrics": {},
-            }
+            epoch = epoch_values(accuracy)
             history = History(epochs=[epoch], best_epoch=1)
             controller.receive(trial.id, TrialResult(outcome="finished", history=history))
     assert controller.is_over

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from helpers import tiny
+from helpers import epoch_values, tiny
 
 from orchestrator import InputError
 from orchestrator.runs.records.search import Trial
@@ -21,7 +21,7 @@ def search(space, changes=None, **tune):
 
 
 def scored(number, params, accuracy):
-    numbers = dict.fromkeys(Epoch.model_fields, 1) | {"val_accuracy": accuracy, "val_metrics": {}}
+    numbers = epoch_values(accuracy)
     history = History(epochs=[Epoch(**numbers)], best_epoch=1)
     return Trial(id=number, status="finished", params=params, history=history)
 

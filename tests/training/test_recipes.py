@@ -122,7 +122,7 @@ def test_an_ensemble_averages_the_members_that_were_best_on_validation(tune):
     ((pixels, labels),) = BatchLoader(dataset.validation, CPU).in_order(1000)
     whole, answers = model.model, []
     for member, *parts in zip(result.members, whole.scalers, whole.networks, strict=True):
-        answers.append(type(whole)([parts], whole.views)(pixels))
+        answers.append(type(whole)([parts], whole.views, whole.task)(pixels))
         own_loss = F.nll_loss(answers[-1], labels).item()
         assert own_loss == pytest.approx(trials[member].history.validation.loss, rel=1e-4)
     mean = torch.stack(answers).exp().mean(0)
