@@ -251,7 +251,7 @@ FAULTS = {
     "cpu-tensor": (
         instead(augment, "_interval", mask_on_the_cpu),
         {"data.augment": ["erase"]},
-        "cpu and cuda|cuda:0 and cpu",
+        "cpu( and|,) cuda|cuda:0( and|,) cpu",
     ),
     "item": (in_step(lambda trainer: trainer.loss_sum.item()), {}, "not captured.*item"),
     "eager-item": (in_step(lambda trainer: trainer.loss_sum.item()), MODULE, "waits.*item"),
