@@ -119,6 +119,19 @@ def test_data_that_is_too_big_to_send_must_be_on_the_head(client, monkeypatch):
         HeadJob("job", Path("logs")).run(client.last_request())
 
 
+def test_a_table_is_read_for_the_stated_task_when_it_is_packed(client, empty_cache):
+    files = write_pictures(Path("pictures"), 60)
+    weights = [1.5 + 0.25 * row for row in range(60)]
+    rows = (f"{file},{weight}\n" for file, weight in zip(files, weights, strict=True))
+    Path("weights.csv").write_text("image,label\n" + "".join(rows))
+    data = {"source": "csv", "path": "weights.csv"}
+    submit_job(tiny({"task": "regression", "data": data}), "a mock")
+    zipfile.ZipFile(io.BytesIO(client.packages[0].read(DATA_ARCHIVE))).extractall("on the head")
+    shutil.rmtree(empty_cache)
+    arrived = load_entry(client.last_request().task.carried_data, Path("on the head"))
+    assert (arrived.task, arrived.pool.labels.ravel().tolist()) == ("regression", weights)
+
+
 def test_a_built_in_dataset_in_a_local_folder_goes_with_the_job(client, empty_cache):
     images, _ = write_idx_set(Path("digits"))
     submit_job(tiny({"data.path": "digits"}), "a mock")
