@@ -9,6 +9,8 @@ import boto3
 import pytest
 from helpers import wait_until
 
+from orchestrator.storage.s3 import _s3_client
+
 
 def listens(port):
     with socket.socket() as probe:
@@ -35,6 +37,7 @@ def s3_server():
     ):
         for name, value in environment.items():
             patch.setenv(name, value)
+        _s3_client.cache_clear()  # It may have been made for an earlier server.
         try:
             wait_until(lambda: listens(port))
             (client := boto3.Session().client("s3")).create_bucket(Bucket="lab")
