@@ -2,13 +2,10 @@
 
 import fcntl
 import os
-import shutil
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from orchestrator.data.cache_folder import (
     SCRATCH,
@@ -30,16 +27,16 @@ from orchestrator.data.entry import (
     missing_shards,
     read_entry,
 )
-from orchestrator.data.entry_writer import write_entry
+from orchestrator.data.entry_writer import may_be_compact, write_entry
 from orchestrator.data.images import DecodedData
+from orchestrator.data.local_copy import local_copy, remote_folders, remote_stamps
 from orchestrator.data.shard_decoding import Cluster
 from orchestrator.data.shards import FETCHED_FILE, SHARD_SUFFIX, ShardedImages
-from orchestrator.data.sources.picture_index import is_our_folder
 from orchestrator.data.sources.reading import read_source, source_files
-from orchestrator.errors import InputError, SpecError
-from orchestrator.spec.data import DATA_PATHS, DataSpec, TaskChoice
+from orchestrator.errors import InputError
+from orchestrator.spec.data import DataSpec, TaskChoice
 from orchestrator.storage.files import read_record, write_copy
-from orchestrator.storage.locations import Location, RemotePath, copy, locate, stamp
+from orchestrator.storage.locations import Location
 from orchestrator.storage.locks import locked
 
 USUAL_SIDE = 224
@@ -58,9 +55,6 @@ _LATER = {
     "augment",
     "test_augment",
 }
-_DOWNLOADS_AT_ONCE = 16
-# A file of these sources holds its own pictures, so its neighbours on S3 are not needed.
-_SELF_CONTAINED = ("npz", "parquet", "webdataset", "archive")
 
 
 @dataclass(frozen=True)
@@ -83,15 +77,18 @@ def load_decoded(
     """Returns the spec's data from the cache, and decodes it first if it is not there.
 
     `largest_side` bounds a size that the spec leaves open. A `cluster` decodes a compact entry on
-    its nodes, and keeps the shards on its storage.
+    its nodes, which read pictures on S3 themselves, and keeps the shards on its storage.
     """
     largest_side = USUAL_SIDE if data.size or data.is_built_in else largest_side
     identity = _LAYOUT, largest_side, task, data.model_dump(exclude=_LATER), _stamps(data, task)
 
+    def leaves_pictures(count: int) -> bool:
+        return bool(cluster) and may_be_compact(count, data, largest_side)
+
     def fill(entry: Path) -> None:
-        with local_copy(data, entry) as local:
+        with local_copy(data, entry, leaves_pictures) as local:
             contents = read_source(local, entry / SCRATCH, task)
-            downloads = {entry / SCRATCH / key: each for key, each in _remote_folders(data).items()}
+            downloads = {entry / SCRATCH / key: each for key, each in remote_folders(data).items()}
             nodes = cluster and replace(cluster, downloads=downloads)
             write_entry(entry, contents, data, largest_side, on_progress, nodes)
 
@@ -202,24 +199,9 @@ def cached(key: str, fill: Callable[[Path], None]) -> DecodedData:
         raise OSError("what was written cannot be read back")
 
 
-@contextmanager
-def local_copy(data: DataSpec, entry: Path) -> Iterator[DataSpec]:
-    """Gives the spec with local paths. What lies on S3 is kept in the entry during the block."""
-    (scratch := entry / SCRATCH).mkdir()
-    try:
-        yield _downloaded(data, scratch)
-    finally:
-        shutil.rmtree(scratch)
-
-
 def _stamps(data: DataSpec, task: TaskChoice) -> object:
-    if remotes := _remote_folders(data):
-        places = ((locate(getattr(data, key)), folder) for key, folder in remotes.items())
-        is_alone = data.source in _SELF_CONTAINED
-        return [
-            stamp(place) if is_alone and place != folder else _stamps_outside_runs(folder)
-            for place, folder in places
-        ]
+    if on_s3 := remote_stamps(data):
+        return on_s3
     stamps = []
     try:
         for file in source_files(data, task):
@@ -228,39 +210,3 @@ def _stamps(data: DataSpec, task: TaskChoice) -> object:
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     return stamps
-
-
-def _stamps_outside_runs(folder: RemotePath) -> list[tuple[PurePosixPath, str]]:
-    """Runs may be stored beside the data, and are no part of it."""
-    stamps = folder.stamps()
-    listings = defaultdict(set)
-    for name in stamps:
-        listings[name.parent].add(name.name)
-    ours = {parent for parent, names in listings.items() if is_our_folder(names)}
-    return sorted((name, stamp) for name, stamp in stamps.items() if ours.isdisjoint(name.parents))
-
-
-def _remote_folders(data: DataSpec) -> dict[str, RemotePath]:
-    """A CSV's pictures lie beside it, so a file on S3 stands for its whole folder."""
-    places = {key: locate(path) for key in DATA_PATHS if (path := getattr(data, key))}
-    remotes = {key: place for key, place in places.items() if isinstance(place, RemotePath)}
-    if remotes and len(remotes) < len(places):
-        raise SpecError("data.path", "the data's paths must all be local, or all on S3")
-    return {key: place if place.is_dir() else place.parent for key, place in remotes.items()}
-
-
-def _downloaded(data: DataSpec, scratch: Path) -> DataSpec:
-    """Fetches what lies on S3, and returns the spec with the local paths."""
-    local = {}
-    for key, folder in _remote_folders(data).items():
-        place, home = locate(getattr(data, key)), scratch / key
-        is_file = place != folder
-        if is_file and not place.exists():
-            raise SpecError(f"data.{key}", f"there is no {place}")
-        names = [place.name] if is_file and data.source in _SELF_CONTAINED else None
-        # A store's keys may be any text, and these become local paths.
-        names = names or [str(n) for n, _ in _stamps_outside_runs(folder) if ".." not in n.parts]
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(copy, [folder / name for name in names], [home / name for name in names]))
-        local[key] = str(home / place.name if is_file else home)
-    return data.model_copy(update=local)

@@ -36,7 +36,7 @@ OnProgress = Callable[[str, int, int], None]
 """Takes what is being done, how many images are done, and how many there are."""
 
 # Pictures of one size are left alone up to this much above the side that is aimed at.
-_TOLERATED = 8 / 7
+TOLERATED_EXCESS = 8 / 7
 _NEARLY_BLACK = 16
 _LEAST_COMPARED, _SAMPLE = 4, 200
 
@@ -213,7 +213,7 @@ def _choose_shape(
     side = math.sqrt(median(header.height * header.width for header in headers))
     if len(sizes) != 1:
         return channels, *[min(round(side), largest_side)] * 2
-    shrink = largest_side / side if side > largest_side * _TOLERATED else 1
+    shrink = largest_side / side if side > largest_side * TOLERATED_EXCESS else 1
     return channels, *(max(1, round(each * shrink)) for each in sizes.pop())
 
 

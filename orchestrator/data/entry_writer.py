@@ -12,13 +12,13 @@ from orchestrator.data.audit import DuplicateGroups
 from orchestrator.data.bands import unread_pages
 from orchestrator.data.conversion import are_bands
 from orchestrator.data.decoding import (
+    TOLERATED_EXCESS,
     OnProgress,
     decode,
     map_pixels,
     plan_decoding,
     require_all_bits,
     require_one_range,
-    survey,
     unreadable_error,
     write_pixels,
 )
@@ -38,7 +38,7 @@ from orchestrator.data.entry import (
 from orchestrator.data.images import LEFT_OUT, SPLITS, Pixels, SourceContents, SourcePart
 from orchestrator.data.labels import class_name, encode_labels, find_classes, label_ids
 from orchestrator.data.pictures import ImageHeader, UnreadablePicture, file_checksum
-from orchestrator.data.shard_decoding import Cluster, write_shards
+from orchestrator.data.shard_decoding import Cluster, read_headers, write_shards
 from orchestrator.data.shards import jpeg_quality
 from orchestrator.data.sources.reading import source_digest
 from orchestrator.errors import SpecError
@@ -74,7 +74,7 @@ def write_entry(
 ) -> None:
     """Decodes and audits what a source holds, and writes it as an entry."""
     what, parts = data.path or data.source, contents.parts
-    classes, surveyed = find_classes(contents, what), survey(parts, on_progress)
+    classes, surveyed = find_classes(contents, what), read_headers(parts, on_progress, cluster)
     shape, reading = plan_decoding(contents, surveyed, data, largest_side)
     names = [class_name(name) for part in parts for name in part.names]
     # The stated range is in `reading` now, which also notices a split that departs from it.
@@ -131,6 +131,15 @@ def write_entry(
         task=contents.task,
     )
     finish_entry(folder, index, columns, names)
+
+
+def may_be_compact(count: int, data: DataSpec, largest_side: int) -> bool:
+    """Guesses the form before any header is read. This decides only who downloads the pictures."""
+    if data.cache != "auto":
+        return data.cache == "compact"
+    sides = data.sides or [largest_side * TOLERATED_EXCESS] * 2
+    is_large = count * (data.channels or 3) * math.prod(sides) > _MOST_RAW_BYTES
+    return is_large and min(sides) >= _LEAST_COMPACT_SIDE
 
 
 def _is_compact(

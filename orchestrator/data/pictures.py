@@ -33,6 +33,7 @@ from orchestrator.data.picture_files import (
     loaded,
     opened,
 )
+from orchestrator.data.placeholders import download_originals
 from orchestrator.limits import usable_cores
 from orchestrator.spec.data import FourthChannel, Resize
 from orchestrator.spec.model import Shape
@@ -193,6 +194,8 @@ def read_each(
         with _pillow_settings():
             return [_or_reason(read, path) for path in chunk]
 
+    # A failed download is raised from here, so that it never counts as an unreadable picture.
+    download_originals(paths)
     threads = usable_cores() if _are_large(paths) else 1
     chunks = (paths[first : first + _CHUNK_FILES] for first in range(0, len(paths), _CHUNK_FILES))
     if threads == 1:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.cache import cached, load_decoded, load_entry, local_copy
+from orchestrator.data.cache import cached, load_decoded, load_entry
 from orchestrator.data.cache_folder import entry_key
 from orchestrator.data.dataset import DataSplits, split_digest, split_up
 from orchestrator.data.decoding import OnProgress, quietly
@@ -34,6 +34,7 @@ from orchestrator.data.entry import (
 from orchestrator.data.image_search import ImageSearch
 from orchestrator.data.images import LEFT_OUT, DecodedData, Indices, Labels, TrainingReadOptions
 from orchestrator.data.labels import class_name
+from orchestrator.data.local_copy import local_copy
 from orchestrator.data.sampling import random_bits, stratified_order
 from orchestrator.data.shards import ShardedImages
 from orchestrator.data.sources.names import is_only_a_split

@@ -1,7 +1,8 @@
 """Decodes picture files into shards, on this machine's cores or on the nodes of a cluster.
 
 Whoever decodes a shard also works out all that the audit needs to know of its images. So the
-process that gathers the results never holds their pixels.
+process that gathers the results never holds their pixels. Of pictures that stay on S3, the nodes
+read the headers too.
 """
 
 import math
@@ -10,16 +11,18 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from orchestrator.data.decoding import OnProgress, decode
+from orchestrator.data.decoding import OnProgress, decode, survey
 from orchestrator.data.duplicates import IDENTITY, Identities, identify
 from orchestrator.data.images import Pixels, SourcePart
 from orchestrator.data.picture_files import PackedPicture
-from orchestrator.data.pictures import UnreadablePicture, file_checksum
+from orchestrator.data.pictures import ImageHeader, UnreadablePicture, file_checksum
+from orchestrator.data.placeholders import DOWNLOADS_AT_ONCE, is_placeholder
 from orchestrator.data.shards import ShardTable, compress, save_shard
 from orchestrator.limits import usable_cores
 from orchestrator.runs.records.data import ReadOptions
@@ -32,7 +35,7 @@ _MOST_IMAGES, _MOST_DECODED_BYTES = 1024, 1 << 28
 _LEAST_SHARDS, _LEAST_IMAGES = 64, 16
 # So few pictures are read in one thread. It is the shards that are decoded side by side.
 _BLOCK_IMAGES = 32
-_DOWNLOADS_AT_ONCE = 16
+_HEADERS_IN_A_TASK = 256
 
 
 class DecodedShard(NamedTuple):
@@ -53,6 +56,7 @@ class DecodedShard(NamedTuple):
 class ShardTask:
     """Holds all that it takes to decode one shard, and can be sent to another machine."""
 
+    action: ClassVar[str] = "Decoding"
     part: SourcePart
     first: int
     """The position of its first image in the source."""
@@ -84,12 +88,25 @@ class ShardTask:
         )
 
 
+@dataclass(frozen=True)
+class HeaderTask:
+    """Reads the headers of some pictures, and can be sent to another machine."""
+
+    action: ClassVar[str] = "Looking at"
+    part: SourcePart
+
+    def run(self) -> list[ImageHeader | UnreadablePicture]:
+        """Tells how each picture is stored."""
+        return survey([self.part])
+
+
 class _Original(NamedTuple):
     """Tells another machine where a picture's bytes are."""
 
     file: Location
     offset: int
-    size: int
+    size: int | None
+    """None stands for the whole file."""
     modified: int
 
 
@@ -97,22 +114,26 @@ class _Original(NamedTuple):
 class NodeTask:
     """Wraps a task for a node, which may not have the files that the head has."""
 
-    task: ShardTask
+    task: ShardTask | HeaderTask
     originals: list[_Original | None]
     """Where each picture is, or None if the head cannot find it either."""
 
-    def run(self) -> DecodedShard | None:
-        """Returns None if this node cannot read the very same pictures."""
+    def run(self) -> Any:
+        """Returns the task's result, or None if this node cannot read the very same pictures."""
         with (
             tempfile.TemporaryDirectory() as folder,
-            ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
+            ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool,
         ):
 
             def at_hand(index: int) -> Any:
                 picture, original = self.task.part.images[index], self.originals[index]
                 if original and isinstance(original.file, RemotePath):
-                    copy = Path(folder, f"{index}-{original.file.name[-64:]}")
-                    copy.write_bytes(read_range(*original[:3]) if original.size else b"")
+                    file, offset, size, _ = original
+                    copy = Path(folder, f"{index}-{file.name[-64:]}")
+                    if size is None:
+                        copy.write_bytes(file.read_bytes())
+                    else:
+                        copy.write_bytes(read_range(file, offset, size) if size else b"")
                     return str(copy)
                 if _original(picture, {}) != original:
                     raise FileNotFoundError(picture)
@@ -131,10 +152,22 @@ class Cluster:
 
     storage: Location
     """The folder that all nodes see, which has a folder of shards for each entry."""
-    run: Callable[[Sequence[NodeTask]], Iterable[DecodedShard | None]]
+    run: Callable[[Sequence[NodeTask]], Iterable[Any]]
     """Runs each task on some node, and gives the results in the tasks' order."""
     downloads: dict[Path, RemotePath] = field(default_factory=dict)
-    """For each folder that the head has downloaded, where it lies on S3."""
+    """For each folder of the head's local copy, where it lies on S3."""
+
+
+def read_headers(
+    parts: Sequence[SourcePart], on_progress: OnProgress, cluster: Cluster | None
+) -> list[ImageHeader | UnreadablePicture]:
+    """Is like `survey`, but leaves it to the nodes if the pictures have not been downloaded."""
+    are_files = all(isinstance(part.images, list) for part in parts)
+    if not (are_files and any(is_placeholder(each) for part in parts for each in part.images)):
+        return survey(parts, on_progress)
+    tasks = [HeaderTask(piece) for part in parts for piece in _pieces(part, _HEADERS_IN_A_TASK)]
+    found = _run(tasks, cluster, partial(on_progress, "Looking at pictures"))
+    return [header for headers in found for header in headers]
 
 
 def write_shards(
@@ -155,11 +188,7 @@ def write_shards(
         for piece in _pieces(part, size):
             tasks.append(ShardTask(piece, first, shape, data, reading, home))
             first += len(piece.names)
-    shards, done = {}, 0
-    for task, shard in _run(tasks, cluster):
-        shards[task.first] = shard
-        on_progress("Decoding", done := done + len(task.part.names), total)
-    ordered = [shards[task.first] for task in tasks]
+    ordered: list[DecodedShard] = _run(tasks, cluster, partial(on_progress, "Decoding"))
     return DecodedShard(
         np.concatenate([each.table for each in ordered]),
         np.concatenate([each.identities for each in ordered]),
@@ -170,23 +199,34 @@ def write_shards(
 
 
 def _run(
-    tasks: list[ShardTask], cluster: Cluster | None
-) -> Iterator[tuple[ShardTask, DecodedShard]]:
-    """This machine decodes whatever no node can."""
-    left = {task.first: task for task in tasks}
+    tasks: Sequence[ShardTask | HeaderTask],
+    cluster: Cluster | None,
+    on_progress: Callable[[int, int], None],
+) -> list[Any]:
+    """Returns the tasks' results in their order. This machine runs whatever no node can."""
+    results: list[Any] = [None] * len(tasks)
+    done, total = 0, sum(len(task.part.names) for task in tasks)
+
+    def gather(indices: Iterable[int], answers: Iterable[Any]) -> None:
+        nonlocal done
+        for index, answer in zip(indices, answers, strict=True):
+            if answer is not None:
+                results[index] = answer
+                on_progress(done := done + len(tasks[index].part.names), total)
+
     if cluster:
         sent = [
             NodeTask(task, [_original(each, cluster.downloads) for each in task.part.images])
             for task in tasks
         ]
-        for task, shard in zip(tasks, cluster.run(sent), strict=True):
-            if shard:
-                yield left.pop(task.first), shard
+        gather(range(len(tasks)), cluster.run(sent))
+    left = [index for index, result in enumerate(results) if result is None]
     pool = ThreadPoolExecutor(usable_cores())
     try:
-        yield from zip(left.values(), pool.map(ShardTask.run, left.values()), strict=True)
+        gather(left, pool.map(lambda index: tasks[index].run(), left))
     finally:
         pool.shutdown(cancel_futures=True)
+    return results
 
 
 def _pieces(part: SourcePart, size: int) -> Iterator[SourcePart]:
@@ -199,9 +239,9 @@ def _original(picture: str | PackedPicture, downloads: dict[Path, RemotePath]) -
     file = Path(picture if isinstance(picture, str) else picture.file)
     if not os.access(file, os.R_OK):
         return None
-    status = file.stat()
-    offset, size = (0, status.st_size) if isinstance(picture, str) else picture[1:]
+    offset, size = (0, None) if isinstance(picture, str) else picture[1:]
     for folder, remote in downloads.items():
         if file.is_relative_to(folder):
             return _Original(remote / str(file.relative_to(folder)), offset, size, 0)
-    return _Original(file, offset, size, status.st_mtime_ns)
+    status = file.stat()
+    return _Original(file, offset, status.st_size if size is None else size, status.st_mtime_ns)

@@ -1,7 +1,6 @@
 """Runs and data on S3, and the AWS configuration, against moto's server on loopback."""
 
 import json
-import shutil
 import time
 from pathlib import Path
 
@@ -167,16 +166,12 @@ def test_ray_accepts_cluster_yaml_and_opens_only_ssh(tmp_path, monkeypatch):
     assert "ray-wheels" not in str(config)
 
 
-def test_a_node_fetches_its_own_pictures_from_s3_and_shards_are_read_there(s3, empty_cache):
+def test_a_node_fetches_its_own_pictures_from_s3_and_shards_are_read_there(s3):
     for file in write_photos(Path("photos"), 20):
         s3.upload_file(str(file), "lab", f"compact/{file}")
 
-    def without_the_heads_download(tasks):
-        shutil.rmtree(next(empty_cache.glob("*/scratch/path")))
-        return [task.run() for task in tasks]
-
     data = DataSpec(source="folder", path="photos", cache="compact")
-    cluster = Cluster(locate("s3://lab/shards"), without_the_heads_download)
+    cluster = Cluster(locate("s3://lab/shards"), lambda tasks: [task.run() for task in tasks])
     remote = load_decoded(
         data.model_copy(update={"path": "s3://lab/compact/photos"}), cluster=cluster
     )

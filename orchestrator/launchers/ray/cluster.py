@@ -18,7 +18,7 @@ from orchestrator.data.cache import load_entry, publish
 from orchestrator.data.cache_folder import cache_root
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import DecodedData
-from orchestrator.data.shard_decoding import Cluster, DecodedShard, NodeTask
+from orchestrator.data.shard_decoding import Cluster, NodeTask
 from orchestrator.errors import SpecError, WriteError
 from orchestrator.launchers.base import Finalize, Launcher
 from orchestrator.launchers.jobs import DATA_ARCHIVE, Submission
@@ -73,7 +73,7 @@ class RayClusterLauncher(Launcher):
                 f"S3 or on the head, and name that place here",
             )
 
-        def run(tasks: Sequence[NodeTask]) -> Iterator[DecodedShard | None]:
+        def run(tasks: Sequence[NodeTask]) -> Iterator[Any]:
             # This waits for machines that are joining, and refuses a cluster that cannot train.
             cluster_machine(spec.resources.device, self.announce)
             return decode_on_nodes(tasks, parent, self.announce)

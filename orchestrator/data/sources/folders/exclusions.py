@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from orchestrator.data.labels import class_name
 from orchestrator.data.pictures import has_few_colours, is_picture, read_each
+from orchestrator.data.placeholders import download_originals
 from orchestrator.data.sources.folders.layout import FolderTree
 from orchestrator.data.sources.names import may_hold_masks
 from orchestrator.errors import SpecError, some_of
@@ -108,6 +109,11 @@ def _nested_copies(root: Path, tree: FolderTree, pictures: list[str]) -> Iterato
         }
         sample = list(outer)[:: max(1, len(outer) // _COMPARED_FILES)]
         if set(pictures).issuperset(outer.values()) and all(
-            filecmp.cmp(root / path, root / outer[path], shallow=False) for path in sample
+            _are_equal(str(root / path), str(root / outer[path])) for path in sample
         ):
             yield child
+
+
+def _are_equal(first: str, second: str) -> bool:
+    download_originals([first, second])
+    return filecmp.cmp(first, second, shallow=False)
