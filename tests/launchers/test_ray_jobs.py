@@ -23,9 +23,10 @@ from painted import paint
 from s3_server import s3_server
 from smooth_photos import write_photos
 
-from orchestrator import InputError, Job, list_jobs, resume, submit, submit_job
+from orchestrator import InputError, Job, check, list_jobs, resume, submit, submit_job
 from orchestrator.api.batch_prediction import start_prediction
 from orchestrator.launchers.ray.private import end_session, private_environment
+from orchestrator.runs.folder import RunFolder
 
 HEAD = """
 import sys, ray
@@ -74,6 +75,17 @@ class Net(nn.Linear):
 
 def net(classes):
     return Net(784, classes)
+"""
+# As a node's sitecustomize.py, this makes a process that opens a photo note that, and then hang.
+HANGING_READS = """
+import sys, time
+
+def hang(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(".jpg"):
+        open({mark!r}, "w").close()
+        time.sleep(600)
+
+sys.addaudithook(hang)
 """
 METRICS = ("epoch", "lr", "train_loss", "train_accuracy", "val_loss", "val_accuracy")
 
@@ -216,15 +228,44 @@ def test_a_folder_is_sent_without_a_spec_and_auto_does_without_the_weights(addre
     assert any("cannot get the weights" in (each.error or "") for each in run.trials)
 
 
-def test_ray_tasks_decode_the_pictures_that_are_not_sent(address, head_home, monkeypatch):
+@pytest.mark.parametrize(
+    "path", ["photos", pytest.param("s3://lab/photos", marks=pytest.mark.kills)]
+)
+def test_ray_tasks_decode_the_pictures_that_are_not_sent(
+    address, head_home, bucket, monkeypatch, path
+):
     monkeypatch.setattr("orchestrator.launchers.job_package._MOST_DECODED_HERE_BYTES", 0)
-    write_photos(Path("photos"), 40)
-    data = {"source": "folder", "path": "photos", "size": 32, "cache": "compact"}
+    for file in write_photos(Path("photos"), 40):
+        bucket.upload_file(str(file), "lab", str(file))
+    data = {"source": "folder", "path": path, "size": 32, "cache": "compact"}
     job = submit_job(tiny({"data": data}), address, storage=head_home / "runs")
     run = job.attach(progress=(shown := io.StringIO()))
     assert "Decoding 40 pictures: 40 on 127.0.0.1" in shown.getvalue()
-    assert len(list(head_home.glob("runs/.orchestrator-data/*/*.shard"))) == 3
+    key = RunFolder(run.path).manifest().outline.data.cache_key
+    assert len(list(head_home.glob(f"runs/.orchestrator-data/{key}/*.shard"))) == 3
     assert run.evaluate().confusion == run.result.test.confusion
+
+
+@pytest.mark.kills
+def test_the_shards_of_a_lost_node_are_decoded_again(
+    address, head_home, node_environment, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("orchestrator.launchers.job_package._MOST_DECODED_HERE_BYTES", 0)
+    write_photos(Path("photos"), 96)
+    Path("sitecustomize.py").write_text(HANGING_READS.format(mark=str(tmp_path / "reading")))
+    hanging = {"PYTHONPATH": f"{Path.cwd()}{os.pathsep}{node_environment['PYTHONPATH']}"}
+    data = {"source": "folder", "path": "photos", "size": 32, "cache": "compact"}
+    spec = tiny({"data": data, "resources.workers": 1})
+    with ray_node(SECOND_NODE, head_home, node_environment | hanging) as (node, node_id):
+        assert node_id
+        job = submit_job(spec, address, storage=head_home / "runs")
+        wait_until((tmp_path / "reading").exists, seconds=90)
+        end_session(node.pid)
+    run = job.attach(progress=(shown := io.StringIO()))
+    # The head's own process took over none of them.
+    assert "Decoding 96 pictures: 96 on 127.0.0.1" in shown.getvalue()
+    assert run.result.status == "finished"
+    assert RunFolder(run.path).manifest().outline.data.digest == check(spec).data.digest
 
 
 @pytest.fixture
