@@ -17,8 +17,8 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    # No training lands here, and the workers decode large sets of photos. To list and check those,
-    # the head downloads the originals, which must fit on this type's 474 GB of NVMe.
+    # No training lands here, and the workers read large folders of photos from S3 themselves.
+    # The head downloads other data, such as archives, which must fit on this type's 474 GB of NVMe.
     resources: {CPU: 0}
     node_config:
       InstanceType: m6id.2xlarge
