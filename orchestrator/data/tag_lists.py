@@ -90,7 +90,9 @@ def _find_separator(labels: Collection[str], what: str, task: TaskChoice) -> str
         is_rare_in_names = separator in _SEPARATORS[:2]
         if is_combined and (is_rare_in_names or is_recombined):
             return separator
-        if task == "multilabel" and (separator != " " or is_combined or is_recombined):
+        # A comma in a few labels may only be punctuation.
+        is_likely = is_rare_in_names or (separator == "," and 4 * len(compound) > len(labels))
+        if task == "multilabel" and (is_likely or is_combined or is_recombined):
             return separator
         if is_rare_in_names and max(uses.values()) > 1:
             question = f"{what}: the labels {quoted(compound)} may be lists of tags."

@@ -107,6 +107,7 @@ def test_one_cell_with_two_labels_does_not_make_all_of_them_tags():
         (["[0, 1]", "[1, 0]"], "auto", "multiclass", 1),
         (["[0.6, 0.75]", "[1.5 2. ]"], "regression", "regression", [0.6, 0.75]),
         (["cat dog", "dog fox", "cat fox"], "multilabel", "multilabel", [1, 1, 0]),
+        (["a b", "a", "b c", "a c", "x, y"], "multilabel", "multilabel", [1, 1, 0, 0, 0]),
         (["cat;dog", "dog", "nan"], "auto", "multilabel", [1, 1]),
     ],
 )
