@@ -16,6 +16,7 @@ from orchestrator.spec.data import DataSpec
 _MOST_LISTED = 1_000
 # Fewer copies than this under other labels are single mistakes, however small their class is.
 _LEAST_COPIED = 4
+_FEW_WITH_TAGS = 0.05
 # A picture that is in several splits stays only in the last of these.
 _RISING_TRUST = [SPLITS.index(split) for split in ("train", "validation", "test")]
 
@@ -40,12 +41,12 @@ class DuplicateGroups:
         return kept
 
     def with_tags_joined(self, flags: Labels, splits: Indices) -> tuple[Labels, Indices]:
-        """Where no image has two tags, copies are how the source gives a picture several.
+        """Where hardly an image has two tags, copies are how the source gives a picture several.
 
         Each picture then gets the tags of all its copies, and is left in a split only once.
         """
         joined, kept = flags.copy(), splits.copy()
-        for rows in self.sets if flags.sum(axis=1).max() < 2 else ():
+        for rows in self.sets if np.mean(flags.sum(axis=1) > 1) < _FEW_WITH_TAGS else ():
             joined[rows] = flags[rows].any(axis=0)
             firsts = np.unique(splits[rows], return_index=True)[1]
             kept[np.delete(rows, firsts)] = LEFT_OUT

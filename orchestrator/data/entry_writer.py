@@ -211,6 +211,6 @@ def _compression_notes(shape: Shape) -> list[str]:
     if not (quality := jpeg_quality(shape)):
         return []
     return [
-        f"The resized pictures are cached as JPEG of quality {quality}. "
-        f"data.cache: raw keeps their exact pixels."
+        f"The resized pictures are cached as JPEG of quality {quality}, and are trained and scored "
+        f"in that form. data.cache: raw keeps their exact pixels."
     ]

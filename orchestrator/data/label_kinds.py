@@ -79,7 +79,7 @@ def _with_columns_named(contents: SourceContents, what: str, task: TaskChoice) -
                 f"{what}: each label is a list of {width} whole numbers.",
                 {
                     "predicts the numbers": ["task=regression"],
-                    "takes them as tags": ["task=multilabel"],
+                    **TAGS_OR_CLASSES,
                 },
             )
         return contents
@@ -96,6 +96,10 @@ def _flagged(
     values = {cell.lower() for cell in distinct_values(contents.labels())}
     flags = flag_meanings(values)
     if flags is None:
+        if "" in values and flag_meanings(values - {""}):
+            raise InputError(
+                f"{what}: the columns {some_of(columns)} have empty cells; fill in 0 or 1"
+            )
         if task == "auto":
             doubt_classes(contents, what)
         odd = quoted(values - FLAGS.keys())

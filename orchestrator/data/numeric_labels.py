@@ -25,6 +25,8 @@ _FEW_VALUES = 20
 _WITHOUT_GAPS = 0.9
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+SPACED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(\s\d{3})+")
+_DOTTED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _WITH_UNIT = re.compile(r"([$€£¥]?)\s*([-+]?[\d.,]*\d)\s*(\D*)")
 _ANY_TARGET = {"value", "label", "labels", "target", "y"}
 _CHOICES = {
@@ -63,11 +65,10 @@ def with_numbers(
         names = targets
     if missing := set(targets).difference(names):
         raise InputError(f"{what} has no column for the targets {quoted(missing)}")
-    cells, order = (
-        _without_unit(distinct_values(contents.labels())),
-        list(map(names.index, targets)),
-    )
-    has_thousands = _has_thousands(cells.values(), what)
+    unit, cells = _without_unit(distinct_values(contents.labels()))
+    if unit and earlier and (known := earlier.reading.label_unit) and known != unit:
+        raise InputError(f"{what} has its numbers in {unit}, and the training data in {known}")
+    order, has_thousands = list(map(names.index, targets)), _has_thousands(cells.values(), what)
     numbers = {
         cell: as_number(bare.replace(",", "") if has_thousands else bare)
         for cell, bare in cells.items()
@@ -80,7 +81,10 @@ def with_numbers(
                 found = f"the label '{odd[0]}'" if odd[0] else "an empty label"
                 raise InputError(f"{what}: {name} has {found}, but a regression needs a number")
     plain = contents.relabelled(lambda row: tuple(repr(numbers[values_of(row)[i]]) for i in order))
-    return replace(plain, task="regression", classes=list(targets), label_columns=None)
+    reading = contents.reading.updated(label_unit=unit or None)
+    return replace(
+        plain, task="regression", classes=list(targets), label_columns=None, reading=reading
+    )
 
 
 def doubt_classes(contents: SourceContents, what: str) -> SourceContents:
@@ -88,10 +92,11 @@ def doubt_classes(contents: SourceContents, what: str) -> SourceContents:
     found = distinct_values(contents.labels())
     found = {cell for cell in found if cell not in ("", "NA") and not MISSING.fullmatch(cell)}
     # A few sizes or ages with a unit, such as 250ml and 500ml, are the names of classes.
-    cells = set(_without_unit(found).values()) if len(found) > _FEW_VALUES else found
-    values = [
-        as_number(cell.replace(",", "") if _THOUSANDS.fullmatch(cell) else cell) for cell in cells
-    ]
+    cells = set(_without_unit(found)[1].values()) if len(found) > _FEW_VALUES else found
+    grouped = {
+        cell for cell in cells if _THOUSANDS.fullmatch(cell) or SPACED_THOUSANDS.fullmatch(cell)
+    }
+    values = [as_number(re.sub(r"[,\s]", "", cell) if cell in grouped else cell) for cell in cells]
     numbers = {each for each in values if each is not None}
     # Among many numbers, a word such as "unknown" stands for a missing value.
     if not numbers or values.count(None) * _FEW_VALUES > len(numbers):
@@ -123,21 +128,32 @@ def doubt_classes(contents: SourceContents, what: str) -> SourceContents:
     return replace(contents, notes=contents.notes + [note] * is_uneven)
 
 
-def _without_unit(cells: Collection[str]) -> dict[str, str]:
-    """Maps each cell to its number alone, if all numbers have the same unit, such as kg or $."""
+def _without_unit(cells: Collection[str]) -> tuple[str, dict[str, str]]:
+    """Returns the unit that all numbers have, such as kg or $, and each cell without it."""
     matches = {cell: _WITH_UNIT.fullmatch(cell) for cell in cells}
-    is_shared = len({match.group(1, 3) for match in matches.values() if match}) == 1
-    return {cell: match[2] if match and is_shared else cell for cell, match in matches.items()}
+    units = {match[1] + match[3] for match in matches.values() if match}
+    unit = units.pop() if len(units) == 1 else ""
+    return unit, {cell: match[2] if match and unit else cell for cell, match in matches.items()}
 
 
 def _has_thousands(cells: Collection[str], what: str) -> bool:
     """Tells whether commas group thousands, which only 1,234.5 or 1,234,567 shows for sure."""
     with_commas = [cell for cell in cells if "," in cell]
+    dotted = [cell for cell in cells if "." in cell]
+    # Beside 950 or 12,50, the number 1.200 is most likely not 1.2.
+    others = (cell for cell in cells if "." not in cell and not _THOUSANDS.fullmatch(cell))
+    is_odd = any("," in cell or abs(as_number(cell) or 0) >= 100 for cell in others)
+    if dotted and is_odd and all(map(_DOTTED_THOUSANDS.fullmatch, dotted)):
+        raise _unclear_separator("point", dotted, what)
     if not (with_commas and all(map(_THOUSANDS.fullmatch, with_commas))):
         return False
-    if all(map(_DECIMAL_COMMA.fullmatch, with_commas)) and not any("." in cell for cell in cells):
-        raise InputError(
-            f"{what}: the comma in {some_of(sorted(with_commas))} may mark decimals or thousands; "
-            f"save the labels with a decimal point, and no other separator"
-        )
+    if all(map(_DECIMAL_COMMA.fullmatch, with_commas)) and not dotted:
+        raise _unclear_separator("comma", with_commas, what)
     return True
+
+
+def _unclear_separator(name: str, cells: list[str], what: str) -> InputError:
+    return InputError(
+        f"{what}: the {name} in {some_of(sorted(cells))} may mark decimals or thousands; save the "
+        f"labels with a decimal point, and no other separator"
+    )

@@ -1,15 +1,17 @@
 """Finds the lists that people write into one cell, such as `cat;dog` and `[1, 0, 1]`."""
 
 import re
+from ast import literal_eval
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import cast
 
 from orchestrator.data.images import SourceContents, TrainingReadOptions
 from orchestrator.data.labels import MISSING, quoted
-from orchestrator.data.numeric_labels import as_number
+from orchestrator.data.numeric_labels import SPACED_THOUSANDS, as_number
 from orchestrator.errors import AmbiguousError
 from orchestrator.spec.data import DataSpec, TaskChoice
 
@@ -21,8 +23,7 @@ TAGS_OR_CLASSES = {
 _SEPARATORS = (";", "|", ",", " ")
 # With those, this share of the compound labels must consist of words that other labels have too.
 _RECOMBINED = 0.8
-# Python puts commas between the items of a list, and NumPy only spaces.
-_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _LIST = re.compile(r"\[[^][]*]")
 
 
@@ -30,20 +31,39 @@ def with_lists_parsed(
     contents: SourceContents, data: DataSpec, task: TaskChoice, earlier: TrainingReadOptions | None
 ) -> SourceContents:
     """Makes tuples of the labels if all are lists in brackets, or numbers with spaces between."""
-    labels = set(contents.labels()) - {""}
+    labels = set(contents.labels())
     is_class = task == "multiclass" and (not earlier or labels.issubset(earlier.classes))
-    if is_class or data.tag_separator or not all(isinstance(each, str) for each in labels):
+    if is_class or data.tag_separator or not _may_be_lists(contents, task):
         return contents
-    cells = cast("set[str]", labels)
-    if cells and all(map(_LIST.fullmatch, cells)):
-        return contents.relabelled(lambda cell: tuple(map("".join, _ITEM.findall(cell[1:-1]))))
-    pieces = [cell.split() for cell in cells]
-    if _may_be_lists(contents, task) and any(len(each) > 1 for each in pieces):
-        are_numbers = None not in map(as_number, set(chain.from_iterable(pieces)))
-        # Some countries write a thousand as 1 000.
-        if are_numbers and (task != "regression" or len(set(map(len, pieces))) == 1):
-            return contents.relabelled(lambda cell: tuple(cell.split()))
-    return contents
+    if not all(isinstance(each, str) for each in labels):
+        return contents
+    cells = {each for each in cast("set[str]", labels) if not _is_empty(each)}
+    lists = {}
+    if all(map(_LIST.fullmatch, cells)):
+        lists = {cell: _items(cell[1:-1]) for cell in cells}
+        # [daisy] and [0-10] are names of classes.
+        if task == "auto" and all(items == (cell[1:-1],) for cell, items in lists.items()):
+            return contents
+    elif any(len(cell.split()) > 1 and not SPACED_THOUSANDS.fullmatch(cell) for cell in cells):
+        lists = {cell: tuple(cell.split()) for cell in cells}
+        if None in map(as_number, set(chain.from_iterable(lists.values()))):
+            return contents
+    return contents.relabelled(lambda cell: lists.get(cell, ())) if lists else contents
+
+
+def _items(text: str) -> tuple[str, ...]:
+    """Python and JSON put commas between the items of a list, and NumPy only spaces."""
+    with suppress(SyntaxError, ValueError):
+        if text.lstrip().startswith(("'", '"')):
+            return tuple(map(literal_eval, _QUOTED.findall(text)))
+    if "," not in text and None not in map(as_number, text.split()):
+        return tuple(text.split())
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def _is_empty(label: str) -> bool:
+    """pandas writes nan where there are no tags."""
+    return not label or bool(MISSING.fullmatch(label) and not label.startswith("#"))
 
 
 def with_tags_split(
@@ -117,7 +137,7 @@ def _spaces_divide_tags(
 
 
 def _pieces(label: str, separator: str) -> tuple[str, ...]:
-    if MISSING.fullmatch(label) and not label.startswith("#"):  # pandas writes no tags as nan.
+    if _is_empty(label):
         return ()
     pieces = label.split(None if separator == " " else separator)
     return tuple(dict.fromkeys(filter(None, map(str.strip, pieces))))

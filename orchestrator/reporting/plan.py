@@ -110,7 +110,9 @@ def _describe_reading(data: DataSummary) -> str | None:
     """Gives what was decided about the user's own data, as the settings that would state it."""
     if not (data.audit and data.reading):
         return None
-    decided = data.reading.model_dump(mode="json", exclude_none=True, exclude={"dtype"})
+    decided = data.reading.model_dump(
+        mode="json", exclude_none=True, exclude={"dtype", "label_unit"}
+    )
     origin = f" from {file}," if (file := decided.pop("label_file", None)) else ""
     if separator := data.reading.tag_separator:
         decided["tag_separator"] = f'"{separator}"'

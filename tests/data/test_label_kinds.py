@@ -86,6 +86,25 @@ def test_folders_tag_a_picture_by_repeating_it():
     assert np.count_nonzero(splits != LEFT_OUT) == len(tags) - 3
 
 
+@pytest.mark.parametrize("first", ["[hot dog, café]", '["hot dog", "caf\\u00e9"]'])
+def test_the_items_of_a_list_stay_whole(first):
+    assert dataset_at(table_of([first, "['café']", "nan"])).decoded.classes == ["café", "hot dog"]
+
+
+def test_folders_in_brackets_are_classes():
+    paint("data/{}", colours=["[0, 10]", "[10, 20]"])
+    assert dataset_at("data").decoded.classes == ["[0, 10]", "[10, 20]"]
+
+
+def test_a_test_set_in_another_unit_is_refused():
+    rows = [(f"{index}.png", f"{index}.5 kg") for index in range(20)]
+    table_of(range(20), repeats=1)
+    write_csv(["file", "label"], rows[:15])
+    write_csv(["file", "label"], [(file, "3 lb") for file, _ in rows[15:]], "held.csv")
+    with pytest.raises(InputError, match="in lb, and the training data in kg"):
+        dataset_at("labels.csv", {"task": "regression"}, test_path="held.csv")
+
+
 def test_raters_who_disagree_are_not_taken_for_tags():
     rows = [row for row in paint("{}", 10).items() for _ in range(3)]
     rows[:24:3] = [(file, "blue") for file, _ in rows[:24:3]]
@@ -134,6 +153,7 @@ def test_a_unit_or_a_gap_does_not_make_classes_of_measurements(spell, gap):
         ["mild demented", "very mild demented", "non demented"],
         ["apple", "banana", "rotten apple", "rotten banana"],
         ["mask", "no mask", "helmet", "no helmet"],
+        ["[golden retriever]", "[tabby cat]", "[0-10]"],
         ["1", "2", "30"],
     ],
 )
@@ -147,7 +167,7 @@ def test_the_names_of_classes_are_not_taken_apart(names):
     [
         (["animal|cat", "animal|dog", "plant|fern"], "label", ["multilabel", "multiclass"]),
         (["a", "b", "c", "a b", "b c", "a c"], "label", ["multilabel", "multiclass"]),
-        (["[3, 9]", "[4, 7]", "[3, 7]"], "label", ["regression", "multilabel"]),
+        (["[3, 9]", "[4, 7]", "[3, 7]"], "label", ["regression", "multilabel", "multiclass"]),
         ([0, 0.5, 1], "label", ["regression", "multiclass"]),
         (["0,5", "1,5", "0", "1"], "label", ["regression", "multiclass", "multilabel"]),
         ([20, 30, 40], "age", ["regression", "multiclass"]),
@@ -199,6 +219,8 @@ def test_numbers_as_people_spell_them(labels, numbers):
         ),
         (["1.5", "nan"], "regression", "has the label 'nan'"),
         (["1.5", ""], "regression", r"1\.png has an empty label"),
+        (["1 200", "12 500"], "regression", "has the label '1 200'"),
+        (["1.200 €", "950 €"], "regression", "the point in 1.200 may mark decimals or thousands"),
         (["1,250", "7"], "regression", "may mark decimals or thousands"),
         (["2.5", "2.50"], "regression", "nothing to learn"),
         (["cat", "dog", ""], "auto", r"'label' is empty for 2\.png"),

@@ -57,6 +57,7 @@ class ReadOptions(Record):
     label_pattern: str | None = None
     label_column: str | list[str] | None = None
     tag_separator: str | None = None
+    label_unit: str | None = None
     path_column: str | None = None
     group_column: str | None = None
     split_column: str | None = None
