@@ -1,4 +1,5 @@
 # Two convolutions. Published: 99.10% after 5 epochs.
+published: 0.991
 data:
   source: mnist
   scaling: unit

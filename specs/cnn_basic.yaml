@@ -1,4 +1,5 @@
 # One convolution. Published: 98.7%.
+published: 0.987
 data:
   source: mnist
   augment: [translate: 0.04]

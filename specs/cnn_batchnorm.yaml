@@ -1,4 +1,5 @@
 # One convolution, with batch norm. Published: 98.6%.
+published: 0.986
 data:
   source: mnist
   augment: [translate: 0.04]

@@ -1,4 +1,5 @@
 # Three convolutions. Published: 99.4%.
+published: 0.994
 data:
   source: mnist
   augment: [translate: 0.04, rotate: 8, scale: 0.08]

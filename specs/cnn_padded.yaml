@@ -1,4 +1,5 @@
 # Three padded convolutions. Published: 99.19% after 15 epochs.
+published: 0.9919
 data:
   source: mnist
   augment: [translate: 0.04]

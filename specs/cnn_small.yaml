@@ -1,4 +1,5 @@
 # A small network with heavy dropout. Published: 98.5% after 50 epochs.
+published: 0.985
 data:
   source: mnist
 model:

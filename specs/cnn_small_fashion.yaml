@@ -1,4 +1,5 @@
 # cnn_small on Fashion-MNIST. Published: 86.7% after 50 epochs.
+published: 0.867
 data:
   source: fashion_mnist
 model:

@@ -1,4 +1,5 @@
 # One hidden layer. Published: 98.10% after 10 epochs.
+published: 0.981
 data:
   source: mnist
   augment: [translate: 0.04]

@@ -1,4 +1,5 @@
 # Two sigmoid layers. Published: 98.08% after 10 epochs.
+published: 0.9808
 data:
   source: mnist
   augment: [translate: 0.04]

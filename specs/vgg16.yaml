@@ -1,4 +1,5 @@
 # VGG16: 33,637,066 parameters on MNIST. The default initialisation and a warm-up let it learn.
+published: 0.994
 data:
   source: mnist
   scaling: unit

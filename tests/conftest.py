@@ -77,6 +77,7 @@ def pytest_collection_modifyitems(items):
         "s3",
         "search",
         "stored_runs",
+        "sweep_on_ray",
         "tasks_on_ray",
     }
     for item in items:

@@ -15,6 +15,7 @@ from orchestrator.api.runs import (
     report,
 )
 from orchestrator.api.specs import init, schema
+from orchestrator.api.sweeps import Sweep, SweepFailedError, SweepInterrupted, load_sweep
 from orchestrator.api.training import check, clear_cache, doctor, list_cache, resume, submit
 from orchestrator.spec.loading import example, list_examples
 
@@ -23,6 +24,9 @@ __all__ = [
     "Run",
     "RunFailedError",
     "RunInterrupted",
+    "Sweep",
+    "SweepFailedError",
+    "SweepInterrupted",
     "check",
     "clear_cache",
     "compare",
@@ -34,6 +38,7 @@ __all__ = [
     "list_jobs",
     "list_runs",
     "load_run",
+    "load_sweep",
     "report",
     "resume",
     "resume_job",

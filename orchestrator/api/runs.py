@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO
 from orchestrator.api.batch_prediction import start_prediction
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.comparison import Comparison, compare_runs
-from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run
+from orchestrator.runs.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder, copy_run
 from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.results import read_result
+from orchestrator.runs.sweep import SweepFolder
 from orchestrator.runs.trust import models_of, trust
 from orchestrator.storage.locations import Location, RemotePath, locate, on_disk
 
@@ -191,7 +192,8 @@ def list_runs(parent: PathOrUrl = DEFAULT_PARENT) -> tuple[list[Run], list[str]]
     if isinstance(folder, Path) and folder != DEFAULT_PARENT and not folder.is_dir():
         raise InputError(f"there is no folder {parent}")
     runs, problems = [], []
-    for manifest in folder.glob("*/run.json"):
+    sweeps = [each.parent for each in folder.glob(f"*/{SWEEP_FILE}")]
+    for manifest in (file for each in (folder, *sweeps) for file in each.glob("*/run.json")):
         try:
             runs.append(load_run(manifest.parent))
         except InputError as error:
@@ -239,7 +241,18 @@ def _open_folders(runs: Runs, verb: str, trust_code: bool = False) -> list[RunFo
     several = [runs] if isinstance(runs, str | os.PathLike | RemotePath | Run) else list(runs)
     if not several:
         raise InputError(f"there are no runs to {verb}; name at least one")
-    return [open_folder(run, trust_code) for run in several]
+    paths = [path for run in several for path in _runs_in(run)]
+    return [open_folder(path, trust_code) for path in paths]
+
+
+def _runs_in(run: PathOrUrl | Run) -> list[Location]:
+    """A sweep stands for all its runs."""
+    sweep = SweepFolder(run.path if isinstance(run, Run) else locate(run))
+    if not sweep.manifest_file.exists():
+        return [sweep.path]
+    if not (begun := sweep.begun()):
+        raise InputError(f"no run of the sweep {sweep.path} has begun")
+    return [folder.path for folder in begun]
 
 
 def _require_replaceable(target: Location, kind: str) -> None:

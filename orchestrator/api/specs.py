@@ -1,21 +1,25 @@
 """Writes a first spec, and loads the spec that `check` or `submit` is about to use."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 from orchestrator.api.runs import PathOrUrl
 from orchestrator.errors import InputError
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import SWEEP_FILE, RunFolder
 from orchestrator.runs.trust import comes_from_a_run, require_trusted, trust
 from orchestrator.spec.loading import SpecOrigin, SpecSource, load_spec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.schema import json_schema
 from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
-from orchestrator.storage.locations import Location, locate
+from orchestrator.storage.locations import Location, RemotePath, locate
 
 _DATA_SECTION = re.compile(rb'"data"\s*:\s*\{|^data:', re.MULTILINE)
+_SPEC_SECTION = re.compile(rb"^\W{0,4}(data|model)\W?\s*:", re.MULTILINE)
+_YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def init(
@@ -36,6 +40,54 @@ def init(
 def schema() -> dict[str, Any]:
     """Returns the JSON Schema of a spec, with which editors can check and complete one."""
     return json_schema()
+
+
+def load_trusted_specs(
+    sources: SpecSource | Sequence[SpecSource], overrides: Mapping[str, Any], trust_code: bool
+) -> list[tuple[Spec, SpecOrigin]]:
+    """Loads one or several specs, where a folder of specs stands for all of those in it."""
+    if not (listed := [sources] if is_one_source(sources) else list(cast("Any", sources))):
+        raise InputError("there are no specs to submit; name at least one")
+    files = [each for source in listed for each in _specs_in(source) or [source]]
+    return [load_trusted_spec(each, overrides, trust_code) for each in files]
+
+
+def is_one_source(sources: SpecSource | Sequence[SpecSource]) -> bool:
+    """Tells a path or a mapping from a list of them."""
+    return isinstance(sources, str | os.PathLike | RemotePath | Mapping)
+
+
+def makes_a_sweep(
+    sources: SpecSource | Sequence[SpecSource], specs: list[tuple[Spec, SpecOrigin]]
+) -> bool:
+    """A list or a folder makes a sweep even with one spec, so that a script gets one type."""
+    if not is_one_source(sources) or _specs_in(cast("SpecSource", sources)):
+        return True
+    return len(specs[0][0].variations()) > 1
+
+
+def _specs_in(source: SpecSource) -> list[Path]:
+    """Lists the specs in a folder. There are none if it is a dataset, which may hold its own."""
+    if isinstance(source, Mapping) or not isinstance(folder := locate(source), Path):
+        return []
+    if (folder / SWEEP_FILE).exists():
+        raise InputError(f"{folder} is a sweep; resume it")
+    if RunFolder(folder).manifest_file.exists():
+        return []
+    files = (each for each in sorted(folder.glob("[!.]*.y*ml")) if each.suffix in _YAML_SUFFIXES)
+    specs = [each for each in files if each.is_file() and _SPEC_SECTION.search(_start_of(each))]
+    return [] if any(_reads_its_own_folder(each) for each in specs) else specs
+
+
+def _start_of(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(MAX_BYTES).replace(b"\0", b"")  # That makes UTF-16 searchable too.
+
+
+def _reads_its_own_folder(file: Path) -> bool:
+    with suppress(InputError):
+        return load_spec(file)[0].data.path == str(file.parent.resolve())
+    return False
 
 
 def load_trusted_spec(
@@ -64,7 +116,7 @@ def load_trusted_spec(
 
 
 def _is_data(path: Location) -> TypeGuard[Path]:
-    if not isinstance(path, Path) or (path.suffix in (".yaml", ".yml") and not path.is_dir()):
+    if not isinstance(path, Path) or (path.suffix in _YAML_SUFFIXES and not path.is_dir()):
         return False
     if not path.exists():
         return False  # Reading it as a spec says so, without loading NumPy.

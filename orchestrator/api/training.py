@@ -1,22 +1,25 @@
 """Checks specs and machines, trains and resumes runs, and manages the cache of their data."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.jobs import resume_job, submit_job
 from orchestrator.api.runs import PathOrUrl, Run, finished, open_folder
-from orchestrator.api.specs import load_trusted_spec
+from orchestrator.api.specs import load_trusted_spec, load_trusted_specs, makes_a_sweep
+from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
 from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.doctor import Checkup
 from orchestrator.runs.records.run import RunPlan
-from orchestrator.runs.trust import models_of, require_trusted
+from orchestrator.runs.sweep import SweepFolder, open_run_or_sweep
+from orchestrator.runs.trust import models_of, models_of_sweep, require_trusted, trust
 from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
 
 if TYPE_CHECKING:
     from orchestrator.data.cache import CacheEntryInfo
+    from orchestrator.workflows.sweep import SweepWorkflow
     from orchestrator.workflows.train import TrainWorkflow
 
 
@@ -39,7 +42,7 @@ def check(
 
 
 def submit(
-    spec: SpecSource,
+    spec: SpecSource | Sequence[SpecSource],
     *,
     overrides: Mapping[str, Any] = {},
     out: PathOrUrl | None = None,
@@ -47,12 +50,14 @@ def submit(
     address: str | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
-) -> Run:
+) -> RunOrSweep:
     """Trains a spec's model, or runs its search, and returns the finished run.
+
+    Several specs, a folder of specs, `repeats` and `data.folds` give a `Sweep` of runs instead.
 
     Args:
         spec: The path of a YAML file, or a mapping with the same content. It may also be the path
-            of data, which then gets the spec that `init` would write.
+            of data, which then gets the spec that `init` would write, or a list of any of these.
         overrides: Values that replace the spec's, by dotted path.
         out: The run's folder, local or on S3. It must be new or empty.
         storage: Where a new folder is made if there is no `out`. The default is runs/.
@@ -63,6 +68,7 @@ def submit(
     Raises:
         InputError: The spec or its data cannot be used. No run folder was made.
         RunFailedError, RunInterrupted: Training did not finish. The exception has the `run`.
+        SweepFailedError, SweepInterrupted: The same for a sweep. The exception has the `sweep`.
 
     Example:
         >>> run = orchestrator.submit("cnn.yaml", overrides={"train.epochs": 2})
@@ -81,14 +87,17 @@ def submit(
         )
         return job.attach(out=out, progress=progress)
     started = time.time()
-    checked, origin = load_trusted_spec(spec, overrides, trust_code)
+    specs = load_trusted_specs(spec, overrides, trust_code)
     target, parent = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
-    folder, result = _workflow(progress, started).submit(checked, origin, target, parent)
+    if makes_a_sweep(spec, specs):
+        sweep = _sweep_workflow(progress, started).submit(specs, target, parent)
+        return finished_sweep(load_sweep(sweep.path))
+    folder, result = _workflow(progress, started).submit(*specs[0], target, parent)
     return finished(Run(folder.path, result))
 
 
 def resume(
-    run: PathOrUrl | Run,
+    run: PathOrUrl | Run | Sweep,
     *,
     epochs: int | None = None,
     trials: int | None = None,
@@ -96,10 +105,11 @@ def resume(
     address: str | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
-) -> Run:
+) -> RunOrSweep:
     """Carries on a run from its last checkpoint, or extends a finished one, and returns it.
 
-    The other arguments, and the exceptions, are those of `submit`.
+    Of a sweep, it trains every run that has not finished. The other arguments, and the
+    exceptions, are those of `submit`.
 
     Args:
         run: The run or its folder. With `address`, it may also be the name of a job.
@@ -112,7 +122,12 @@ def resume(
             run, address, epochs=epochs, trials=trials, overrides=overrides, trust_code=trust_code
         )
         return job.attach(progress=progress)
-    folder = open_folder(run, trust_code)
+    path = run.path if isinstance(run, Run | Sweep) else locate(run)
+    if isinstance(sweep := open_run_or_sweep(path), SweepFolder):
+        (trust if trust_code else require_trusted)(models_of_sweep(sweep))
+        _sweep_workflow(progress).resume(sweep, epochs, trials, overrides)
+        return finished_sweep(load_sweep(path))
+    folder = open_folder(path, trust_code)
     require_trusted(models_of(folder))
     return finished(Run(folder.path, _workflow(progress).resume(folder, epochs, trials, overrides)))
 
@@ -152,3 +167,10 @@ def _workflow(progress: TextIO | None, started: float | None = None) -> "TrainWo
         watching=partial(watching, stream=progress),
         started=started or time.time(),
     )
+
+
+def _sweep_workflow(progress: TextIO | None, started: float | None = None) -> "SweepWorkflow":
+    from orchestrator.reporting.sweep import watching_sweep
+    from orchestrator.workflows.sweep import SweepWorkflow
+
+    return SweepWorkflow(_workflow(progress, started), partial(watching_sweep, stream=progress))

@@ -16,6 +16,7 @@ from orchestrator.cli.options import Address, AsJson, RunPath, Settings, TrustCo
 from orchestrator.errors import InputError, UnreadableError
 from orchestrator.launchers.jobs import STORAGE_VARIABLE
 from orchestrator.reporting import predictions
+from orchestrator.reporting.comparison import show_comparison
 from orchestrator.reporting.console import (
     TextConsole,
     command,
@@ -26,10 +27,12 @@ from orchestrator.reporting.console import (
 )
 from orchestrator.reporting.scores import show_evaluation
 from orchestrator.reporting.summary import describe_unfinished, show_run
-from orchestrator.reporting.tables import runs_table, show_comparison
+from orchestrator.reporting.sweep import show_sweep
+from orchestrator.reporting.tables import runs_table
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 from orchestrator.runs.predictions import AnyPrediction
-from orchestrator.storage.locations import is_url
+from orchestrator.runs.sweep import SweepFolder
+from orchestrator.storage.locations import is_url, locate
 
 RunPaths = Annotated[list[str], Argument(metavar="RUN...", help="Runs' folders.")]
 OutFile = Annotated[str | None, Option(metavar="FILE", help="Default: in the run's folder.")]
@@ -59,10 +62,12 @@ def list_runs(
 
 
 def show(run: RunPath, as_json: AsJson = False) -> None:
-    """Show a run's network, curves, classes, trials and scores."""
-    found = api.load_run(run)
+    """Show a run's network, curves, classes, trials and scores, or how a sweep stands."""
+    found = _load_run_or_sweep(run)
     if as_json:
         print_json(found.result.model_dump(mode="json"))
+    elif isinstance(found, api.Sweep):
+        show_sweep(stdout(), SweepFolder(found.path), found.result)
     else:
         show_run(stdout(), RunFolder(found.path), found.result)
 
@@ -88,7 +93,7 @@ def fetch(
 ) -> None:
     """Copy a run to this machine."""
     is_job = address and not is_url(run) and "/" not in run
-    copy = api.Job(run, str(address)).fetch(out) if is_job else api.load_run(run).copy(out)
+    copy = api.Job(run, str(address)).fetch(out) if is_job else _load_run_or_sweep(run).copy(out)
     stdout().say("The run is in ", (str(copy.path), "bold"))
 
 
@@ -163,6 +168,11 @@ def export(
     """Write the model as ONNX or for torch.export, and check that file against the run."""
     file = _load_for_use(run, trust_code).export(out, format=format)
     stdout().say("Wrote ", (str(file), "bold"), ". Loaded back, it answers as the run does.")
+
+
+def _load_run_or_sweep(path: str) -> api.Run | api.Sweep:
+    is_sweep = SweepFolder(locate(path)).manifest_file.exists()
+    return api.load_sweep(path) if is_sweep else api.load_run(path)
 
 
 def _load_for_use(path: str, trust_code: bool) -> api.Run:

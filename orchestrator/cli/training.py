@@ -15,7 +15,9 @@ from orchestrator.launchers.jobs import STORAGE_VARIABLE
 from orchestrator.reporting.console import TextConsole, command, print_json, print_text, stdout
 from orchestrator.reporting.plan import show_data, show_estimate, show_plan
 from orchestrator.reporting.summary import show_closing, show_next
+from orchestrator.reporting.sweep import show_sweep
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.sweep import SweepFolder
 
 SpecFile = Annotated[
     str, Argument(metavar="SPEC", help="A YAML file, or data such as a folder of photos.")
@@ -71,7 +73,10 @@ def check(
 
 
 def submit(
-    spec: SpecFile,
+    paths: Annotated[
+        list[str],
+        Argument(metavar="PATH...", help="Specs, folders of specs, or data such as photos."),
+    ],
     settings: Settings = None,
     time: Time = None,
     out: Out = None,
@@ -84,7 +89,11 @@ def submit(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Train the spec's model or run its search. Data without a spec gets the best model in time."""
+    """Train the spec's model or run its search. Data without a spec gets the best model in time.
+
+    Several specs, seeds or folds train together as a sweep, which ends with a comparison.
+    """
+    spec = paths[0] if len(paths) == 1 else paths
     arguments: dict[str, Any] = {"out": out, "storage": storage, "trust_code": trust_code}
     arguments["overrides"] = _overrides(settings, time)
     if address or detach:
@@ -108,7 +117,7 @@ def resume(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Carry on an interrupted run, or give a finished one more epochs or trials."""
+    """Carry on an interrupted run or sweep, or give a finished run more epochs or trials."""
     arguments: dict[str, Any] = {"epochs": epochs, "trials": trials, "trust_code": trust_code}
     arguments["overrides"] = parse_settings(settings)
     if address or detach:
@@ -146,23 +155,28 @@ def _follow_or_detach(job: api.Job, out: str | None, detach: bool, as_json: bool
         print_json({"job": job.name, "address": job.address})
 
 
-def _follow(start: Callable[..., api.Run], as_json: bool, job: api.Job | None = None) -> None:
-    """Calls `start` with the live console, and sums up the run however it ends."""
+def _follow(
+    start: Callable[..., api.Run | api.Sweep], as_json: bool, job: api.Job | None = None
+) -> None:
+    """Calls `start` with the live console, and sums up the run or the sweep however it ends."""
     stream = sys.stderr if as_json else sys.stdout
 
-    def close(run: api.Run) -> None:
-        resume_command = _command_for(job, "resume") if job else None
-        show_closing(TextConsole(stream), RunFolder(run.path), run.result, resume_command)
+    def close(done: api.Run | api.Sweep) -> None:
+        console, resume_command = TextConsole(stream), _command_for(job, "resume") if job else None
+        if isinstance(done, api.Sweep):
+            show_sweep(console, SweepFolder(done.path), done.result, resume_command)
+        else:
+            show_closing(console, RunFolder(done.path), done.result, resume_command)
         if as_json:
-            print_json(run.result.model_dump(mode="json"))
+            print_json(done.result.model_dump(mode="json"))
 
     try:
         close(start(progress=stream))
-    except api.RunFailedError as failure:
-        close(failure.run)
+    except (api.RunFailedError, api.SweepFailedError) as error:
+        close(error.run if isinstance(error, api.RunFailedError) else error.sweep)
         raise
-    except api.RunInterrupted as interruption:
-        close(interruption.run)
+    except (api.RunInterrupted, api.SweepInterrupted) as error:
+        close(error.run if isinstance(error, api.RunInterrupted) else error.sweep)
         raise Exit(INTERRUPTED) from None
     except KeyboardInterrupt:
         console = TextConsole(sys.stderr)

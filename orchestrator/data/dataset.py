@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.familiarity import usual_brightness
@@ -15,6 +17,7 @@ from orchestrator.data.sampling import (
     keys_by_name,
     random_bits,
     strata,
+    stratified_folds,
     stratified_split,
     with_every_tag,
 )
@@ -49,6 +52,8 @@ class DataSplits:
     train: Split
     validation: Split
     test: Split
+    folds: Indices | None = None
+    """Under `data.folds`, the fold in which each image is validated, or 0 if it is in none."""
 
     @classmethod
     def of(cls, source: str, decoded: DecodedData, splits: Indices) -> "DataSplits":
@@ -62,6 +67,14 @@ class DataSplits:
         for index, name in enumerate(SPLITS):
             splits[getattr(self, name).rows] = index
         return splits
+
+    def for_fold(self, fold: int) -> "DataSplits":
+        """Validates on one of the folds, and trains on the others."""
+        assert self.folds is not None
+        pool, rows = self.decoded.pool, np.union1d(self.train.rows, self.validation.rows)
+        is_held_out = self.folds[rows] == fold
+        train, validation = Split(pool, rows[~is_held_out]), Split(pool, rows[is_held_out])
+        return replace(self, train=train, validation=validation)
 
     def with_validation_of(self, images: int) -> "DataSplits":
         """Keeps this many validation images, with the classes in proportion."""
@@ -85,10 +98,7 @@ def load_dataset(data: DataSpec, task: TaskChoice = "auto") -> DataSplits:
 def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None) -> DataSplits:
     """Holds out of the training images whichever splits the source lacks."""
     train, test, validation = map(decoded.rows, SPLITS)
-
-    # A folder's pictures keep their splits when others are added, and so their cached features.
-    has_files = data.source in ("folder", "archive")
-    keys = keys_by_name(decoded.names(), data.split_seed) if has_files else None
+    keys = _keys_of_files(decoded, data)
 
     def divide(rows: Indices, count: int, groups: Indices | None) -> tuple[Indices, Indices]:
         own_rule = rule or partial(stratified_split, keys=None if keys is None else keys[rows])
@@ -112,7 +122,32 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None
     if not len(validation):
         train, validation = hold_out(train, data.validation, "data.validation")
     splits = (Split(decoded.pool, rows) for rows in (train, validation, test))
-    return DataSplits(data.source, decoded, *splits)
+    return with_folds(DataSplits(data.source, decoded, *splits), data)
+
+
+def with_folds(
+    dataset: DataSplits, data: DataSpec, always_trained: Indices | None = None
+) -> DataSplits:
+    """Divides the training and validation images into `data.folds`, and holds out `data.fold`."""
+    if not data.folds:
+        return dataset
+    decoded, rows = dataset.decoded, np.union1d(dataset.train.rows, dataset.validation.rows)
+    if always_trained is not None:
+        rows = np.setdiff1d(rows, always_trained)
+    if (count := len(np.unique(groups := decoded.groups[rows]))) < data.folds:
+        units = "images" if count == len(rows) else "groups (copies count as one)"
+        raise SpecError("data.folds", f"is more than the {count} {units} that can be held out")
+    keys = _keys_of_files(decoded, data)
+    lots = random_bits(len(rows), data.split_seed) if keys is None else keys[rows]
+    folds = np.zeros(len(decoded.splits), np.int8)
+    folds[rows] = stratified_folds(strata(decoded.pool.labels[rows]), data.folds, groups, lots)
+    return replace(dataset, folds=folds).for_fold(data.fold or 1)
+
+
+def _keys_of_files(decoded: DecodedData, data: DataSpec) -> NDArray[np.uint64] | None:
+    """A folder's pictures keep their splits when others are added, and so their cached features."""
+    has_files = data.source in ("folder", "archive")
+    return keys_by_name(decoded.names(), data.split_seed) if has_files else None
 
 
 def split_digest(dataset: DataSplits) -> str:
@@ -123,7 +158,6 @@ def split_digest(dataset: DataSplits) -> str:
 def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummary:
     """Gathers the facts about the data that a model is planned with, and a run records."""
     _, height, width, channels = dataset.train.pool.images.shape
-    splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
     mean, std = _pixel_statistics(dataset.train)
     is_regression = dataset.decoded.task == "regression"
     return DataSummary(
@@ -135,8 +169,7 @@ def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummar
         shape=(channels, height, width),
         classes=dataset.decoded.classes,
         task=dataset.decoded.task,
-        class_counts={name: _class_counts(each, dataset.decoded) for name, each in splits.items()},
-        image_counts={name: len(split) for name, split in splits.items()},
+        **counts_of(dataset),
         target_scaling=_target_scaling(dataset.train) if is_regression else None,
         mean=mean,
         std=std,
@@ -145,6 +178,13 @@ def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummar
         reading=dataset.decoded.reading,
         usual_brightness=usual_brightness(dataset.train.pool.images, dataset.train.rows),
     )
+
+
+def counts_of(dataset: DataSplits) -> dict[str, Any]:
+    """Returns the fields of a `DataSummary` that count each split's images and classes."""
+    splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
+    by_class = {name: _class_counts(each, dataset.decoded) for name, each in splits.items()}
+    return {"class_counts": by_class, "image_counts": {k: len(v) for k, v in splits.items()}}
 
 
 def _class_counts(split: Split, decoded: DecodedData) -> list[int]:

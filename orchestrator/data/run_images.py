@@ -64,6 +64,7 @@ class RunImageTable(NamedTuple):
     """Earlier releases did not record them."""
     checksums: NDArray[np.uint32] | None = None
     """If the run trains on a compact entry, the CRC-32 of each compressed image."""
+    folds: Indices | None = None
 
 
 def record_images(folder: RunFolder, dataset: DataSplits, model: ModelSpec) -> None:
@@ -119,7 +120,7 @@ def dataset_of(
     pool = replace(decoded.pool, aspects=recorded.aspects if recorded else None)
     decoded = replace(decoded, pool=pool)
     if recorded:
-        return DataSplits.of(data.source, decoded, recorded.splits)
+        return replace(DataSplits.of(data.source, decoded, recorded.splits), folds=recorded.folds)
     if summary.split_digest is None:
         return split_up(decoded, data, _first_stratified_split)
     dataset = split_up(decoded, data)
@@ -151,7 +152,7 @@ def _images_in(dataset: DataSplits) -> RunImageTable:
     identities = read_identities(dataset.decoded)
     labels = pool.labels.astype("<i4") if pool.labels.ndim == 1 else pool.labels
     checksums = pool.images.table["checksum"] if isinstance(pool.images, ShardedImages) else None
-    return RunImageTable(identities, labels, splits, pool.aspects, checksums)
+    return RunImageTable(identities, labels, splits, pool.aspects, checksums, dataset.folds)
 
 
 def _recorded(folder: RunFolder) -> RunImageTable | None:

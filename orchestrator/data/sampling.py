@@ -5,7 +5,7 @@ releases and would then move validation images into training when a run is resum
 """
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -128,6 +128,30 @@ def stratified_split(
         taken = _filling(order[~np.isin(order, first)], sizes, count, first.tolist())
     is_taken = np.isin(members, taken)
     return np.flatnonzero(~is_taken), np.flatnonzero(is_taken)
+
+
+def stratified_folds(
+    labels: Indices, folds: int, groups: Indices, keys: NDArray[np.uint64]
+) -> Indices:
+    """Gives each position a fold from 1, so that the folds have about the same mix of classes.
+
+    Positions of one group go together, and count as the class of the first. The largest groups
+    are dealt first, each to the fold that has least of its class, and `keys` order the others.
+    """
+    _, firsts, members, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    order = np.lexsort((keys[firsts], labels[firsts], -sizes))
+    of_class, totals = defaultdict[int, list[int]](lambda: [0] * folds), [0] * folds
+    dealt = np.empty(len(order), np.int8)
+    for group, label, size in np.column_stack(
+        (order, labels[firsts][order], sizes[order])
+    ).tolist():
+        *_, fold = min(zip(of_class[label], totals, range(folds), strict=True))
+        of_class[label][fold] += size
+        totals[fold] += size
+        dealt[group] = fold + 1
+    return np.asarray(dealt[members])
 
 
 def stratified_order(

@@ -6,14 +6,15 @@ be pictures that the starting weights were trained on.
 
 import numpy as np
 
-from orchestrator.data.dataset import DataSplits
+from orchestrator.data.dataset import DataSplits, split_up, with_folds
 from orchestrator.data.duplicates import Identities, find_copies
 from orchestrator.data.entry import read_identities
-from orchestrator.data.images import LEFT_OUT, SPLITS, Indices
+from orchestrator.data.images import LEFT_OUT, SPLITS, DecodedData, Indices
 from orchestrator.data.run_images import images_of, read_arrays
 from orchestrator.errors import InputError, SpecError
 from orchestrator.runs.earlier import earlier_run
 from orchestrator.runs.folder import RunFolder
+from orchestrator.spec.data import DataSpec
 from orchestrator.spec.model import ModelSpec
 from orchestrator.storage.files import atomic_write
 
@@ -21,12 +22,13 @@ _FILE = "earlier_images.npz"
 _TRAIN, _TEST, _VALIDATION = (SPLITS.index(each) for each in ("train", "test", "validation"))
 
 
-def without_seen_images(dataset: DataSplits, model: ModelSpec) -> DataSplits:
+def split_like_earlier_run(decoded: DecodedData, data: DataSpec, model: ModelSpec) -> DataSplits:
     """Puts each image that the earlier run knows into the split that it had there.
 
     Where the source itself holds an image out and the earlier run has used it, it is left out.
+    Under `data.folds`, the images that it trained on are training images in every fold.
     """
-    decoded, splits = dataset.decoded, dataset.splits()
+    splits = split_up(decoded, data.model_copy(update={"folds": None})).splits()
     known, known_splits = _known_to(model)
     copies = find_copies(np.concatenate([read_identities(decoded), known]))
     own, theirs = np.split(copies, [len(splits)])
@@ -47,7 +49,8 @@ def without_seen_images(dataset: DataSplits, model: ModelSpec) -> DataSplits:
                 f"no {name} image is left once those that the earlier run has used are kept out "
                 f"of the scores; add pictures that it has not seen",
             )
-    return DataSplits.of(dataset.source, decoded, splits)
+    dataset = DataSplits.of(data.source, decoded, splits)
+    return with_folds(dataset, data, always_trained=np.flatnonzero(earlier == _TRAIN))
 
 
 def record_earlier_images(folder: RunFolder, model: ModelSpec) -> None:

@@ -1,7 +1,8 @@
 """Defines the interface through which a workflow trains a run, whatever the hardware is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from orchestrator.data.decoding import OnProgress
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 Finalize = Callable[[RunFolder], Result]
 """Stores and scores the model of a trained run. It can be pickled, to be called on a worker."""
+Task = Callable[[], None]
+"""Work for one worker. It can be pickled, and it can be called again if that worker dies."""
 
 
 class Launcher(ABC):
@@ -56,3 +59,13 @@ class Launcher(ABC):
     @abstractmethod
     def run(self, folder: RunFolder, finalize: Finalize) -> Result:
         """Train the run on the workers that its manifest names, and then call `finalize`."""
+
+    def sharing_ray(
+        self, placements: Sequence[Placement], logs: Location
+    ) -> AbstractContextManager["Launcher"]:
+        """Return a launcher that starts Ray at most once, for runs with any of these placements."""
+        return nullcontext(self)
+
+    @abstractmethod
+    def run_tasks(self, tasks: Sequence[Task], placement: Placement) -> list[str | None]:
+        """Run the tasks in order, on the placement's workers. Return each one's error, or None."""

@@ -1,22 +1,28 @@
 """Trains on this machine. What training needs is imported late, so that `check` starts quickly."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from orchestrator.data.decoding import OnProgress
-from orchestrator.launchers.base import Finalize, Launcher
+from orchestrator.launchers.base import Finalize, Launcher, Task
 from orchestrator.launchers.placement import choose_placement, local_machine
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
-from orchestrator.storage.locations import Location
+from orchestrator.storage.locations import Location, absolute
 
 if TYPE_CHECKING:
+    from orchestrator.launchers.ray.private import PrivateRay
     from orchestrator.training.speed import Speed
 
 
 class LocalLauncher(Launcher):
     """Uses a single device from this process, and several workers or trials on a private Ray."""
+
+    def __init__(self, shared_ray: "PrivateRay | None" = None) -> None:
+        self.shared_ray = shared_ray
 
     def preload_backbone(self, spec: Spec, classes: int) -> object:
         if not spec.model.backbone:
@@ -47,7 +53,7 @@ class LocalLauncher(Launcher):
 
         from orchestrator.devices.hardware import get_device
         from orchestrator.devices.threads import limited_threads
-        from orchestrator.launchers.ray.private import run_on_private_ray
+        from orchestrator.launchers.ray.runtime import run_on_ray
         from orchestrator.launchers.worker import fit, fit_auto
         from orchestrator.training.distributed import DistributedContext
 
@@ -59,7 +65,28 @@ class LocalLauncher(Launcher):
                     train = fit_auto if folder.spec.model.auto else fit
                     train(folder, DistributedContext(device))
                 else:
-                    run_on_private_ray(folder)
+                    with self._ray_for([placement], folder.logs) as ray:
+                        ray.call(run_on_ray, RunFolder(absolute(folder.path)))
                 return finalize(folder)
         finally:
             get_device(device).release_memory()
+
+    @contextmanager
+    def sharing_ray(self, placements: Sequence[Placement], logs: Location) -> Iterator[Launcher]:
+        with self._ray_for(placements, logs) as ray:
+            yield LocalLauncher(ray)
+
+    def run_tasks(self, tasks: Sequence[Task], placement: Placement) -> list[str | None]:
+        from orchestrator.launchers.ray.runtime import run_tasks_on_ray
+
+        assert self.shared_ray
+        return self.shared_ray.call(run_tasks_on_ray, tasks, placement)
+
+    def _ray_for(
+        self, placements: Sequence[Placement], logs: Location
+    ) -> "AbstractContextManager[PrivateRay]":
+        from orchestrator.launchers.ray.private import PrivateRay
+
+        if self.shared_ray:
+            return nullcontext(self.shared_ray)
+        return closing(PrivateRay(placements, logs))

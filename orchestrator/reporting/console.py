@@ -22,6 +22,7 @@ _STATUS_STYLES = {
     "finished": "green",
     "running": "cyan",
     "stopped": "dim",
+    "waiting": "dim",
     "interrupted": "yellow",
     "failed": "red",
 }

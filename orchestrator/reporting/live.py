@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import Protocol, TextIO
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -78,12 +78,41 @@ def watching(folder: RunFolder, stream: TextIO | None) -> Iterator[None]:
     if placement.advice:
         console.note(placement.advice)
     console.say("Run folder: ", str(folder.path))
-    view = SearchView(folder) if folder.spec.has_trials else TrainingView(folder)
+    is_slow = (
+        isinstance(folder.path, RemotePath) and len(manifest.outline.data.classes) > _MANY_CLASSES
+    )
+    with following(console, view_of(folder), folder, is_slow=is_slow):
+        yield
+
+
+class View(Protocol):
+    """Something in progress, as the live console shows it."""
+
+    def update(self) -> Iterator[str]:
+        """Reads the folder, and yields a line for each thing that has ended since."""
+
+    def status(self) -> str:
+        """Describes the present state in one line."""
+
+    def render(self) -> RenderableType:
+        """Draws the present state for a terminal."""
+
+
+def view_of(folder: RunFolder) -> View:
+    """Returns the view that suits a run."""
+    return SearchView(folder) if folder.spec.has_trials else TrainingView(folder)
+
+
+@contextmanager
+def following(
+    console: TextConsole, view: View, folder: RunFolder | None = None, *, is_slow: bool = False
+) -> Iterator[None]:
+    """Keeps a view, and the notices of any `folder`, up to date during the block."""
     last_line, notice = time.monotonic(), ""
 
     def refresh() -> None:
         nonlocal last_line, notice
-        latest, lines = folder.notice().text, list(view.update())
+        latest, lines = folder.notice().text if folder else "", list(view.update())
         if latest not in ("", notice):
             lines.append(notice := latest)
         if console.is_interactive:
@@ -98,9 +127,6 @@ def watching(folder: RunFolder, stream: TextIO | None) -> Iterator[None]:
         with suppress(OSError):  # A folder on another machine may be out of reach for a while.
             refresh()
 
-    is_slow = (
-        isinstance(folder.path, RemotePath) and len(manifest.outline.data.classes) > _MANY_CLASSES
-    )
     with _live(console) as live:
         try:
             with repeating(try_refresh, _SLOW_REFRESH_SECONDS if is_slow else _REFRESH_SECONDS):
@@ -194,8 +220,8 @@ class SearchView:
         for trial in (trial for trial in trials if trial.status != "running"):
             del self.watched[trial.id]
             self.ended += 1
-            self.ended_epochs += len(trial.history.epochs)
-            self.ended_seconds += sum(epoch.seconds for epoch in trial.history.epochs)
+            self.ended_epochs += trial.epochs_trained
+            self.ended_seconds += sum(e.seconds for fold in trial.histories for e in fold.epochs)
             self.leaders = rank_trials([*self.leaders, trial], self.metric)[:MAX_TRIALS_LISTED]
             yield trial_line(trial)
 
@@ -203,7 +229,7 @@ class SearchView:
         """Describes the trials and epochs so far, and the time left, in one line."""
         if not self.started:
             return self.starting
-        epochs = self.ended_epochs + sum(len(trial.history.epochs) for trial in self.running)
+        epochs = self.ended_epochs + sum(trial.epochs_trained for trial in self.running)
         of_all = "" if self.planned == MAX_TRIALS else f"/{self.planned}"
         text = f"{self.ended}{of_all} trials  {counted(epochs, 'epoch')} trained"
         left = self._seconds_left()
@@ -216,7 +242,7 @@ class SearchView:
         rows = [(1 - 1 / (1 + self.state.seconds / max(self._seconds_left(), 1e-9)), self.status())]
         for trial in self.running[:MAX_TRIALS_LISTED]:
             progress = self.folder.trial(trial.id).progress()
-            if progress and progress.epoch > len(trial.history.epochs):
+            if progress and progress.epoch > len(trial.histories[-1].epochs):
                 speed = f"{progress.images_per_second:,.0f} images/s"
                 text = f"Trial {trial.id}  epoch {progress.epoch}  {speed}"
                 rows.append((progress.images / self.images, text))

@@ -1,4 +1,4 @@
-"""Formats epochs, trials, runs and comparisons, for both the console and the HTML report."""
+"""Formats epochs, trials and runs, for both the console and the HTML report."""
 
 import math
 import textwrap
@@ -8,7 +8,6 @@ from typing import Any
 from rich.table import Table
 
 from orchestrator.reporting.console import (
-    TextConsole,
     duration,
     percent,
     plain_table,
@@ -17,8 +16,7 @@ from orchestrator.reporting.console import (
     setting,
     status,
 )
-from orchestrator.reporting.scores import describe_interval
-from orchestrator.runs.comparison import Comparison, ComparisonRow, metric_name
+from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch, Scores
@@ -82,8 +80,9 @@ def history_table(result: Result) -> Table:
 
 def trial_line(trial: Trial) -> str:
     """Formats the line that is printed when a trial ends."""
-    outcome = trial.error or f"val {_describe_validation(trial.history.best)}"
+    outcome = trial.error or f"val {_describe_validation(trial.score)}"
     after = f" after epoch {len(trial.history.epochs)}" if trial.history.epochs else ""
+    after = f" after fold {trial.fold}" if trial.later_folds else after
     params = describe_params(trial.shown_params)
     return f"Trial {trial.id} {trial.status}{after}: {outcome}  ({params})"
 
@@ -112,11 +111,11 @@ def leaderboard_rows(
     named = (f">{name}" for name in short_names(paths))
 
     def row(trial: Trial) -> list[str]:
-        best = trial.history.best
+        best = trial.score
         return [
             str(trial.id),
             "interrupted" if trial.status == "running" and not is_live else trial.status,
-            str(len(trial.history.epochs)),
+            str(trial.epochs_trained),
             *(score(best.value(each) if best else None, each) for each in metrics),
             *(setting(trial.shown_params.get(path, "-")) for path in paths),
             trial.error if in_full and trial.error else _trial_note(trial),
@@ -131,7 +130,8 @@ def _trial_note(trial: Trial) -> str:
     own = "the spec's own values" if trial.is_own else None
     retried = f"tried {trial.retries + 1} times" if trial.retries else None
     why = textwrap.shorten(trial.error or trial.reason or "", _MAX_NOTE_LENGTH)
-    return "; ".join(filter(None, (own, retried, why)))
+    folds = f"mean of {count} folds" if (count := len(trial.fold_scores)) > 1 else None
+    return "; ".join(filter(None, (own, folds, retried, why)))
 
 
 def short_names(paths: list[str]) -> list[str]:
@@ -169,60 +169,3 @@ def _main_score(scores: Scores | None, task: TaskName) -> str:
     main = METRICS[task][0]
     name = f"{metric_name(main)} " if scores and task != "multiclass" else ""
     return name + score(scores.value(main) if scores else None, main)
-
-
-def comparison_columns(comparison: Comparison) -> tuple[str, ...]:
-    """Returns the ranking's headers. Any metric but accuracy is named in them."""
-    scores, main = [">Validation", ">Test"], METRICS[comparison.task][0]
-    if comparison.metric != "accuracy":
-        accuracy = [">Val accuracy"] if comparison.task == "multiclass" else []
-        scores = [f">Val {metric_name(comparison.metric)}", *accuracy, f">Test {metric_name(main)}"]
-    return ">#", "Run", *scores, ">95% interval", ">Parameters", ">Time", "Note"
-
-
-def comparison_rows(comparison: Comparison) -> list[tuple[str, ...]]:
-    """Returns the ranking's cells, with a row for each run."""
-    metric, main = comparison.metric, METRICS[comparison.task][0]
-    adds_accuracy = comparison.task == "multiclass" and metric != "accuracy"
-    return [
-        (
-            str(rank),
-            entry.path,
-            score(entry.validation_score, metric),
-            *[percent(entry.validation_accuracy)] * adds_accuracy,
-            score(entry.test_score, main),
-            describe_interval(entry.test_interval, main),
-            f"{entry.parameters:,}",
-            duration(entry.seconds),
-            _entry_note(entry),
-        )
-        for rank, entry in enumerate(comparison.entries, start=1)
-    ]
-
-
-def difference_rows(comparison: Comparison) -> list[tuple[str, ...]]:
-    """Returns a row for each setting that differs, with its value in each run."""
-    entries = comparison.entries
-    return [
-        (path, *(setting(each.values[path], in_full=True) for each in entries))
-        for path in entries[0].values
-    ]
-
-
-def show_comparison(console: TextConsole, comparison: Comparison) -> None:
-    """Prints the ranking, the values that differ between the specs, and the notes."""
-    console.say(f"Ranked by validation {metric_name(comparison.metric)}")
-    console.show(rich_table(comparison_columns(comparison), comparison_rows(comparison)))
-    if differences := difference_rows(comparison):
-        ranks = (f"#{rank}" for rank in range(1, len(comparison.entries) + 1))
-        console.print(rich_table(("Spec", *ranks), differences))
-        console.line()
-    for note in comparison.notes:
-        console.note(note)
-
-
-def _entry_note(entry: ComparisonRow) -> str:
-    unfinished = entry.status if entry.status != "finished" else None
-    other_data = None if entry.is_comparable else "not comparable"
-    close = "within noise of #1" if entry.is_within_noise else None
-    return "; ".join(filter(None, (unfinished, other_data, close)))

@@ -1,23 +1,27 @@
-"""Ranks runs, tells whether their gaps are more than noise, and finds how their specs differ."""
+"""Ranks runs, averages those that repeat one spec, and tells which gaps are more than noise."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from operator import or_
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, stdev
 from typing import Any
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, some_of
+from orchestrator.runs.differences import differences
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.paired import Gap, Observation, paired_gap
 from orchestrator.runs.records.base import Record
+from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.run import Result, ValidationMistakes
 from orchestrator.runs.results import read_result
 from orchestrator.runs.statistics import interval, is_within_noise
 from orchestrator.spec.data import TaskName
-from orchestrator.spec.model import ModelSpec
-from orchestrator.spec.root import Spec
 from orchestrator.spec.train import METRICS, Metric
+from orchestrator.storage.files import read_record
+from orchestrator.storage.locations import locate
 
-_MAX_LAYER_ROWS = 4
-_ABSENT = "-"
 _SHORT_NAMES = {"mean_average_precision": "mAP", "r2": "R²"} | {
     name: name.upper() for name in ("f1", "auc", "mae", "rmse")
 }
@@ -62,6 +66,36 @@ class ComparisonRow(Record):
     """Whether its gap to the best run, on validation data, could be chance."""
     values: dict[str, Any]
     """Its value of each setting that differs between the runs. A search gives its winner's."""
+    published: float | None = None
+    """The test score that its spec names to compare with."""
+
+
+class Spread(Record):
+    """The mean of several runs' scores, and their standard deviation if there are two or more."""
+
+    mean: float
+    std: float | None
+
+    @classmethod
+    def of(cls, scores: Iterable[float | None]) -> "Spread | None":
+        """Summarises the scores that exist."""
+        if not (values := [each for each in scores if each is not None]):
+            return None
+        return cls(mean=fmean(values), std=stdev(values) if len(values) > 1 else None)
+
+
+class SpecRow(Record):
+    """The finished runs of one spec, which differ only in their seeds and their folds."""
+
+    name: str
+    paths: list[str]
+    validation: Spread | None
+    test: Spread | None
+    """They have the metrics of a run's `validation_score` and `test_score`."""
+    published: float | None
+    gap: Gap | None
+    """How far it is behind the first row. It is None if the two share no validation images."""
+    values: dict[str, Any]
 
 
 class Comparison(Record):
@@ -72,6 +106,8 @@ class Comparison(Record):
     """What the runs are ranked by: their `train.metric`, or the task's main one if that differs."""
     entries: list[ComparisonRow]
     """The best on validation data comes first."""
+    specs: list[SpecRow]
+    """If a spec has several runs, there is a row for each spec, with the best mean first."""
     notes: list[str]
 
 
@@ -80,26 +116,71 @@ def metric_name(metric: str) -> str:
     return _SHORT_NAMES.get(metric, metric.replace("_", " "))
 
 
+@dataclass(frozen=True)
+class _Run:
+    folder: RunFolder
+    result: Result
+
+    def objective(self, metric: Metric) -> float:
+        return scores.objective(metric) if (scores := self.result.validation) else -math.inf
+
+    @cached_property
+    def data(self) -> DataSummary:
+        return self.folder.manifest().outline.data
+
+    @cached_property
+    def experiment(self) -> str:
+        """What this run has in common with those that repeat it with other seeds or folds."""
+        spec, varied = self.folder.spec, dict[str, Any](seed=True, repeats=True, data={"fold"})
+        plain = spec.model_copy(update={"model": self.folder.relative(spec.model)})
+        file = locate(spec.model.module_file) if spec.model.module else None
+        code = file.read_bytes() if file and file.exists() else None
+        extensions = self.folder.manifest().schedules[1:]
+        return repr((plain.model_dump(exclude=varied), self.data.digest, code, extensions))
+
+    @cached_property
+    def observation(self) -> Observation:
+        assert self.result.validation
+        record = read_record(self.folder.mistakes_file, ValidationMistakes)
+        mistakes = record.positions if record and self.result.status == "finished" else None
+        split = f"{self.data.source_digest or self.data.source}/{self.data.split_digest}"
+        split += f"/{self.result.validation.count}"  # Some runs score only a part of it.
+        seed, images = self.folder.spec.seed, self.data.count("train")
+        return Observation(self.result.validation, seed, split, images, mistakes)
+
+
 def compare_runs(folders: list[RunFolder]) -> Comparison:
     """Ranks one or more runs on validation data. The test scores play no part in that."""
-    runs = [(folder, read_result(folder)) for folder in folders]
-    task, *other_tasks = sorted({result.task for _, result in runs})
+    runs = [_Run(folder, read_result(folder)) for folder in folders]
+    task, *other_tasks = sorted({run.result.task for run in runs})
     if other_tasks:
         raise InputError(f"{task} runs and {other_tasks[0]} runs have no score in common")
-    metrics, main = sorted({result.metric for _, result in runs}), METRICS[task][0]
+    metrics, main = sorted({run.result.metric for run in runs}), METRICS[task][0]
     metric = metrics[0] if len(metrics) == 1 else main
-    runs.sort(key=lambda run: -v.objective(metric) if (v := run[1].validation) else math.inf)
-    (first_folder, first), differences = runs[0], _differences([folder for folder, _ in runs])
-    entries: list[ComparisonRow] = []
-    remarks: dict[str, list[RunFolder]] = defaultdict(list)
-    for (folder, result), values in zip(runs, differences, strict=True):
-        is_comparable, is_close = _has_same_validation_images(first_folder, folder), None
+    runs.sort(key=lambda run: -run.objective(metric))
+    entries, notes = _run_rows(runs, metric, main)
+    if specs := _spec_rows(runs, metric, main):
+        notes = list(_notes_on_specs(specs, runs))
+    if len(metrics) > 1:
+        notes.insert(0, _MIXED_METRICS.format(metrics=", ".join(metrics), main=metric_name(main)))
+    return Comparison(task=task, metric=metric, entries=entries, specs=specs, notes=notes)
+
+
+def _run_rows(
+    runs: list[_Run], metric: Metric, main: Metric
+) -> tuple[list[ComparisonRow], list[str]]:
+    first, entries = runs[0], list[ComparisonRow]()
+    remarks: dict[str, list[str]] = defaultdict(list)
+    for run, values in zip(runs, differences([run.folder for run in runs]), strict=True):
+        folder, result = run.folder, run.result
+        is_comparable, is_close = _has_same_validation_images(first.folder, folder), None
         if not is_comparable:
-            remarks[_OTHER_DATA if is_comparable is False else _UNKNOWN_SPLIT].append(folder)
-        elif entries and first.validation and result.validation:
-            is_close = is_within_noise(first.validation, result.validation, metric)
+            remark = _OTHER_DATA if is_comparable is False else _UNKNOWN_SPLIT
+            remarks[remark].append(str(folder.path))
+        elif entries and first.result.validation and result.validation:
+            is_close = _is_close(first.observation, run.observation, metric)
             if is_close is not False:
-                remarks[_WITHIN_NOISE if is_close else _UNKNOWN_NOISE].append(folder)
+                remarks[_WITHIN_NOISE if is_close else _UNKNOWN_NOISE].append(str(folder.path))
         validation, test = result.validation, result.test
         # A result has the time of its last attempt only.
         spent = folder.search_state().seconds or sum(epoch.seconds for epoch in result.history)
@@ -116,15 +197,57 @@ def compare_runs(folders: list[RunFolder]) -> Comparison:
             is_comparable=bool(is_comparable),
             is_within_noise=bool(is_close),
             values=values,
+            published=folder.spec.published,
         )
         entries.append(entry)
     notes = [
-        text.format(first=first_folder.path, others=", ".join(str(each.path) for each in others))
+        text.format(first=first.folder.path, others=", ".join(others))
         for text, others in remarks.items()
     ]
-    if len(metrics) > 1:
-        notes.insert(0, _MIXED_METRICS.format(metrics=", ".join(metrics), main=metric_name(main)))
-    return Comparison(task=task, metric=metric, entries=entries, notes=notes)
+    return entries, notes
+
+
+def _is_close(best: Observation, other: Observation, metric: Metric) -> bool | None:
+    can_pair = metric == "accuracy" and None not in (best.mistakes, other.mistakes)
+    if can_pair and (gap := paired_gap([best], [other], metric)):
+        return not gap.is_real
+    return is_within_noise(best.scores, other.scores, metric)
+
+
+def _spec_rows(runs: list[_Run], metric: Metric, main: Metric) -> list[SpecRow]:
+    """Returns a row for each spec, unless every spec has only one run."""
+    by_spec = defaultdict[str, dict[tuple[int, int | None], _Run]](dict)
+    for run in runs:
+        # The same seed and fold twice would look like two runs that agree.
+        by_spec[run.experiment].setdefault((run.folder.spec.seed, run.folder.spec.data.fold), run)
+    if all(len(each) == 1 for each in by_spec.values()):
+        return []
+    finished = ([r for r in g.values() if r.result.status == "finished"] for g in by_spec.values())
+    groups = sorted(filter(None, finished), key=lambda g: -fmean(r.objective(metric) for r in g))
+
+    def row(group: list[_Run], values: dict[str, Any]) -> SpecRow:
+        results = [run.result for run in group]
+        best, own = ([run.observation for run in each] for each in (groups[0], group))
+        return SpecRow(
+            name=results[0].name,
+            paths=sorted(str(run.folder.path) for run in group),
+            validation=Spread.of(r.validation and r.validation.value(metric) for r in results),
+            test=Spread.of(each.test and each.test.value(main) for each in results),
+            published=group[0].folder.spec.published,
+            gap=None if group is groups[0] else paired_gap(best, own, metric),
+            values={path: v for path, v in values.items() if path not in ("seed", "data.fold")},
+        )
+
+    return list(
+        map(row, groups, differences([each[0].folder for each in groups]) if groups else [])
+    )
+
+
+def _notes_on_specs(rows: list[SpecRow], runs: list[_Run]) -> Iterator[str]:
+    if unfinished := [str(run.folder.path) for run in runs if run.result.status != "finished"]:
+        yield f"The means leave out the runs that have not finished: {some_of(unfinished)}."
+    if unpaired := [row.name for row in rows[1:] if row.gap is None]:
+        yield _OTHER_DATA.format(first=rows[0].name, others=", ".join(unpaired))
 
 
 def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | None:
@@ -146,46 +269,3 @@ def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | N
         return False
     # With equal counts, those releases split built-in data as this one does. Copies may differ.
     return True if specs[0].is_built_in or ours.split_digest == theirs.split_digest else None
-
-
-def _differences(folders: list[RunFolder]) -> list[dict[str, Any]]:
-    specs = [folder.trained_spec() for folder in folders]
-    layers = _differing([_layer_options(spec.model) for spec in specs])
-    if len(layers[0]) > _MAX_LAYER_ROWS:
-        layers = _differing([_whole_layers(spec.model) for spec in specs])
-    others = _differing(list(map(_other_values, folders, specs)))
-    return list(map(or_, layers, others))
-
-
-def _layer_options(model: ModelSpec) -> dict[str, Any]:
-    return dict(_flatten(model.model_dump().get("layers", []), "model.layers"))
-
-
-def _whole_layers(model: ModelSpec) -> dict[str, Any]:
-    layers = model.model_dump(exclude_defaults=True).get("layers", [])
-    return {f"model.layers.{index}": layer for index, layer in enumerate(layers)}
-
-
-def _other_values(folder: RunFolder, spec: Spec) -> dict[str, Any]:
-    document = spec.model_dump(exclude={"name", "task", "vars", "tune"})
-    document["model"] = folder.relative(spec.model).model_dump(exclude={"layers"})
-    searched = {"tune.space": sorted(folder.spec.tune.space)} if folder.spec.tune else {}
-    return {**dict(_flatten(document, "")), "ensemble": folder.spec.ensemble, **searched}
-
-
-def _differing(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    paths = dict.fromkeys(path for table in tables for path in table)
-    differing = [path for path in paths if len({repr(t.get(path, _ABSENT)) for t in tables}) > 1]
-    # If the optimizers differ, say, then the options that only one of them has are no news.
-    shared = set(paths).intersection(*tables)
-    kept = [p for p in differing if p in shared or f"{p.rpartition('.')[0]}.name" not in differing]
-    return [{path: table.get(path, _ABSENT) for path in kept} for table in tables]
-
-
-def _flatten(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    is_layers = isinstance(value, list) and path.endswith("layers")
-    if not (isinstance(value, dict) or is_layers):
-        yield path, value
-        return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _flatten(item, f"{path}.{key}".lstrip("."))

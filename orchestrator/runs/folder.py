@@ -25,6 +25,7 @@ from orchestrator.storage.locks import LOCK_FILE, writer_lock
 
 DEFAULT_PARENT = Path("runs")
 CODE_FOLDER = "code"
+SWEEP_FILE = "sweep.json"
 TRANSIENTS = ("progress.json", "notice.json", ".*.draft", ".tmp??????")
 
 
@@ -40,6 +41,10 @@ class TrialFolder:
         self.record_file = path / "trial.json"
         self.progress_file = path / "progress.json"
         self.weights_file = path / "model.safetensors"
+
+    def weights_of_fold(self, fold: int) -> Location:
+        """Names the weights of one fold of a cross-validated trial."""
+        return self.weights_file if fold == 1 else self.path / f"fold-{fold}.safetensors"
 
     def progress(self) -> Progress | None:
         """Reads how far the trial is through its epoch, if it is training."""
@@ -61,6 +66,7 @@ class RunFolder:
         self.weights_file = path / "model.safetensors"
         self.card_file = path / "model.json"
         self.result_file = path / "result.json"
+        self.mistakes_file = path / "mistakes.json"
         self.notice_file = path / "notice.json"
         self.tensorboard_dir = path / "tensorboard"
         self.logs = path / "logs"
@@ -70,6 +76,10 @@ class RunFolder:
         """Opens an existing run, or raises an `InputError` if this release cannot read it."""
         folder = cls(path)
         header = read_record(folder.manifest_file, _FormatOnly)
+        if header is None and (path / SWEEP_FILE).exists():
+            runs = sorted(str(each.parent) for each in path.glob("*/run.json"))
+            example = f", such as {runs[0]}" if runs else ""
+            raise InputError(f"{path} is a sweep; name one of the runs in it{example}")
         if header is None:
             reason = "it has no run.json" if path.is_dir() else "there is no such folder"
             raise InputError(f"{path} is not a run: {reason}")
@@ -99,7 +109,7 @@ class RunFolder:
         else:
             names = [self.path.name] if self.path.exists() else []
         if set(names) - {LOCK_FILE}:
-            advice = ", or resume it" if self.manifest_file.exists() else ""
+            advice = ", or resume it" if {self.manifest_file.name, SWEEP_FILE} & {*names} else ""
             raise InputError(f"{self.path} is already in use; choose a new folder{advice}")
 
     @cached_property
@@ -196,10 +206,15 @@ class RunFolder:
         return [trial for file in files if (trial := read_record(file, Trial))]
 
 
+def folder_name(name: str, *, only_ascii: bool = False) -> str:
+    """Makes a name safe to use as that of a folder."""
+    return re.sub(r"\W+", "-", name, flags=re.ASCII if only_ascii else 0).strip("-")[:48] or "run"
+
+
 def fresh_name(name: str, *, salted: bool = False) -> str:
     """Makes a folder name from a run's name and the time. `salted` adds a random suffix."""
-    slug = re.sub(r"\W+", "-", name, flags=re.ASCII if salted else 0).strip("-")[:48] or "run"
-    return f"{slug}-{datetime.now():%Y%m%d-%H%M%S}" + (f"-{secrets.token_hex(2)}" if salted else "")
+    stem = f"{folder_name(name, only_ascii=salted)}-{datetime.now():%Y%m%d-%H%M%S}"
+    return stem + (f"-{secrets.token_hex(2)}" if salted else "")
 
 
 def _make_fresh_folder(name: str, parent: Location) -> Location:
@@ -215,7 +230,7 @@ def _make_fresh_folder(name: str, parent: Location) -> Location:
 
 def copy_run(source: RunFolder, out: Location) -> RunFolder:
     """Copies a run. An earlier copy at `out` is updated, unless it has since been resumed."""
-    if _is_same_folder(source.path, out):
+    if is_same_folder(source.path, out):
         return source
     target = RunFolder(out)
     if not target.manifest_file.exists():
@@ -235,7 +250,8 @@ def copy_run(source: RunFolder, out: Location) -> RunFolder:
     return target
 
 
-def _is_same_folder(source: Location, out: Location) -> bool:
+def is_same_folder(source: Location, out: Location) -> bool:
+    """Tells whether two locations are one folder, perhaps under different names."""
     if isinstance(source, Path) and isinstance(out, Path):
         return out.exists() and out.samefile(source)
     return out == source

@@ -37,7 +37,9 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
     """Builds a result, without the error and the test scores that only a run's end can add."""
     spec, manifest, trials = folder.spec, folder.manifest(), folder.trials()
     if status == "finished":
-        winners = best_trials(trials, spec.train.chosen_metric, members or spec.ensemble)
+        winners = best_trials(
+            trials, spec.train.chosen_metric, min(members or spec.winners, spec.winners)
+        )
     else:
         winners = [best] if (best := best_saved_trial(folder, trials)) else []
     # If every trial failed, the first one's findings say why.
@@ -65,6 +67,8 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
     if status == "finished" and len(manifest.attempts) > 1:
         made = (name for name in _DERIVED_FILES if (folder.path / name).exists())
         notes += [f"{name} is from before the run was resumed; write it again." for name in made]
+    networks_per_trial = spec.ensemble // spec.winners if status == "finished" else 1
+    parameters = networks_per_trial * sum(each.parameters or 0 for each in winners)
     return Result(
         name=spec.name,
         status=status,
@@ -73,27 +77,31 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
         started=manifest.attempts[0].started,
         task=manifest.outline.data.task,
         metric=spec.train.chosen_metric,
-        parameters=sum(each.parameters or 0 for each in winners) or manifest.outline.parameters,
+        parameters=parameters or manifest.outline.parameters,
         classes=manifest.outline.data.classes,
         best_epoch=history.best_epoch,
         validation=history.validation,
         history=history.epochs,
         best_trial=winners[0].id if winners else None,
-        members=[each.id for each in winners] if spec.ensemble > 1 else None,
+        members=[each.id for each in winners] if spec.winners > 1 else None,
         trials=[_summarise(trial, status) for trial in trials] if spec.has_trials else None,
         epochs_saved=sum(trial.epochs_saved for trial in trials) if spec.tune else None,
     )
 
 
 def rank_trials(trials: Iterable[Trial], metric: Metric) -> list[Trial]:
-    """Sorts trials with the best first. Those that failed, or have no score yet, come last."""
+    """Sorts trials with the best first. Those that failed, or have no score yet, come last.
+
+    Some folds are easier than others, so a trial that has been through more of them comes first.
+    """
 
     def rank(trial: Trial) -> tuple[bool, tuple[float, ...], int]:
-        if (best := trial.history.best) is None:
+        if (score := trial.score) is None:
             return trial.status != "failed", (), -trial.id
-        objective, tie_break = best.rank(metric)
+        objective, tie_break = score.rank(metric)
         handicap = trial.stage.handicap if trial.stage else 0
-        return trial.status != "failed", (objective - handicap, tie_break), -trial.id
+        standing = len(trial.fold_scores), objective - handicap, tie_break
+        return trial.status != "failed", standing, -trial.id
 
     return sorted(trials, key=rank, reverse=True)
 
@@ -111,7 +119,7 @@ def best_saved_trial(folder: RunFolder, trials: Iterable[Trial]) -> Trial | None
     """
 
     def as_saved(trial: Trial) -> Trial:
-        if trial.status != "running":
+        if trial.status != "running" or trial.later_folds:
             return trial
         history = matching_weights(trial.history, folder.trial(trial.id).weights_file)
         return trial.model_copy(update={"history": history})
@@ -125,12 +133,12 @@ def best_saved_trial(folder: RunFolder, trials: Iterable[Trial]) -> Trial | None
 
 def _summarise(trial: Trial, run_status: Status) -> TrialSummary:
     was_cut_off = trial.status == "running" and run_status != "running"
-    best = trial.history.best
+    best = trial.score
     return TrialSummary(
         id=trial.id,
         status="interrupted" if was_cut_off else trial.status,
         params=trial.params,
-        epochs=len(trial.history.epochs),
+        epochs=trial.epochs_trained,
         val_accuracy=best.val_accuracy if best else None,
         val_metrics=best.val_metrics if best else {},
         error=trial.error,
@@ -158,7 +166,7 @@ def _with_values_of(spec: Spec, trial: Trial) -> Spec:
 
 def _search_notes(folder: RunFolder, trials: list[Trial], winners: list[Trial]) -> Iterator[str]:
     spec, ended_by = folder.spec, folder.search_state().ended_by
-    if len(winners) < spec.ensemble:
+    if len(winners) < spec.winners:
         size = f"{len(winners)} of {spec.ensemble} members"
         yield f"The ensemble has {size}; the rest failed or made it worse."
     if auto := (plan := folder.manifest().outline).auto:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator.runs.records.training import Scores, as_objective
 from orchestrator.spec.train import LOWER_IS_BETTER, Metric
 
-_Z = 1.96  # For 95%.
+Z_95 = 1.96
 
 
 class ClassScore(NamedTuple):
@@ -52,7 +52,7 @@ def interval(scores: Scores, metric: Metric = "accuracy") -> tuple[float, float]
         return _wilson_interval(value, len(sizes) ** 2 / sum(1 / images for images in sizes))
     if scores.loss_std is None:
         return None
-    margin = _Z * scores.loss_std / math.sqrt(scores.count)
+    margin = Z_95 * scores.loss_std / math.sqrt(scores.count)
     return value - margin, value + margin
 
 
@@ -60,7 +60,7 @@ def interval_around(
     value: float, standard_error: float, metric: Metric, images: int
 ) -> tuple[float, float]:
     """Gives the 95% interval for a metric that was measured on so many images."""
-    margin = _Z * standard_error
+    margin = Z_95 * standard_error
     if metric == "r2":
         # The unexplained fraction is a ratio of variances, whose logarithm is closer to normal.
         low, high = _interval_of_a_positive(1 - value, margin)
@@ -77,7 +77,7 @@ def interval_around(
 def standard_error(scores: Scores, metric: Metric) -> float | None:
     """Gives the standard error that the interval of one of `Scores.metrics` amounts to."""
     bounds = scores.intervals.get(metric)
-    return (bounds[1] - bounds[0]) / (2 * _Z) if bounds else None
+    return (bounds[1] - bounds[0]) / (2 * Z_95) if bounds else None
 
 
 def is_within_noise(better: Scores, worse: Scores, metric: Metric = "accuracy") -> bool | None:
@@ -101,7 +101,7 @@ def _interval_of_a_positive(value: float, margin: float) -> tuple[float, float]:
 
 def _wilson_interval(fraction: float, images: float) -> tuple[float, float]:
     """Gives Wilson's interval, which unlike the normal one holds near 100% and for few images."""
-    pull = _Z**2 / images
+    pull = Z_95**2 / images
     margin = math.sqrt(pull * fraction * (1 - fraction) + pull**2 / 4)
     centre = fraction + pull / 2
     return max(0, (centre - margin) / (1 + pull)), min(1, (centre + margin) / (1 + pull))

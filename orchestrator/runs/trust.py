@@ -15,6 +15,7 @@ import platformdirs
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import CODE_FOLDER, RunFolder
 from orchestrator.runs.records.run import ModelCard
+from orchestrator.runs.sweep import SweepFolder
 from orchestrator.spec.loading import SpecOrigin
 from orchestrator.spec.model import ModelSpec
 from orchestrator.storage.files import read_record
@@ -68,6 +69,12 @@ def models_of(folder: RunFolder) -> list[ModelSpec]:
     card, trained = read_record(folder.card_file, ModelCard), folder.spec.model
     stored = [folder.relative(trained), *(each.model for each in (card.members if card else ()))]
     return [trained, *map(folder.absolute, stored)]
+
+
+def models_of_sweep(sweep: SweepFolder) -> list[ModelSpec]:
+    """Lists every model that the runs of a sweep can build, whether or not they have begun."""
+    planned = [sweep.spec_of(member).model for member in sweep.manifest().members]
+    return planned + [model for run in sweep.begun() for model in models_of(run)]
 
 
 def comes_from_a_run(model: ModelSpec, origin: SpecOrigin) -> bool:

@@ -7,6 +7,7 @@ from orchestrator.errors import InputError, RunError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.search import Trial
+from orchestrator.runs.records.training import History
 from orchestrator.runs.results import spec_of_trial
 from orchestrator.search.executor import RetryPolicy, SlotPool, TrialRequest, TrialResult
 from orchestrator.search.samplers import Sampler
@@ -86,9 +87,12 @@ class SearchController:
             raise RunError(result.error)
         trial = self.store.trials[trial_id]
         if result.history:
-            changes = {"history": result.history, "saved": result.saved or trial.saved}
-            trial = trial.model_copy(update=changes)
-        if result.outcome in ("running", "paused", "finished"):
+            trial = trial.with_history(result.history)
+            trial = trial.model_copy(update={"saved": result.saved or trial.saved})
+        if result.outcome == "finished":
+            trial = self._after_last_epoch(trial, train)
+            self.budget.observe(trial)
+        elif result.outcome in ("running", "paused"):
             self.budget.observe(trial)
             trial = self._judged(trial, result, train)
         else:
@@ -134,7 +138,8 @@ class SearchController:
     def _add_trial(self) -> None:
         number, trials = next(self.unused_ids), self.store.trials.values()
         seed = {"seed": self.spec.seed + number - 1}
-        params = self.sampler.propose(number, trials) if self.sampler else seed
+        member = {"data.fold": number} if self.spec.data.open_folds > 1 else seed
+        params = self.sampler.propose(number, trials) if self.sampler else member
         is_own = bool(self.sampler) and number == 1
         self._admit(Trial(id=number, status="running", params=params, is_own=is_own))
 
@@ -158,9 +163,10 @@ class SearchController:
         request = TrialRequest(
             trial=trial.id,
             spec=spec.to_document(),
+            fold=trial.fold,
             start=trial.saved,
             pause_at=self.pbt.pause_at(trial) if self.pbt else None,
-            rungs=list(self.asha.rungs(spec.train)) if self.asha else [],
+            rungs=list(self.asha.rungs(spec.train)) if self.asha and trial.fold == 1 else [],
             slots=slots,
             device_fraction=self.pool.fraction(slots),
             attempt=trial.retries,
@@ -181,11 +187,18 @@ class SearchController:
             turns = math.ceil(self.planned / self.pool.slots) - (trial.id - 1) // self.pool.slots
         return deadline.model_copy(update={"fraction": 1 / max(turns, 1)})
 
+    def _after_last_epoch(self, trial: Trial, train: TrainSpec) -> Trial:
+        """End the trial, or else leave it open to wait for a worker for its next fold."""
+        if trial.fold == self.spec.folds_per_trial:
+            return trial.model_copy(update={"status": "finished", **self._saving(trial, train)})
+        later_folds = [*trial.later_folds, History()]
+        return trial.model_copy(update={"later_folds": later_folds, "saved": None})
+
+    def _saving(self, trial: Trial, train: TrainSpec) -> dict[str, int]:
+        return {"epochs_saved": self.spec.folds_per_trial * train.epochs - trial.epochs_trained}
+
     def _judged(self, trial: Trial, result: TrialResult, train: TrainSpec) -> Trial:
-        epoch = len(trial.history.epochs)
-        saved = {"epochs_saved": train.epochs - epoch}
-        if result.outcome == "finished":
-            return trial.model_copy(update={"status": "finished", **saved})
+        epoch, saved = len(trial.history.epochs), self._saving(trial, train)
         if self.asha and result.rung_objective is not None:
             standing = self.asha.rungs(train)[epoch], result.rung_objective
             trial = trial.model_copy(update={"standings": [*trial.standings, standing]})

@@ -21,6 +21,8 @@ class TrialRequest(Record):
 
     trial: int
     spec: dict[str, Any]
+    fold: int = 1
+    """In a search over `data.folds`, the one that the trial has got to."""
     start: CheckpointRef | None
     pause_at: int | None
     """The epoch after which it saves, and gives way to another trial."""

@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from orchestrator.data.dataset import counts_of
 from orchestrator.data.run_images import dataset_of
 from orchestrator.devices.cuda import CudaDevice
 from orchestrator.devices.global_state import keep_freed_memory
@@ -90,10 +91,13 @@ class TrialRunner:
         # The limit makes a greedy trial fail itself, and not its neighbours.
         get_device(self.context.device).limit_memory(request.device_fraction)
         spec, data = Spec.from_document(request.spec), self.manifest.outline.data
-        precision = self.manifest.placement.precision
+        precision, dataset = self.manifest.placement.precision, self.dataset
+        if folder.spec.data.open_folds > 1:
+            dataset = dataset.for_fold(spec.data.fold or request.fold)
+            data = data.model_copy(update=counts_of(dataset))
         start = Checkpoint.load(folder.trial_checkpoint(request.start)) if request.start else None
         self.factory = TrainerFactory(
-            spec, self.dataset, data, self.context, precision, deadline=request.deadline
+            spec, dataset, data, self.context, precision, deadline=request.deadline
         )
         self.trainer = self.factory.build(start)
         self.checkpointer = Checkpointer(
@@ -105,10 +109,13 @@ class TrialRunner:
 
     def _save(self, request: TrialRequest, pauses: bool, is_first: bool) -> CheckpointRef | None:
         trainer, trial_folder = self.trainer, self.folder.trial(request.trial)
-        if trainer.improved or is_first:
+        is_kept = request.fold == 1 or self.folder.spec.ensemble > 1
+        if is_kept and (trainer.improved or is_first):
             # The trial's record is written later by the driver, so a kill can come between them.
             metadata = {"history": trainer.history.model_dump_json()}
-            write_tensors(trial_folder.weights_file, trainer.best_weights, metadata)
+            write_tensors(
+                trial_folder.weights_of_fold(request.fold), trainer.best_weights, metadata
+            )
         is_due = time.monotonic() > self.checkpointer.saved_at + _SECONDS_BETWEEN_SAVES
         if trainer.is_done or not (pauses or (is_due and not request.pause_at)):
             return None

@@ -22,7 +22,7 @@ class TrialStore:
         self.folder, self.metric = folder, folder.spec.train.chosen_metric
         self.trials = {trial.id: trial for trial in folder.trials()}
         self.open = {each.id for each in self.trials.values() if each.status == "running"}
-        self.best = best_trials(self.trials.values(), self.metric, folder.spec.ensemble)
+        self.best = best_trials(self.trials.values(), self.metric, folder.spec.winners)
         self.checkpoints: set[Location] = set(folder.path.glob("trials/*/epoch-*.safetensors"))
         for trial in self.open_trials():
             # A copy that was taken during the search may lack it.
@@ -46,18 +46,19 @@ class TrialStore:
             self.open.discard(trial.id)
             trial = trial.model_copy(update={"saved": None})
             rivals = [trial, *self.best]
-            self.best = best_trials(rivals, self.metric, self.folder.spec.ensemble)
+            self.best = best_trials(rivals, self.metric, self.folder.spec.winners)
             outranked = {each.id for each in rivals} - {each.id for each in self.best}
         if trial.id in outranked:
             # Its confusion matrix would be most of the record.
-            history = trial.history.model_copy(update={"validation": None})
-            trial = trial.model_copy(update={"history": history})
+            first, *later = (h.model_copy(update={"validation": None}) for h in trial.histories)
+            trial = trial.model_copy(update={"history": first, "later_folds": later})
         write_record(self.folder.trial(trial.id).record_file, trial)
         self.trials[trial.id] = trial
         if trial.status != "running":
             Loggers(self.folder, trial.id).log(trial.history)
         for trial_id in outranked:
-            self.folder.trial(trial_id).weights_file.unlink(missing_ok=True)
+            for fold in range(1, self.trials[trial_id].fold + 1):
+                self.folder.trial(trial_id).weights_of_fold(fold).unlink(missing_ok=True)
         self._drop_unused_checkpoints()
 
     def _drop_unused_checkpoints(self) -> None:
@@ -91,7 +92,7 @@ class Budget:
 
     def observe(self, trial: Trial) -> None:
         """Note whether this trial has reached the target, or the end of `train.time`."""
-        metric, best = self.folder.spec.train.chosen_metric, trial.history.best
+        metric, best = self.folder.spec.train.chosen_metric, trial.score
         # A population's trials each have their part of the time, and end by themselves.
         is_open_ended = self.tune and not isinstance(self.tune.scheduler, Pbt)
         if is_open_ended and self.deadline and trial.history.epochs:
@@ -102,7 +103,8 @@ class Budget:
                 self._record()
         if not (self.tune and self.tune.target and best) or self.ended_by == "target":
             return
-        if best.objective(metric) >= as_objective(self.tune.target, metric):
+        has_all_folds = len(trial.fold_scores) == self.folder.spec.folds_per_trial
+        if has_all_folds and best.objective(metric) >= as_objective(self.tune.target, metric):
             self.ended_by = "target"
             self._record()
 

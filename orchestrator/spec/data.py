@@ -197,6 +197,10 @@ class DataSpec(Section):
     picture_folder: Text | None = option(None, "Where a CSV's paths start.")
     test_share: float = option(0.1, "The fraction held out, without a test split.", gt=0, lt=1)
     validation: float = option(0.1, "The fraction of training images held out.", gt=0, lt=1)
+    folds: Annotated[Count, Field(ge=2, le=20)] | None = option(
+        None, "Cross-validate: each of this many parts is the validation split in turn."
+    )
+    fold: Count | None = option(None, "Train only on this one of the folds, counted from 1.")
     split_seed: Whole = option(0, "Seeds the split, so that runs with any `seed` share it.")
     limit: Count | None = option(None, "Use only this many training images, validation included.")
     test: bool = option(True, "Whether the final model is scored on the test set.")
@@ -208,6 +212,11 @@ class DataSpec(Section):
     def is_built_in(self) -> bool:
         """Says whether the source is a dataset that is known by name, such as `mnist`."""
         return self.source in get_args(BuiltInName)
+
+    @property
+    def open_folds(self) -> int:
+        """Counts the folds to train on. That is 1 without `folds`, or once `fold` picks one."""
+        return self.folds if self.folds and not self.fold else 1
 
     @property
     def sides(self) -> tuple[int, int] | None:
@@ -225,6 +234,8 @@ class DataSpec(Section):
         for key, sources in ONLY_FOR.items():
             if getattr(self, key) and self.source not in sources:
                 raise problem(f"is only for the sources {', '.join(sources)}", key)
+        if self.fold and self.fold > (self.folds or 0):
+            raise problem(f"needs data.folds to be at least {max(self.fold, 2)}", "fold")
         steps = self.layout.strip("/").split("/") if self.layout else ["CLASS"]
         if steps.count("CLASS") != 1 or steps.count("SPLIT") > 1:
             raise problem(

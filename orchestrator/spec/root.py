@@ -10,7 +10,7 @@ from orchestrator.spec.data import DataSpec, TaskChoice
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, evaluate_variable, find_variables, variable_name
 from orchestrator.spec.train import ResourcesSpec, TrainSpec
-from orchestrator.spec.tune import TuneSpec
+from orchestrator.spec.tune import Pbt, TuneSpec
 
 # Trials must share one validation split, or their scores would not compare.
 VARIABLE_PARTS = ("model", "train", "data.augment", "data.scaling")
@@ -45,8 +45,12 @@ class Spec(Section):
     resources: ResourcesSpec = ResourcesSpec()
     tune: TuneSpec | None = option(None, "With this section, the spec is a search.")
     ensemble: Annotated[Count, Field(le=100)] = option(
-        1, "Average this many seeds, or a search's best trials."
+        1, "Average this many seeds, folds, or best trials of a search."
     )
+    repeats: Annotated[Count, Field(le=100)] = option(
+        1, "Train this many runs, with the seeds from `seed` upwards."
+    )
+    published: float | None = option(None, "A test score to compare with, such as 0.991.")
     _uses: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
@@ -61,6 +65,43 @@ class Spec(Section):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise problem("cannot go with model: auto; add it to that run's best.yaml", key)
         return self
+
+    @model_validator(mode="after")
+    def _folds_suit_the_run(self) -> Self:
+        if (folds := self.data.open_folds) == 1:
+            return self
+        if self.ensemble not in (1, folds):
+            raise problem(f"under data.folds it has each fold's model; write {folds}", "ensemble")
+        if self.tune and isinstance(self.tune.scheduler, Pbt):
+            raise problem("pbt cannot judge its trials by data.folds; use asha", "tune")
+        if self.tune and self.train.time:
+            raise problem("a search over data.folds takes tune.time, and no train.time", "tune")
+        return self
+
+    @property
+    def folds_per_trial(self) -> int:
+        """Counts the folds that judge each trial of a search."""
+        return self.data.open_folds if self.tune else 1
+
+    @property
+    def winners(self) -> int:
+        """Counts the trials whose weights make up the run's model."""
+        return 1 if self.folds_per_trial > 1 else self.ensemble
+
+    def variations(self) -> list[dict[str, int]]:
+        """Returns the overrides of each run that `repeats` and `data.folds` ask for.
+
+        A search and an ensemble go through the folds within one run.
+        """
+        seeds: list[dict[str, int]] = [{}]
+        if self.repeats > 1:
+            # The members of an ensemble take the seeds that follow their run's.
+            firsts = range(self.seed, self.seed + self.repeats * self.ensemble, self.ensemble)
+            seeds = [{"seed": seed} for seed in firsts]
+        if self.data.open_folds == 1 or self.tune or self.ensemble > 1:
+            return seeds
+        folds = range(1, self.data.open_folds + 1)
+        return [{**seed, "data.fold": fold} for seed in seeds for fold in folds]
 
     @property
     def is_search(self) -> bool:

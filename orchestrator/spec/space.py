@@ -116,7 +116,7 @@ def planned_trials(spec: Spec) -> int:
     wanted = MAX_TRIALS if tune.time else _TRIALS_FOR_A_TARGET if tune.target else _TRIALS
     # After the spec's own values come whole passes over the grid.
     points = math.prod(map(len, tune.grid.values()))
-    whole = 1 + points * math.ceil((max(wanted, spec.ensemble) - 1) / points)
+    whole = 1 + points * math.ceil((max(wanted, spec.winners) - 1) / points)
     return int(min(tune.trials or whole, distinct_trials(spec, tune), MAX_TRIALS))
 
 
@@ -157,7 +157,7 @@ def _check_space(spec: Spec, tune: TuneSpec) -> None:
 
 
 def _check_budget(spec: Spec, tune: TuneSpec) -> None:
-    if spec.ensemble > 1 and spec.ensemble > (trials := planned_trials(spec)):
+    if spec.winners > 1 and spec.winners > (trials := planned_trials(spec)):
         raise SpecError("ensemble", f"is more than the search's {trials} trials")
     if tune.target and tune.target > 1 and spec.train.metric not in LOWER_IS_BETTER:
         raise SpecError("tune.target", f"this metric is at most 1; write {tune.target / 100:g}")

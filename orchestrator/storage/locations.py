@@ -78,6 +78,11 @@ def locate(path: str | os.PathLike[str] | RemotePath) -> Location:
     return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
 
 
+def absolute(location: Location) -> Location:
+    """Returns a location that means the same in a process with another working folder."""
+    return location.resolve() if isinstance(location, Path) else location
+
+
 def is_url(text: str) -> bool:
     """Tells whether a text starts with a scheme, such as s3://."""
     return "://" in text and text.partition("://")[0].isalnum()

@@ -40,12 +40,24 @@ def with_estimate(spec: Spec, plan: RunPlan, *, measure: bool) -> RunPlan:
         rates = _measured(spec, data, model_plan) if is_measured else _counted(spec, model_plan)
     except SpecError:
         return plan  # The spec is meant for other hardware than this machine's.
-    training = planned_trials(spec) * _seconds_to_train(spec, data, model_plan, rates)
+    models = planned_trials(spec) * spec.folds_per_trial
+    training = models * _seconds_to_train(spec, data, model_plan, rates)
     testing = rates.scoring * data.count("test") * spec.data.test * spec.ensemble
     limit = min(spec.train.time or math.inf, (spec.tune and spec.tune.time) or math.inf)
     least = _START_SECONDS + testing
     seconds = max(min(least + training / rates.devices, limit), least)
+    if not spec.train.time:  # Otherwise the runs divide it.
+        seconds += (len(spec.variations()) - 1) * (seconds - _START_SECONDS)
     return plan.model_copy(update={"estimate": Estimate(seconds=seconds, is_measured=is_measured)})
+
+
+def working_seconds(spec: Spec, plan: RunPlan) -> float:
+    """Estimate one run's time on this machine's cores, by counting operations."""
+    model_plan = plan_trainable_model(spec, plan.data)
+    rates = _counted(spec, model_plan)
+    testing = rates.scoring * plan.data.count("test") * spec.data.test
+    training = _seconds_to_train(spec, plan.data, model_plan, rates)
+    return min(training + testing, spec.train.time or math.inf)
 
 
 def _counted(spec: Spec, model_plan: ModelPlan) -> _Rates:

@@ -15,8 +15,9 @@ from typing import Any
 
 from orchestrator.data.dataset import DataSplits, split_up
 from orchestrator.data.decoding import OnProgress, quietly
+from orchestrator.data.images import DecodedData
 from orchestrator.data.run_images import dataset_of, record_images
-from orchestrator.data.seen_images import record_earlier_images, without_seen_images
+from orchestrator.data.seen_images import record_earlier_images, split_like_earlier_run
 from orchestrator.errors import InputError, RunError, explain
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
@@ -31,6 +32,7 @@ from orchestrator.runs.records.run import (
     ScheduleSpan,
 )
 from orchestrator.runs.results import gather_result
+from orchestrator.runs.sweep import SweepFolder
 from orchestrator.runs.trust import models_of, trust
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import SpecOrigin, load_spec
@@ -64,6 +66,10 @@ class TrainWorkflow:
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
     started: float = field(default_factory=time.time)
     """When the command began, from which `train.time` counts."""
+    sweep: SweepFolder | None = None
+    """The sweep that the run is part of."""
+    decoded: DecodedData | None = None
+    """The data of a new run, if that has been read already."""
 
     def plan(self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None) -> RunPlan:
         """Resolve the spec against its data or, with `earlier`, against that run's images."""
@@ -83,7 +89,7 @@ class TrainWorkflow:
         """Train a new run in `out`, or else in a new folder under `parent`."""
         if out:
             RunFolder(out).require_empty()
-        parent = out.parent if out else parent
+        parent = self._storage_of(out) if out else parent
         dataset = self._load_dataset(spec, origin, parent=parent)
         spec = with_metric(spec, dataset.decoded.task)
         # While this is held, planning and training share it instead of building their own.
@@ -104,7 +110,7 @@ class TrainWorkflow:
             record_images(folder, dataset, spec.model)
             if spec.model.from_run:
                 record_earlier_images(folder, spec.model)
-            start_run(folder, spec, plan, placement, published, deadline)
+            start_run(folder, spec, plan, placement, published, deadline, self.sweep)
             with self.watching(folder):
                 return folder, _execute(folder, origin, self.launcher)
 
@@ -116,11 +122,7 @@ class TrainWorkflow:
         overrides: Mapping[str, Any],
     ) -> Result:
         """Carry a run on, or extend it to a total of `epochs` or `trials`."""
-        for path in overrides:
-            if not is_within(path, _MAY_CHANGE):
-                raise InputError(
-                    f"a resumed run can change only {', '.join(_MAY_CHANGE)}; not {path}"
-                )
+        require_resumable(overrides)
         stored = folder.stored_result()
         if stored and stored.status == "finished" and epochs is None and trials is None:
             if overrides:
@@ -137,7 +139,9 @@ class TrainWorkflow:
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
             plan = self.plan(spec, origin, folder)
             with origin.locating():
-                placement, published = self.launcher.prepare(spec, plan, folder.path.parent)
+                placement, published = self.launcher.prepare(
+                    spec, plan, self._storage_of(folder.path)
+                )
                 with self.decoding() as on_progress:
                     weights = WeightFetcher(self.launcher, on_progress)
                     weights.fetch_all(searched_models(spec))
@@ -153,6 +157,10 @@ class TrainWorkflow:
             with self.watching(folder):
                 return _execute(folder, origin, self.launcher)
 
+    def _storage_of(self, run: Location) -> Location:
+        """Return the folder in which a cluster's nodes share the data of this and other runs."""
+        return (self.sweep.path if self.sweep else run).parent
+
     def _load_dataset(
         self,
         spec: Spec,
@@ -163,8 +171,10 @@ class TrainWorkflow:
         with origin.locating(), self.decoding() as on_progress:
             if earlier:
                 return dataset_of(earlier, spec.data, on_progress)
-            dataset = split_up(self.launcher.load_data(spec, on_progress, parent), spec.data)
-            return without_seen_images(dataset, spec.model) if spec.model.from_run else dataset
+            decoded = self.decoded or self.launcher.load_data(spec, on_progress, parent)
+            if spec.model.from_run:
+                return split_like_earlier_run(decoded, spec.data, spec.model)
+            return split_up(decoded, spec.data)
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         """Change the spec of a finished run, for instance because its data has moved."""
@@ -174,6 +184,13 @@ class TrainWorkflow:
             folder.write_spec(spec)
 
 
+def require_resumable(overrides: Mapping[str, Any]) -> None:
+    """Refuse any override that would make a resumed run another experiment."""
+    for path in overrides:
+        if not is_within(path, _MAY_CHANGE):
+            raise InputError(f"a resumed run can change only {', '.join(_MAY_CHANGE)}; not {path}")
+
+
 def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
     """Return the overrides that make this total of trials the run's only budget."""
     spec, started = folder.spec, len(folder.trial_ids())
@@ -181,6 +198,8 @@ def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
         raise InputError("model: auto chooses its own trials; submit it again with a longer --time")
     if not spec.has_trials:
         raise InputError(f"{folder.path} is not a search; --epochs trains it longer")
+    if not spec.tune and spec.data.open_folds > 1:
+        raise InputError("this ensemble has one model for each fold, so it takes no more")
     if spec.tune and isinstance(spec.tune.scheduler, Pbt):
         raise InputError("a population trains together, so trials cannot join it later")
     if trials <= started:
@@ -196,6 +215,7 @@ def start_run(
     placement: Placement,
     published: str | None = None,
     deadline: Deadline | None = None,
+    sweep: SweepFolder | None = None,
 ) -> None:
     """Write the spec and the manifest, which turn an empty folder into a run."""
     folder.write_spec(spec)
@@ -207,6 +227,7 @@ def start_run(
         attempts=[_attempt(placement, deadline)],
         schedules=schedules,
         published_data=published,
+        sweep=sweep.membership() if sweep else None,
     )
     write_record(folder.manifest_file, manifest)
 

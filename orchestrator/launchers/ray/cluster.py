@@ -20,13 +20,13 @@ from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import DecodedData
 from orchestrator.data.shard_decoding import Cluster, NodeTask
 from orchestrator.errors import SpecError, WriteError
-from orchestrator.launchers.base import Finalize, Launcher
+from orchestrator.launchers.base import Finalize, Launcher, Task
 from orchestrator.launchers.jobs import DATA_ARCHIVE, Submission
 from orchestrator.launchers.placement import Machine, choose_placement, local_machine
 from orchestrator.launchers.ray.compat import is_group_of_job
 from orchestrator.launchers.ray.decoding import decode_on_nodes
-from orchestrator.launchers.ray.runtime import run_on_ray, scratch_folder
-from orchestrator.launchers.ray.tasks import marker_in, require_storage, result_of
+from orchestrator.launchers.ray.runtime import run_on_ray, run_tasks_on_ray, scratch_folder
+from orchestrator.launchers.ray.tasks import marker_in, one_worker, require_storage, result_of
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
@@ -93,7 +93,7 @@ class RayClusterLauncher(Launcher):
         machine = replace(machine, hardware=names, precision=precision, memory=memory)
 
         def time_on_a_worker(*arguments: Any) -> int:
-            task = ray.remote(max_calls=1, **_one_worker(draft))(_time_world_size)
+            task = ray.remote(max_calls=1, **one_worker(draft))(_time_world_size)
             with _reporting_waits(draft, self.announce):
                 return int(result_of(task.remote(*arguments)))
 
@@ -102,7 +102,7 @@ class RayClusterLauncher(Launcher):
         return placement, str(parent / _DATA_FOLDER)
 
     def measure_speed(self, placement: Placement) -> "Speed":
-        task = ray.remote(max_calls=1, **_one_worker(placement))(_measure_on_worker)
+        task = ray.remote(max_calls=1, **one_worker(placement))(_measure_on_worker)
         with _reporting_waits(placement, self.announce):
             return result_of(task.remote(placement))  # type: ignore[no-any-return]
 
@@ -117,10 +117,18 @@ class RayClusterLauncher(Launcher):
             with _reporting_waits(placement, announce):
                 run_on_ray(folder)
                 # A worker does this, as a small head would take long over the test set.
-                task = ray.remote(max_calls=1, **_one_worker(placement))(_finalize_on_worker)
+                task = ray.remote(max_calls=1, **one_worker(placement))(_finalize_on_worker)
                 return result_of(task.remote(folder, finalize))  # type: ignore[no-any-return]
         except KeyboardInterrupt:
             ray.shutdown()  # The workers must stop writing before the result is.
+            raise
+
+    def run_tasks(self, tasks: Sequence[Task], placement: Placement) -> list[str | None]:
+        try:
+            with _reporting_waits(placement, self.announce):
+                return run_tasks_on_ray(tasks, placement)
+        except KeyboardInterrupt:
+            ray.shutdown()
             raise
 
     def _inspect_nodes(self, draft: Placement, marker: Location) -> list[Machine]:
@@ -140,17 +148,12 @@ class RayClusterLauncher(Launcher):
                 return seen
         # Asking once for each worker starts all the nodes at the same time.
         wanted = range(draft.workers * draft.trial_workers)
-        calls = [inspect.options(**_one_worker(draft)).remote(marker, on_gpus) for _ in wanted]
+        calls = [inspect.options(**one_worker(draft)).remote(marker, on_gpus) for _ in wanted]
         with _reporting_waits(draft, self.announce):
             (first,), others = ray.wait(calls)
         for call in others:
             ray.cancel(call)
         return [result_of(first)]
-
-
-def _one_worker(placement: Placement) -> dict[str, Any]:
-    on_gpu = placement.device == "cuda"
-    return {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": placement.threads}
 
 
 def _inspect(marker: Location, on_gpus: bool) -> Machine:

@@ -1,4 +1,4 @@
-"""Trains a run on a Ray of its own: loopback only, behind a token, silent, and gone afterwards.
+"""Starts a Ray for one command: loopback only, behind a token, silent, and gone afterwards.
 
 Ray's privacy rests on an environment that must be set before it is imported, so its driver is a
 child process, which runs this module. That also keeps Ray's logs, signal handlers and daemons out
@@ -15,21 +15,24 @@ import tempfile
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import psutil
 
 from orchestrator.data.cache_folder import CACHE_VARIABLE, cache_root
 from orchestrator.errors import RunError, WriteError, explain
 from orchestrator.launchers.ray import compat, runtime
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import Placement
 from orchestrator.startup import collect_garbage_rarely
 from orchestrator.storage.files import write_copy
-from orchestrator.storage.locations import locate
+from orchestrator.storage.locations import Location
 
-_FAILURE_FILE = "failure.txt"
+T = TypeVar("T")
 _KILL_SECONDS = 10
 # Only small messages pass through Ray; the images are memory-mapped from the cache.
 _OBJECT_STORE_BYTES = 100 * 2**20
@@ -43,33 +46,63 @@ _PRIVACY = {
 }
 
 
-def run_on_private_ray(folder: RunFolder) -> None:
-    """Start the driver, wait for it, and leave none of its processes behind."""
-    # TMPDIR is not used, as there the paths of Ray's sockets can pass the system's limit.
-    with tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp") as name:
-        scratch = Path(name)
-        run = folder.path.resolve() if isinstance(folder.path, Path) else folder.path
-        command = [sys.executable, "-m", __name__, str(run)]
-        with (scratch / "job.log").open("wb") as log:
-            driver = subprocess.Popen(
-                command,
+class PrivateRay:
+    """A Ray that is large enough for any of some placements. It starts with the first call."""
+
+    def __init__(self, placements: Sequence[Placement], logs: Location) -> None:
+        self.placements, self.logs = placements, logs
+        self.connection: Connection | None = None
+        self.cleanup = ExitStack()
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function in Ray's driver, and return its result."""
+        try:
+            if self.connection is None:
+                self.connection = self._start_driver()
+                self.call(_start_node, self.placements)
+            self.connection.send((function, arguments))
+            result, error = self.connection.recv()
+        except (EOFError, ConnectionError):
+            driver = self.driver
+            self.close()
+            raise RunError(
+                f"Ray's driver died with status {driver.returncode}; see {self.logs}"
+            ) from None
+        except BaseException:
+            self.close()  # After Ctrl-C, the workers must stop writing before a result is.
+            raise
+        if error is not None:
+            self.close()  # Workers of the failed call may be left, so a next one starts afresh.
+            raise RunError(error)
+        return cast("T", result)
+
+    def close(self) -> None:
+        """Keep Ray's logs, and leave none of its processes behind."""
+        self.connection = None
+        self.cleanup.close()
+
+    def _start_driver(self) -> Connection:
+        enter = self.cleanup.enter_context
+        # TMPDIR is not used, as there the paths of Ray's sockets can pass the system's limit.
+        scratch = Path(enter(tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp")))
+        ours, theirs = Pipe()
+        self.cleanup.callback(ours.close)
+        with theirs, (scratch / "job.log").open("wb") as log:
+            self.driver = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.PIPE,  # It closes when we die, however we die.
                 stdout=log,
                 stderr=log,
+                pass_fds=[theirs.fileno()],
                 cwd=scratch,
                 env=private_environment(scratch),
                 start_new_session=True,
             )
-        with driver:
-            try:
-                driver.wait()
-            finally:
-                end_session(driver.pid)
-                _keep_logs(scratch, folder)
-        if (scratch / _FAILURE_FILE).exists():
-            raise RunError((scratch / _FAILURE_FILE).read_text(encoding="utf-8"))
-    if driver.returncode:
-        raise RunError(f"Ray's driver died with status {driver.returncode}; see {folder.logs}")
+        enter(self.driver)
+        self.cleanup.callback(_keep_logs, scratch, self.logs)
+        # Ray's orderly shutdown takes seconds.
+        self.cleanup.callback(end_session, self.driver.pid)
+        return ours
 
 
 def private_environment(scratch: Path) -> dict[str, str]:
@@ -98,16 +131,16 @@ def private_environment(scratch: Path) -> dict[str, str]:
     }
 
 
-def _keep_logs(scratch: Path, folder: RunFolder) -> None:
+def _keep_logs(scratch: Path, logs: Location) -> None:
     """Replace the run's logs with this attempt's. Losing logs must not fail a run."""
     with suppress(OSError, WriteError):
-        for stale in folder.logs.glob("ray/*"):
+        for stale in logs.glob("ray/*"):
             stale.unlink()
-        folder.logs.mkdir(exist_ok=True)
-        write_copy(scratch / "job.log", folder.logs / "job.log", durable=False)
+        logs.mkdir(exist_ok=True)
+        write_copy(scratch / "job.log", logs / "job.log", durable=False)
         for log in compat.logs_in(scratch).rglob("*"):
             if log.is_file() and log.stat().st_size:
-                write_copy(log, folder.logs / "ray" / log.name, durable=False)
+                write_copy(log, logs / "ray" / log.name, durable=False)
 
 
 def end_session(leader: int) -> None:
@@ -131,20 +164,18 @@ def _members(leader: int) -> list[psutil.Process]:
     return members
 
 
-def _drive(folder: RunFolder, scratch: Path) -> None:
+def _start_node(placements: Sequence[Placement]) -> None:
     import_module("ray")  # It precedes the thread, which imports some of the same packages.
-    placement = folder.manifest().placement
-    os.environ["OMP_NUM_THREADS"] = str(placement.threads)
-    processes = placement.workers * placement.trial_workers
+    os.environ["OMP_NUM_THREADS"] = str(min(each.threads for each in placements))
     # Loading code is most of the start, so it goes on while Ray comes up.
-    threading.Thread(target=import_module, args=["pandas"], daemon=True).start()
+    if any(each.runner != "ray_tasks" for each in placements):
+        threading.Thread(target=import_module, args=["pandas"], daemon=True).start()
     compat.start_lean_node(
-        scratch,
-        cores=processes * placement.threads,
-        gpus=processes if placement.device == "cuda" else 0,
+        runtime.scratch_folder(),
+        cores=max(each.processes * each.threads for each in placements),
+        gpus=max(each.processes * (each.device == "cuda") for each in placements),
         store_bytes=_OBJECT_STORE_BYTES,
     )
-    runtime.run_on_ray(folder)
 
 
 def _exit_with_parent(scratch: Path) -> None:
@@ -156,19 +187,20 @@ def _exit_with_parent(scratch: Path) -> None:
 
 def _main() -> None:
     collect_garbage_rarely()
-    run, scratch = locate(sys.argv[1]), runtime.scratch_folder()
+    connection, scratch = Connection(int(sys.argv[1])), runtime.scratch_folder()
+    os.set_inheritable(connection.fileno(), False)  # Or a daemon would hide this process's death.
     threading.Thread(target=_exit_with_parent, args=[scratch], daemon=True).start()
-    status = 0
-    try:
-        _drive(RunFolder.open(run), scratch)
-    except Exception as error:
-        status = 1
-        (scratch / _FAILURE_FILE).write_text(explain(error), encoding="utf-8")
-        traceback.print_exc()
-    # Ray's orderly shutdown takes seconds, and the parent ends the whole session anyway.
-    end_session(os.getpid())
-    sys.stdout.flush()
-    os._exit(status)
+    while True:
+        try:
+            function, arguments = connection.recv()
+            answer = function(*arguments), None
+        except EOFError:
+            return _exit_with_parent(scratch)
+        except Exception as error:
+            answer = None, explain(error)
+            traceback.print_exc()
+        sys.stdout.flush()
+        connection.send(answer)
 
 
 if __name__ == "__main__":

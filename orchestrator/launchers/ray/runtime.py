@@ -2,9 +2,15 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import Placement
+
+if TYPE_CHECKING:
+    from orchestrator.launchers.base import Task
 
 USER_HOME_VARIABLE = "ORCHESTRATOR_USER_HOME"
 SCRATCH_VARIABLE = "ORCHESTRATOR_SCRATCH"
@@ -29,6 +35,13 @@ def run_on_ray(folder: RunFolder) -> None:
         from orchestrator.launchers.ray.train import run_data_parallel
 
         run_data_parallel(folder)
+
+
+def run_tasks_on_ray(tasks: Sequence["Task"], placement: Placement) -> list[str | None]:
+    """Run tasks on the Ray that this process has joined. Only that process imports Ray."""
+    from orchestrator.launchers.ray.task_pool import run_tasks
+
+    return run_tasks(tasks, placement)
 
 
 def restore_user_home() -> None:

@@ -9,8 +9,15 @@ import ray
 
 from orchestrator.errors import InputError, OrchestratorError, WriteError
 from orchestrator.launchers.jobs import STORAGE_VARIABLE
+from orchestrator.runs.records.run import Placement
 from orchestrator.storage.files import write_text
 from orchestrator.storage.locations import Location
+
+
+def one_worker(placement: Placement) -> dict[str, Any]:
+    """Return the options with which a task reserves what one of the placement's workers has."""
+    on_gpu = placement.device == "cuda"
+    return {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": placement.threads}
 
 
 def result_of(call: Any) -> Any:

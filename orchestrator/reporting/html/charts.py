@@ -102,7 +102,7 @@ def score_against(
     path: str, distribution: Distribution, ranked: Sequence[Trial], metric: Metric
 ) -> bytes:
     """Plots each trial's best score against its value of one hyperparameter."""
-    scored = [(t, best) for t in ranked if (best := t.history.best) and path in t.params]
+    scored = [(t, best) for t in ranked if (best := t.score) and path in t.params]
     values = [trial.params[path] for trial, _ in scored]
     with (chart := _Chart()).drawn(path, _title(metric)) as axes:
         if isinstance(distribution, Choice) or not all(type(v) in (int, float) for v in values):

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from orchestrator.errors import printable
 from orchestrator.reporting import console, plan, tables
+from orchestrator.reporting.comparison import describe_published, difference_rows, rankings
 from orchestrator.reporting.html import charts
 from orchestrator.reporting.scores import describe_interval, heading, output_rows
 from orchestrator.runs import statistics
@@ -75,8 +76,8 @@ def _comparison(folders: list[RunFolder]) -> dict[str, Any]:
     return {
         "comparison": comparison,
         "main": METRICS[comparison.task][0],
-        "columns": tables.comparison_columns(comparison),
-        "rows": tables.comparison_rows(comparison),
-        "differences": tables.difference_rows(comparison),
+        "rankings": list(rankings(comparison)),
+        "published": describe_published(comparison),
+        "differences": difference_rows(comparison),
         "histories": [read_result(by_path[entry.path]).history for entry in comparison.entries],
     }

@@ -49,7 +49,8 @@ class RunPlan(Record):
 class Placement(Record):
     """Where an attempt trains: what runs it, on which devices, and with how many workers."""
 
-    runner: Literal["process", "ray_train", "ray_tune"]
+    runner: Literal["process", "ray_train", "ray_tune", "ray_tasks"]
+    """Only a sweep as a whole has the last, under which each task is one of its runs."""
     device: Literal["cpu", "cuda"]
     hardware: str
     precision: Precision
@@ -64,6 +65,11 @@ class Placement(Record):
     threads: int
     memory: int
     """The memory of one machine or one GPU, in bytes."""
+
+    @property
+    def processes(self) -> int:
+        """The number of workers in all."""
+        return self.workers * self.trial_workers
 
     @property
     def world_size(self) -> int:
@@ -99,6 +105,13 @@ class ScheduleSpan(Record):
     last_epoch: int
 
 
+class SweepMembership(Record):
+    """Names the sweep that a run is part of."""
+
+    id: str
+    name: str
+
+
 class Manifest(Record):
     """The content of run.json: the run's plan, its attempts and its schedules."""
 
@@ -110,6 +123,7 @@ class Manifest(Record):
     """Where a cluster's nodes find the decoded data."""
     earlier_test_scores: int = 0
     """How often the test set was scored before the run was last extended."""
+    sweep: SweepMembership | None = None
 
     @property
     def placement(self) -> Placement:
@@ -146,6 +160,13 @@ class ModelCard(Record):
     resize: Resize = "stretch"
     members: list[EnsembleMember]
     """The networks whose outputs are averaged. Their weights are named after their index here."""
+
+
+class ValidationMistakes(Record):
+    """The content of mistakes.json, by which `compare` pairs two runs image by image."""
+
+    positions: list[int]
+    """Among the validation images, those that the stored model gives a wrong class."""
 
 
 class Result(Record):

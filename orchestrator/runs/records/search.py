@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from orchestrator.runs.records.base import Record
-from orchestrator.runs.records.training import History
+from orchestrator.runs.records.training import Epoch, History
 from orchestrator.spec.train import Metric
 
 StageName = Literal["race", "head", "last blocks", "all layers"]
@@ -60,6 +60,8 @@ class Trial(Record):
     parameters: int | None = None
     """The number of trainable parameters in this trial's network."""
     history: History = History()
+    later_folds: list[History] = []
+    """In a search over `data.folds`, `history` is of fold 1, and these are of the next ones."""
     error: str | None = None
     reason: str | None = None
     """Why it was stopped."""
@@ -76,6 +78,38 @@ class Trial(Record):
     """How many ordinary trials' memory this one needs."""
     stage: Stage | None = None
     """Under `model: auto`, what the trial is for."""
+
+    @property
+    def fold(self) -> int:
+        """The fold that the trial trains on now, or trained on last."""
+        return 1 + len(self.later_folds)
+
+    @property
+    def histories(self) -> list[History]:
+        """The history of each fold that the trial has begun."""
+        return [self.history, *self.later_folds]
+
+    @property
+    def epochs_trained(self) -> int:
+        """The epochs of all its folds together."""
+        return sum(len(each.epochs) for each in self.histories)
+
+    @property
+    def fold_scores(self) -> list[Epoch]:
+        """The best epoch of the first fold, and of each later one that was trained to its end."""
+        ended = self.histories if self.status == "finished" else self.histories[:-1]
+        return [best for each in ended or [self.history] if (best := each.best)]
+
+    @property
+    def score(self) -> Epoch | None:
+        """What the trial is ranked by: its best epoch, or the mean over its folds of those."""
+        return Epoch.mean(scores) if (scores := self.fold_scores) else None
+
+    def with_history(self, history: History) -> "Trial":
+        """Returns a copy in which the present fold has this history."""
+        if self.later_folds:
+            return self.model_copy(update={"later_folds": [*self.later_folds[:-1], history]})
+        return self.model_copy(update={"history": history})
 
     @property
     def candidate(self) -> int:

@@ -144,6 +144,21 @@ class Epoch(Record):
     images: int | None = None
     """The images that it trained on. Earlier releases did not record it, and trained on all."""
 
+    @staticmethod
+    def mean(epochs: "list[Epoch]") -> "Epoch":
+        """Returns the first epoch, with each validation score averaged over those that have it."""
+        if len(epochs) == 1:
+            return epochs[0]
+
+        def mean_of(metric: Metric) -> float | None:
+            values = [value for each in epochs if (value := each.value(metric)) is not None]
+            return sum(values) / len(values) if values else None
+
+        own: tuple[Metric, ...] = ("loss", "accuracy", "balanced_accuracy")
+        metrics = {name: mean_of(name) for each in epochs for name in each.val_metrics}
+        means = {f"val_{name}": mean_of(name) for name in own}
+        return epochs[0].model_copy(update={**means, "val_metrics": metrics})
+
     def value(self, metric: Metric) -> float | None:
         """Returns a validation metric, or None if it was not recorded."""
         return self.val_metrics.get(metric, getattr(self, f"val_{metric}", None))
