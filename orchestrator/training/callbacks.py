@@ -1,4 +1,7 @@
-"""The interface for code that watches training, and the callbacks that every run has."""
+"""The interface for our own code that watches training, and the callbacks that every run has.
+
+The smaller interface for users is in `user_callbacks.py`.
+"""
 
 import threading
 import time

@@ -82,7 +82,7 @@ class Trainer:
 
     @property
     def is_done(self) -> bool:
-        """Whether the schedule has run out, or early stopping has ended the run."""
+        """Whether the schedule has run out, or early stopping or a callback has ended the run."""
         return is_done(self.history, self.lr_schedule.span, self.config)
 
     @property
@@ -253,10 +253,10 @@ class Trainer:
 
 
 def is_done(history: History, span: ScheduleSpan, train: TrainSpec) -> bool:
-    """Say whether a run has reached the end of its span, or has run out of patience."""
+    """Say whether a run has reached the end of its span, has run out of patience or was stopped."""
     if len(history.epochs) >= span.last_epoch:
         return True
-    if history.ended_at_step is not None:
+    if history.ended_at_step is not None or history.stopped_by:
         return True
     if train.early_stopping is None:
         return False
