@@ -49,7 +49,7 @@ def mirroring(folder: RunFolder, most_seconds: float | None = None) -> Iterator[
     mirror = Mirror()
     path = str(folder.path.absolute() if isinstance(folder.path, Path) else folder.path)
     with ExitStack() as stack:
-        senders = {
+        senders: dict[str, SenderClient] = {
             each.kind: stack.enter_context(_shared(each.kind)) for each in folder.spec.loggers
         }
         for sender in senders.values():

@@ -60,7 +60,7 @@ class WandbTracker(Tracker):
             name=run.name,
             project=self.project,
             entity=self.entity,
-            group=group and f"{group.name}-{group.key[:8]}",
+            group=f"{group.name}-{group.key[:8]}" if group else None,
             job_type=run.kind,
             config=run.spec,
             allow_val_change=True,
