@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from orchestrator.api import *
 
 __all__ = [
+    "Callback",
     "InputError",
     "Job",
     "Run",
     "RunError",
     "RunFailedError",
     "RunInterrupted",
+    "TrainingState",
     "UnreadableError",
     "check",
     "clear_cache",

@@ -52,6 +52,10 @@ class CannotLearnError(RunError):
     """The diagnosis stopped a dead or diverged run."""
 
 
+class CallbackError(RunError):
+    """A user's callback raised an exception."""
+
+
 class WriteError(RunError):
     """A file could not be written; the work can be resumed once it can."""
 
@@ -99,7 +103,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
     """Raises an `InputError` that names the extra to install, if `module` is missing."""
-    if find_spec(module) is None:
+    # A mere folder of that name, such as wandb/, is found too, but has no origin.
+    if not getattr(find_spec(module), "origin", None):
         advice = f"In a checkout: pip install '.[{extra}]'"
         raise InputError(f"{purpose} needs the extra '{extra}'. {advice}")
 

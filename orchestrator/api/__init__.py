@@ -17,12 +17,15 @@ from orchestrator.api.runs import (
 from orchestrator.api.specs import init, schema
 from orchestrator.api.training import check, clear_cache, doctor, list_cache, resume, submit
 from orchestrator.spec.loading import example, list_examples
+from orchestrator.training.user_callbacks import Callback, TrainingState
 
 __all__ = [
+    "Callback",
     "Job",
     "Run",
     "RunFailedError",
     "RunInterrupted",
+    "TrainingState",
     "check",
     "clear_cache",
     "compare",

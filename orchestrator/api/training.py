@@ -1,7 +1,7 @@
 """Checks specs and machines, trains and resumes runs, and manages the cache of their data."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -14,6 +14,7 @@ from orchestrator.runs.records.run import RunPlan
 from orchestrator.runs.trust import models_of, require_trusted
 from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
+from orchestrator.training.user_callbacks import NO_CALLBACKS, Callback, CallbackList
 
 if TYPE_CHECKING:
     from orchestrator.data.cache import CacheEntryInfo
@@ -47,6 +48,7 @@ def submit(
     address: str | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Trains a spec's model, or runs its search, and returns the finished run.
 
@@ -59,6 +61,7 @@ def submit(
         address: The dashboard URL of a Ray cluster to train on, in place of this machine.
         progress: A stream for the live console, such as `sys.stdout`. By default it is silent.
         trust_code: Allows a spec to take its model's Python file from someone else's run.
+        callbacks: Your own `Callback`s. A run does not store them, so give them to `resume` too.
 
     Raises:
         InputError: The spec or its data cannot be used. No run folder was made.
@@ -69,6 +72,7 @@ def submit(
         >>> run.result.status, len(run.history)
         ('finished', 2)
     """
+    checked_callbacks = CallbackList.checked(callbacks, address)
     if address:
         job = submit_job(
             spec,
@@ -83,7 +87,8 @@ def submit(
     started = time.time()
     checked, origin = load_trusted_spec(spec, overrides, trust_code)
     target, parent = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
-    folder, result = _workflow(progress, started).submit(checked, origin, target, parent)
+    workflow = _workflow(progress, started, checked_callbacks)
+    folder, result = workflow.submit(checked, origin, target, parent)
     return finished(Run(folder.path, result))
 
 
@@ -96,6 +101,7 @@ def resume(
     address: str | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Carries on a run from its last checkpoint, or extends a finished one, and returns it.
 
@@ -105,8 +111,9 @@ def resume(
         run: The run or its folder. With `address`, it may also be the name of a job.
         epochs: Trains until the run has this many epochs in all.
         trials: Searches until the run has this many trials in all.
-        overrides: May change only where the data is, `resources` and `train.accumulate`.
+        overrides: May change only where the data is, `resources`, `loggers` and `train.accumulate`.
     """
+    checked_callbacks = CallbackList.checked(callbacks, address)
     if address:
         job = resume_job(
             run, address, epochs=epochs, trials=trials, overrides=overrides, trust_code=trust_code
@@ -114,7 +121,8 @@ def resume(
         return job.attach(progress=progress)
     folder = open_folder(run, trust_code)
     require_trusted(models_of(folder))
-    return finished(Run(folder.path, _workflow(progress).resume(folder, epochs, trials, overrides)))
+    workflow = _workflow(progress, callbacks=checked_callbacks)
+    return finished(Run(folder.path, workflow.resume(folder, epochs, trials, overrides)))
 
 
 def doctor(*, progress: TextIO | None = None) -> Checkup:
@@ -143,11 +151,15 @@ def clear_cache() -> None:
     cache.clear_cache()
 
 
-def _workflow(progress: TextIO | None, started: float | None = None) -> "TrainWorkflow":
+def _workflow(
+    progress: TextIO | None, started: float | None = None, callbacks: CallbackList = NO_CALLBACKS
+) -> "TrainWorkflow":
+    from orchestrator.launchers.local import LocalLauncher
     from orchestrator.reporting.live import decoding, watching
     from orchestrator.workflows.train import TrainWorkflow
 
     return TrainWorkflow(
+        LocalLauncher(callbacks),
         decoding=partial(decoding, progress),
         watching=partial(watching, stream=progress),
         started=started or time.time(),

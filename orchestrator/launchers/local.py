@@ -10,6 +10,7 @@ from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import Location
+from orchestrator.training.user_callbacks import NO_CALLBACKS, CallbackList
 
 if TYPE_CHECKING:
     from orchestrator.training.speed import Speed
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 class LocalLauncher(Launcher):
     """Uses a single device from this process, and several workers or trials on a private Ray."""
+
+    def __init__(self, callbacks: CallbackList = NO_CALLBACKS) -> None:
+        self.callbacks = callbacks
 
     def preload_backbone(self, spec: Spec, classes: int) -> object:
         if not spec.model.backbone:
@@ -29,7 +33,10 @@ class LocalLauncher(Launcher):
         from orchestrator.launchers.world_size import time_world_size
 
         machine = local_machine(spec.resources.device)
-        return choose_placement(spec, plan.data, machine, time_world_size), None
+        placement = choose_placement(spec, plan.data, machine, time_world_size)
+        if spec.has_trials or placement.runner != "process":
+            self.callbacks.copy()  # This refuses callbacks that cannot be copied.
+        return placement, None
 
     def measure_speed(self, placement: Placement) -> "Speed":
         from orchestrator.training.speed import measure_speed
@@ -57,9 +64,9 @@ class LocalLauncher(Launcher):
             with limited_threads():
                 if placement.runner == "process":
                     train = fit_auto if folder.spec.model.auto else fit
-                    train(folder, DistributedContext(device))
+                    train(folder, DistributedContext(device), user_callbacks=self.callbacks)
                 else:
-                    run_on_private_ray(folder)
+                    run_on_private_ray(folder, self.callbacks)
                 return finalize(folder)
         finally:
             get_device(device).release_memory()

@@ -16,13 +16,18 @@ from orchestrator.training.callbacks import Callback, Checkpointer, ProgressWrit
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.factory import TrainerFactory
+from orchestrator.training.user_callbacks import NO_CALLBACKS, CallbackList
+from orchestrator.training.user_hooks import UserHooks
 
 OnEpoch = Callable[[Epoch], None]
 
 
 @keep_freed_memory()
 def fit(
-    folder: RunFolder, context: DistributedContext, on_epoch: OnEpoch = lambda epoch: None
+    folder: RunFolder,
+    context: DistributedContext,
+    on_epoch: OnEpoch = lambda epoch: None,
+    user_callbacks: CallbackList = NO_CALLBACKS,
 ) -> None:
     """Train a run to its end, from its checkpoint if any. Every worker calls `on_epoch`."""
     manifest, file = folder.manifest(), folder.checkpoint_file
@@ -32,7 +37,7 @@ def fit(
         folder.spec, dataset_of(folder), data, context, placement.precision, span, deadline
     )
     trainer = factory.build(Checkpoint.load(file) if file.exists() else None)
-    callbacks: list[Callback] = []
+    callbacks: list[Callback] = [UserHooks(user_callbacks, folder)]
     try:
         with ExitStack() as stack:
             if context.is_main_process:
@@ -42,7 +47,8 @@ def fit(
                 checkpointer = Checkpointer(lambda epochs: file, on_saved=loggers.log)
                 stack.callback(checkpointer.wait)
                 progress = stack.enter_context(closing(ProgressWriter(folder.progress_file)))
-                callbacks = [checkpointer, progress]
+                user_hooks = UserHooks(user_callbacks, folder, save=checkpointer.save)
+                callbacks = [user_hooks, checkpointer, progress]
             while not trainer.is_done:
                 trainer = factory.for_next_epoch(trainer)
                 trainer.run_epoch(*callbacks)
@@ -54,10 +60,12 @@ def fit(
             raise
 
 
-def fit_auto(folder: RunFolder, context: DistributedContext) -> None:
+def fit_auto(
+    folder: RunFolder, context: DistributedContext, user_callbacks: CallbackList = NO_CALLBACKS
+) -> None:
     """Train the trials of `model: auto` in turn on one device, where Ray would only cost time."""
     controller = AutoController(folder, SlotPool(1, 1, folder.manifest().placement.memory))
-    with closing(TrialRunner(folder, context)) as runner:
+    with closing(TrialRunner(folder, context, user_callbacks)) as runner:
         while request := controller.next_request():
             goes_on = True
             while goes_on:

@@ -158,7 +158,7 @@ def _differences(folders: list[RunFolder]) -> list[dict[str, Any]]:
 
 
 def _layer_options(model: ModelSpec) -> dict[str, Any]:
-    return dict(_flatten(model.model_dump().get("layers", []), "model.layers"))
+    return dict(flatten(model.model_dump().get("layers", []), "model.layers"))
 
 
 def _whole_layers(model: ModelSpec) -> dict[str, Any]:
@@ -167,10 +167,10 @@ def _whole_layers(model: ModelSpec) -> dict[str, Any]:
 
 
 def _other_values(folder: RunFolder, spec: Spec) -> dict[str, Any]:
-    document = spec.model_dump(exclude={"name", "task", "vars", "tune"})
+    document = spec.model_dump(exclude={"name", "task", "vars", "tune", "loggers"})
     document["model"] = folder.relative(spec.model).model_dump(exclude={"layers"})
     searched = {"tune.space": sorted(folder.spec.tune.space)} if folder.spec.tune else {}
-    return {**dict(_flatten(document, "")), "ensemble": folder.spec.ensemble, **searched}
+    return {**dict(flatten(document, "")), "ensemble": folder.spec.ensemble, **searched}
 
 
 def _differing(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -182,10 +182,11 @@ def _differing(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{path: table.get(path, _ABSENT) for path in kept} for table in tables]
 
 
-def _flatten(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yields the dotted path and the value of everything in a part of a spec."""
     is_layers = isinstance(value, list) and path.endswith("layers")
     if not (isinstance(value, dict) or is_layers):
         yield path, value
         return
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _flatten(item, f"{path}.{key}".lstrip("."))
+        yield from flatten(item, f"{path}.{key}".lstrip("."))

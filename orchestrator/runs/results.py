@@ -197,7 +197,9 @@ def _training_notes(
     if status == "finished" and (steps := history.ended_at_step) not in (None, train.steps):
         fitted = f"train.time allowed {steps:,} steps, and the schedule was fitted to them."
         notes.append(fitted if steps else "train.time allowed only the head to be fitted.")
-    if status == "finished" and done < planned and history.ended_at_step is None:
+    if status == "finished" and done < planned and history.stopped_by:
+        notes.append(f"{history.stopped_by} stopped the run after epoch {done} of {planned}.")
+    elif status == "finished" and done < planned and history.ended_at_step is None:
         note = f"Early stopping ended the run after epoch {done} of {planned}."
         if not isinstance(train.schedule, Constant):
             note += (

@@ -5,7 +5,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from orchestrator.errors import WorkerLostError, WriteError, explain, is_out_of_memory
+from orchestrator.errors import (
+    CallbackError,
+    WorkerLostError,
+    WriteError,
+    explain,
+    is_out_of_memory,
+)
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.search import CheckpointRef
@@ -46,7 +52,7 @@ class TrialResult(Record):
     @classmethod
     def of_failure(cls, error: BaseException) -> "TrialResult":
         """Describe an error that an executor raised."""
-        if isinstance(error, WriteError):
+        if isinstance(error, WriteError | CallbackError):
             return cls(outcome="aborted", error=str(error))
         if isinstance(error, WorkerLostError):
             return cls(outcome="lost", error=str(error))

@@ -20,6 +20,8 @@ from orchestrator.training.checkpoints import Checkpoint, write_tensors
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.factory import TrainerFactory
 from orchestrator.training.trainer import Trainer
+from orchestrator.training.user_callbacks import NO_CALLBACKS, CallbackList
+from orchestrator.training.user_hooks import UserHooks
 
 # A kill costs a trial this much work, or one epoch.
 _SECONDS_BETWEEN_SAVES = 20
@@ -31,7 +33,10 @@ class TrialRunner:
 
     trainer: Trainer
 
-    def __init__(self, folder: RunFolder, context: DistributedContext) -> None:
+    def __init__(
+        self, folder: RunFolder, context: DistributedContext, callbacks: CallbackList = NO_CALLBACKS
+    ) -> None:
+        self.callbacks = callbacks
         self.folder, self.context, self.manifest = folder, context, folder.manifest()
         self.dataset = dataset_of(folder)
         if auto := self.manifest.outline.auto:
@@ -59,7 +64,7 @@ class TrialRunner:
         callbacks: list[Callback] = [self.progress] if self.context.is_main_process else []
         averaged = AveragedWeightsScore(trainer) if trainer.epoch in request.rungs else None
         try:
-            trainer.run_epoch(*callbacks, *([averaged] if averaged else []))
+            trainer.run_epoch(*callbacks, *([averaged] if averaged else []), self.user_hooks)
         except CannotLearnError as error:
             return TrialResult(outcome="failed", history=trainer.history, error=str(error))
         pauses = len(trainer.history.epochs) == request.pause_at
@@ -101,6 +106,7 @@ class TrialRunner:
         )
         self.progress.close()
         self.progress = ProgressWriter(folder.trial(request.trial).progress_file)
+        self.user_hooks = UserHooks(self.callbacks.copy(), folder, request.trial)
         self.request = request
 
     def _save(self, request: TrialRequest, pauses: bool, is_first: bool) -> CheckpointRef | None:

@@ -8,12 +8,15 @@ from typing import Any
 from orchestrator.errors import SpecError
 from orchestrator.spec.base import by_tag, suggest
 from orchestrator.spec.data import Augmentation, View
+from orchestrator.spec.loggers import TrackerSpec
 from orchestrator.spec.model import Layer, Repeat
 
 _SHORTHANDS = {
     **{
         kind: member.shorthand
-        for kind, member in by_tag(Layer | Repeat | Augmentation | View, "kind").items()
+        for kind, member in by_tag(
+            Layer | Repeat | Augmentation | View | TrackerSpec, "kind"
+        ).items()
     },
     **dict.fromkeys(("optimizer", "schedule", "scheduler"), "name"),
 }

@@ -7,6 +7,7 @@ from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
 from orchestrator.spec.base import Count, Section, SpecProblemsError, Text, Whole, option, problem
 from orchestrator.spec.data import DataSpec, TaskChoice
+from orchestrator.spec.loggers import TrackerList
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, evaluate_variable, find_variables, variable_name
 from orchestrator.spec.train import ResourcesSpec, TrainSpec
@@ -47,6 +48,7 @@ class Spec(Section):
     ensemble: Annotated[Count, Field(le=100)] = option(
         1, "Average this many seeds, or a search's best trials."
     )
+    loggers: TrackerList = option([], "Experiment trackers to send the run to.")
     _uses: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
@@ -119,7 +121,7 @@ class Spec(Section):
         Only the values that `model: auto` is to choose are left out.
         """
         document = self.model_dump(
-            exclude={key for key in ("vars", "changes") if not getattr(self, key)}
+            exclude={key for key in ("vars", "changes", "loggers") if not getattr(self, key)}
         )
         for key in {path.split(".")[1] for path in VARIANTS if self._is_searched(path)}:
             # Each variant that the search tries must get its own defaults.

@@ -179,7 +179,8 @@ class TrainerFactory:
         except (RuntimeError, KeyError):
             raise InputError("the checkpoint does not fit spec.yaml; was that edited?") from None
         if trainer.epoch == self.span.first_epoch:  # The run was extended, so its schedule is new.
-            trainer.history = trainer.history.model_copy(update={"ended_at_step": None})
+            unended = {"ended_at_step": None, "stopped_by": None}
+            trainer.history = trainer.history.model_copy(update=unended)
         model = self.spec.model
         is_unfreezing = trainer.epoch == model.head_epochs + 1 and model.trainable_blocks != 0
         if model.linear_probe and is_unfreezing and not start.position.steps:

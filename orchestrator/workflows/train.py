@@ -20,6 +20,7 @@ from orchestrator.data.seen_images import record_earlier_images, without_seen_im
 from orchestrator.errors import InputError, RunError, explain
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
+from orchestrator.loggers.trackers import catch_up, mirroring, require_installed
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import (
     Attempt,
@@ -51,7 +52,7 @@ from orchestrator.workflows.deadline import (
 from orchestrator.workflows.defaults import with_metric
 from orchestrator.workflows.estimate import with_estimate
 
-_MAY_CHANGE = ("resources", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
+_MAY_CHANGE = ("resources", "loggers", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 
 
@@ -67,6 +68,7 @@ class TrainWorkflow:
 
     def plan(self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None) -> RunPlan:
         """Resolve the spec against its data or, with `earlier`, against that run's images."""
+        require_installed(spec)
         dataset = self._load_dataset(spec, origin, earlier)
         with origin.locating():
             return plan_run(spec, dataset, is_new=earlier is None)
@@ -81,6 +83,7 @@ class TrainWorkflow:
         self, spec: Spec, origin: SpecOrigin, out: Location | None, parent: Location
     ) -> tuple[RunFolder, Result]:
         """Train a new run in `out`, or else in a new folder under `parent`."""
+        require_installed(spec)
         if out:
             RunFolder(out).require_empty()
         parent = out.parent if out else parent
@@ -105,8 +108,7 @@ class TrainWorkflow:
             if spec.model.from_run:
                 record_earlier_images(folder, spec.model)
             start_run(folder, spec, plan, placement, published, deadline)
-            with self.watching(folder):
-                return folder, _execute(folder, origin, self.launcher)
+            return folder, self._train(folder, origin)
 
     def resume(
         self,
@@ -125,7 +127,7 @@ class TrainWorkflow:
         if stored and stored.status == "finished" and epochs is None and trials is None:
             if overrides:
                 self._amend(folder, overrides)
-            return stored
+            return catch_up(folder, stored)
         with writer_lock(folder.path):
             if folder.spec.has_trials and epochs is not None:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
@@ -150,8 +152,12 @@ class TrainWorkflow:
                 folder.write_search_state(ended_by=None)
             if budget or overrides:
                 folder.write_spec(spec)
-            with self.watching(folder):
-                return _execute(folder, origin, self.launcher)
+            return self._train(folder, origin)
+
+    def _train(self, folder: RunFolder, origin: SpecOrigin) -> Result:
+        with mirroring(folder) as mirror, self.watching(folder):
+            result = _execute(folder, origin, self.launcher)
+        return mirror.noted(result)
 
     def _load_dataset(
         self,

@@ -27,6 +27,7 @@ from orchestrator.launchers.ray.compat import is_group_of_job
 from orchestrator.launchers.ray.decoding import decode_on_nodes
 from orchestrator.launchers.ray.runtime import run_on_ray, scratch_folder
 from orchestrator.launchers.ray.tasks import marker_in, require_storage, result_of
+from orchestrator.loggers.trackers import require_lasting_storage
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
@@ -81,6 +82,7 @@ class RayClusterLauncher(Launcher):
         return decode_data(spec, on_progress, Cluster(parent / _DATA_FOLDER, run))
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
+        require_lasting_storage(spec)
         machine = cluster_machine(spec.resources.device, self.announce)
         # Only a live node can say which precisions it has, so the draft asks for none.
         train = spec.train.model_copy(update={"precision": "auto"})

@@ -28,6 +28,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.startup import collect_garbage_rarely
 from orchestrator.storage.files import write_copy
 from orchestrator.storage.locations import locate
+from orchestrator.training.user_callbacks import NO_CALLBACKS, CallbackList
 
 _FAILURE_FILE = "failure.txt"
 _KILL_SECONDS = 10
@@ -43,11 +44,13 @@ _PRIVACY = {
 }
 
 
-def run_on_private_ray(folder: RunFolder) -> None:
+def run_on_private_ray(folder: RunFolder, callbacks: CallbackList = NO_CALLBACKS) -> None:
     """Start the driver, wait for it, and leave none of its processes behind."""
     # TMPDIR is not used, as there the paths of Ray's sockets can pass the system's limit.
     with tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp") as name:
         scratch = Path(name)
+        if callbacks:
+            callbacks.save(scratch / runtime.CALLBACKS_FILE)
         run = folder.path.resolve() if isinstance(folder.path, Path) else folder.path
         command = [sys.executable, "-m", __name__, str(run)]
         with (scratch / "job.log").open("wb") as log:

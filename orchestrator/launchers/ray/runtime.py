@@ -5,9 +5,11 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.runs.folder import RunFolder
+from orchestrator.training.user_callbacks import NO_CALLBACKS, CallbackList
 
 USER_HOME_VARIABLE = "ORCHESTRATOR_USER_HOME"
 SCRATCH_VARIABLE = "ORCHESTRATOR_SCRATCH"
+CALLBACKS_FILE = "callbacks.pickle"
 JOBS_FOLDER = "orchestrator"
 """Under the head's log folder. It has each job's `JobStatus`, and a link to the job's run."""
 RAY_SETTINGS = {
@@ -35,6 +37,13 @@ def restore_user_home() -> None:
     """Undo the private home of Ray's daemons, so that a worker finds the user's caches."""
     if home := os.environ.get(USER_HOME_VARIABLE):
         os.environ["HOME"] = home
+
+
+def user_callbacks() -> CallbackList:
+    """Return the callbacks that were left for the workers of a private Ray. A cluster has none."""
+    scratch = os.environ.get(SCRATCH_VARIABLE)
+    has_any = scratch and (file := Path(scratch, CALLBACKS_FILE)).exists()
+    return CallbackList.load(file) if has_any else NO_CALLBACKS
 
 
 def scratch_folder() -> Path:

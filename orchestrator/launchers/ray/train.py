@@ -20,7 +20,7 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 from orchestrator.errors import WORKER_DIED, RunError, WorkerLostError, explain
 from orchestrator.launchers.ray.compat_train import ClusterRayTrainer, LocalRayTrainer
 from orchestrator.launchers.ray.failures import first_cause
-from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
+from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder, user_callbacks
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement
 from orchestrator.runs.records.training import Epoch
@@ -164,7 +164,7 @@ def _fit(folder: RunFolder, context: "DistributedContext") -> None:
     from orchestrator.launchers.worker import fit
 
     reporter = _MetricsReporter(context)
-    fit(folder, context, reporter.on_epoch)
+    fit(folder, context, reporter.on_epoch, user_callbacks())
     reporter.flush()
 
 

@@ -16,7 +16,7 @@ import ray
 from ray import tune
 
 from orchestrator.errors import WORKER_DIED, WorkerLostError, explain
-from orchestrator.launchers.ray.runtime import restore_user_home
+from orchestrator.launchers.ray.runtime import restore_user_home, user_callbacks
 from orchestrator.launchers.ray.train import run_workers
 from orchestrator.runs.folder import RunFolder
 from orchestrator.search.executor import TrialExecutor, TrialRequest, TrialResult
@@ -81,7 +81,7 @@ def _make_executor(folder: RunFolder) -> TrialExecutor:
     from orchestrator.training.distributed import DistributedContext
 
     device = torch.device("cuda:0" if placement.device == "cuda" else "cpu")
-    return TrialRunner(folder, DistributedContext(device))
+    return TrialRunner(folder, DistributedContext(device), user_callbacks())
 
 
 class _Queues:
@@ -141,7 +141,7 @@ class WorkerGroup(TrialExecutor):
 def _serve(queues: Any, folder: RunFolder, context: "DistributedContext") -> None:
     from orchestrator.search.runner import TrialRunner
 
-    runner = TrialRunner(folder, context)
+    runner = TrialRunner(folder, context, user_callbacks())
     while request := ray.get(queues.receive.remote(context.rank)):
         result = runner.step(request)
         if context.is_main_process:

@@ -99,6 +99,13 @@ class ScheduleSpan(Record):
     last_epoch: int
 
 
+class SweepMembership(Record):
+    """The sweep that a run is a member of."""
+
+    id: str
+    name: str
+
+
 class Manifest(Record):
     """The content of run.json: the run's plan, its attempts and its schedules."""
 
@@ -110,6 +117,7 @@ class Manifest(Record):
     """Where a cluster's nodes find the decoded data."""
     earlier_test_scores: int = 0
     """How often the test set was scored before the run was last extended."""
+    sweep: SweepMembership | None = None
 
     @property
     def placement(self) -> Placement:

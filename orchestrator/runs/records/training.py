@@ -168,6 +168,8 @@ class History(Record):
     """Why a GPU's step could not be replayed as a graph."""
     ended_at_step: int | None = None
     """The updates in a schedule that `train.time` or `train.steps` ended with the latest epoch."""
+    stopped_by: str | None = None
+    """The user's callback that ended training with the latest epoch."""
 
     @property
     def best(self) -> Epoch | None:
