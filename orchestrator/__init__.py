@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from orchestrator.api import *
 
 __all__ = [
+    "Callback",
     "InputError",
     "Job",
     "Run",
@@ -17,6 +18,7 @@ __all__ = [
     "Sweep",
     "SweepFailedError",
     "SweepInterrupted",
+    "TrainingState",
     "UnreadableError",
     "check",
     "clear_cache",

@@ -18,8 +18,10 @@ from orchestrator.api.specs import init, schema
 from orchestrator.api.sweeps import Sweep, SweepFailedError, SweepInterrupted, load_sweep
 from orchestrator.api.training import check, clear_cache, doctor, list_cache, resume, submit
 from orchestrator.spec.loading import example, list_examples
+from orchestrator.training.user_callbacks import Callback, TrainingState
 
 __all__ = [
+    "Callback",
     "Job",
     "Run",
     "RunFailedError",
@@ -27,6 +29,7 @@ __all__ = [
     "Sweep",
     "SweepFailedError",
     "SweepInterrupted",
+    "TrainingState",
     "check",
     "clear_cache",
     "compare",

@@ -16,6 +16,7 @@ from orchestrator.runs.sweep import SweepFolder, open_run_or_sweep
 from orchestrator.runs.trust import models_of, models_of_sweep, require_trusted, trust
 from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
+from orchestrator.training.user_callbacks import NO_CALLBACKS, Callback, CallbackList
 
 if TYPE_CHECKING:
     from orchestrator.data.cache import CacheEntryInfo
@@ -50,6 +51,7 @@ def submit(
     address: str | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> RunOrSweep:
     """Trains a spec's model, or runs its search, and returns the finished run.
 
@@ -64,6 +66,7 @@ def submit(
         address: The dashboard URL of a Ray cluster to train on, in place of this machine.
         progress: A stream for the live console, such as `sys.stdout`. By default it is silent.
         trust_code: Allows a spec to take its model's Python file from someone else's run.
+        callbacks: Your own `Callback`s. A run does not store them, so give them to `resume` too.
 
     Raises:
         InputError: The spec or its data cannot be used. No run folder was made.
@@ -75,6 +78,7 @@ def submit(
         >>> run.result.status, len(run.history)
         ('finished', 2)
     """
+    checked_callbacks = CallbackList.checked(callbacks, address)
     if address:
         job = submit_job(
             spec,
@@ -89,10 +93,11 @@ def submit(
     started = time.time()
     specs = load_trusted_specs(spec, overrides, trust_code)
     target, parent = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
+    workflow = _workflow(progress, started, checked_callbacks)
     if makes_a_sweep(spec, specs):
-        sweep = _sweep_workflow(progress, started).submit(specs, target, parent)
+        sweep = _for_sweeps(workflow, progress).submit(specs, target, parent)
         return finished_sweep(load_sweep(sweep.path))
-    folder, result = _workflow(progress, started).submit(*specs[0], target, parent)
+    folder, result = workflow.submit(*specs[0], target, parent)
     return finished(Run(folder.path, result))
 
 
@@ -105,6 +110,7 @@ def resume(
     address: str | None = None,
     progress: TextIO | None = None,
     trust_code: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> RunOrSweep:
     """Carries on a run from its last checkpoint, or extends a finished one, and returns it.
 
@@ -115,21 +121,23 @@ def resume(
         run: The run or its folder. With `address`, it may also be the name of a job.
         epochs: Trains until the run has this many epochs in all.
         trials: Searches until the run has this many trials in all.
-        overrides: May change only where the data is, `resources` and `train.accumulate`.
+        overrides: May change only where the data is, `resources`, `loggers` and `train.accumulate`.
     """
+    checked_callbacks = CallbackList.checked(callbacks, address)
     if address:
         job = resume_job(
             run, address, epochs=epochs, trials=trials, overrides=overrides, trust_code=trust_code
         )
         return job.attach(progress=progress)
+    workflow = _workflow(progress, callbacks=checked_callbacks)
     path = run.path if isinstance(run, Run | Sweep) else locate(run)
     if isinstance(sweep := open_run_or_sweep(path), SweepFolder):
         (trust if trust_code else require_trusted)(models_of_sweep(sweep))
-        _sweep_workflow(progress).resume(sweep, epochs, trials, overrides)
+        _for_sweeps(workflow, progress).resume(sweep, epochs, trials, overrides)
         return finished_sweep(load_sweep(path))
     folder = open_folder(path, trust_code)
     require_trusted(models_of(folder))
-    return finished(Run(folder.path, _workflow(progress).resume(folder, epochs, trials, overrides)))
+    return finished(Run(folder.path, workflow.resume(folder, epochs, trials, overrides)))
 
 
 def doctor(*, progress: TextIO | None = None) -> Checkup:
@@ -158,19 +166,23 @@ def clear_cache() -> None:
     cache.clear_cache()
 
 
-def _workflow(progress: TextIO | None, started: float | None = None) -> "TrainWorkflow":
+def _workflow(
+    progress: TextIO | None, started: float | None = None, callbacks: CallbackList = NO_CALLBACKS
+) -> "TrainWorkflow":
+    from orchestrator.launchers.local import LocalLauncher
     from orchestrator.reporting.live import decoding, watching
     from orchestrator.workflows.train import TrainWorkflow
 
     return TrainWorkflow(
+        LocalLauncher(callbacks),
         decoding=partial(decoding, progress),
         watching=partial(watching, stream=progress),
         started=started or time.time(),
     )
 
 
-def _sweep_workflow(progress: TextIO | None, started: float | None = None) -> "SweepWorkflow":
+def _for_sweeps(single: "TrainWorkflow", progress: TextIO | None) -> "SweepWorkflow":
     from orchestrator.reporting.sweep import watching_sweep
     from orchestrator.workflows.sweep import SweepWorkflow
 
-    return SweepWorkflow(_workflow(progress, started), partial(watching_sweep, stream=progress))
+    return SweepWorkflow(single, partial(watching_sweep, stream=progress))

@@ -12,6 +12,7 @@ from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import Location, absolute
+from orchestrator.training.user_callbacks import NO_CALLBACKS, CallbackList
 
 if TYPE_CHECKING:
     from orchestrator.launchers.ray.private import PrivateRay
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
 class LocalLauncher(Launcher):
     """Uses a single device from this process, and several workers or trials on a private Ray."""
 
-    def __init__(self, shared_ray: "PrivateRay | None" = None) -> None:
-        self.shared_ray = shared_ray
+    def __init__(
+        self, callbacks: CallbackList = NO_CALLBACKS, shared_ray: "PrivateRay | None" = None
+    ) -> None:
+        self.callbacks, self.shared_ray = callbacks, shared_ray
 
     def preload_backbone(self, spec: Spec, classes: int) -> object:
         if not spec.model.backbone:
@@ -35,7 +38,10 @@ class LocalLauncher(Launcher):
         from orchestrator.launchers.world_size import time_world_size
 
         machine = local_machine(spec.resources.device)
-        return choose_placement(spec, plan.data, machine, time_world_size), None
+        placement = choose_placement(spec, plan.data, machine, time_world_size)
+        if spec.has_trials or placement.runner != "process":
+            self.callbacks.copy()  # This refuses callbacks that cannot be copied.
+        return placement, None
 
     def measure_speed(self, placement: Placement) -> "Speed":
         from orchestrator.training.speed import measure_speed
@@ -59,11 +65,13 @@ class LocalLauncher(Launcher):
 
         placement = folder.manifest().placement
         device = torch.device(placement.device)
+        # What a callback remembers of one run of a sweep must not reach the next.
+        callbacks = self.callbacks.copy() if self.shared_ray else self.callbacks
         try:
             with limited_threads():
                 if placement.runner == "process":
                     train = fit_auto if folder.spec.model.auto else fit
-                    train(folder, DistributedContext(device))
+                    train(folder, DistributedContext(device), user_callbacks=callbacks)
                 else:
                     with self._ray_for([placement], folder.logs) as ray:
                         ray.call(run_on_ray, RunFolder(absolute(folder.path)))
@@ -74,7 +82,7 @@ class LocalLauncher(Launcher):
     @contextmanager
     def sharing_ray(self, placements: Sequence[Placement], logs: Location) -> Iterator[Launcher]:
         with self._ray_for(placements, logs) as ray:
-            yield LocalLauncher(ray)
+            yield LocalLauncher(self.callbacks, ray)
 
     def run_tasks(self, tasks: Sequence[Task], placement: Placement) -> list[str | None]:
         from orchestrator.launchers.ray.runtime import run_tasks_on_ray
@@ -89,4 +97,4 @@ class LocalLauncher(Launcher):
 
         if self.shared_ray:
             return nullcontext(self.shared_ray)
-        return closing(PrivateRay(placements, logs))
+        return closing(PrivateRay(placements, logs, self.callbacks))

@@ -7,6 +7,7 @@ from typing import TextIO
 
 from rich.console import Group, RenderableType
 
+from orchestrator.errors import some_of
 from orchestrator.reporting.comparison import show_comparison
 from orchestrator.reporting.console import (
     TextConsole,
@@ -106,7 +107,18 @@ def show_sweep(
     console.say((result.name, "bold"), " ", status(result.status), f"{took}: {summary}")
     for run in (each for each in result.runs if each.status == "failed"):
         console.say_lines((f"  {run.name}: ", "red"), str(run.error))
+    _show_notes(console, sweep.begun())
     commands = [command(verb, sweep.path) for verb in ("compare", "report") if len(by_task) == 1]
     if result.status == "interrupted":
         commands = [resume_command or command("resume", sweep.path)]
     show_next(console, commands)
+
+
+def _show_notes(console: TextConsole, folders: list[RunFolder]) -> None:
+    """Prints each note of the runs once, with the runs that have it."""
+    runs_by_note = defaultdict[str, list[str]](list)
+    for folder in folders:
+        for note in result.notes if (result := folder.stored_result()) else ():
+            runs_by_note[note].append(folder.path.name)
+    for note, names in list(runs_by_note.items())[:_MAX_ROWS]:
+        console.note(f"{some_of(names)}: {note}")

@@ -131,7 +131,10 @@ class _Run:
     @cached_property
     def experiment(self) -> str:
         """What this run has in common with those that repeat it with other seeds or folds."""
-        spec, varied = self.folder.spec, dict[str, Any](seed=True, repeats=True, data={"fold"})
+        spec, varied = (
+            self.folder.spec,
+            dict[str, Any](seed=True, repeats=True, loggers=True, data={"fold"}),
+        )
         plain = spec.model_copy(update={"model": self.folder.relative(spec.model)})
         file = locate(spec.model.module_file) if spec.model.module else None
         code = file.read_bytes() if file and file.exists() else None

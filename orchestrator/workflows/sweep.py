@@ -18,6 +18,9 @@ from orchestrator.data.cache import load_entry
 from orchestrator.data.images import DecodedData
 from orchestrator.errors import InputError, RunError, SpecError, explain
 from orchestrator.launchers.base import Launcher
+from orchestrator.launchers.local import LocalLauncher
+from orchestrator.launchers.ray.runtime import user_callbacks
+from orchestrator.loggers.trackers import mirroring_all
 from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder, folder_name
 from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.runs.records.sweep import SweepManifest, SweepMember, SweepSpec
@@ -73,7 +76,7 @@ class MemberTask:
     published: str | None
 
     def __call__(self) -> None:
-        self.run(TrainWorkflow())
+        self.run(TrainWorkflow(LocalLauncher(user_callbacks())))
 
     def run(self, workflow: TrainWorkflow) -> Result:
         """Resume the run if it has begun, and otherwise start it."""
@@ -141,8 +144,7 @@ class SweepWorkflow:
             }
             # A run that takes the whole process down with it must not keep the others waiting.
             members.sort(key=lambda each: sweep.run(each).manifest_file.exists())
-            if members:
-                self._execute(sweep, _schedule(members, checked), checked, overrides)
+            self._execute(sweep, _schedule(members, checked), checked, overrides)
 
     def _check(
         self,
@@ -225,10 +227,12 @@ class SweepWorkflow:
                 errors[name] = error
                 sweep.update(errors=errors)
 
-        sweep.update(errors=errors, seconds=None)
+        if checked:
+            sweep.update(errors=errors, seconds=None)
         placements = [each.placement for each in checked.values()]
         with (
             suppress(KeyboardInterrupt),
+            mirroring_all(list(map(sweep.run, stored.values()))),
             self.watching(sweep),
             self.single.launcher.sharing_ray(placements, sweep.logs) as launcher,
         ):
@@ -238,7 +242,8 @@ class SweepWorkflow:
             workflow = TrainWorkflow(launcher)
             for member in schedule.alone:
                 record(member.name, _error_of(task_for(member), workflow))
-        sweep.update(seconds=time.time() - self.single.started)
+        if checked:
+            sweep.update(seconds=time.time() - self.single.started)
 
 
 def _side_by_side(

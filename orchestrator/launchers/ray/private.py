@@ -31,6 +31,7 @@ from orchestrator.runs.records.run import Placement
 from orchestrator.startup import collect_garbage_rarely
 from orchestrator.storage.files import write_copy
 from orchestrator.storage.locations import Location
+from orchestrator.training.user_callbacks import CallbackList
 
 T = TypeVar("T")
 _KILL_SECONDS = 10
@@ -49,8 +50,10 @@ _PRIVACY = {
 class PrivateRay:
     """A Ray that is large enough for any of some placements. It starts with the first call."""
 
-    def __init__(self, placements: Sequence[Placement], logs: Location) -> None:
-        self.placements, self.logs = placements, logs
+    def __init__(
+        self, placements: Sequence[Placement], logs: Location, callbacks: CallbackList
+    ) -> None:
+        self.placements, self.logs, self.callbacks = placements, logs, callbacks
         self.connection: Connection | None = None
         self.cleanup = ExitStack()
 
@@ -85,6 +88,8 @@ class PrivateRay:
         enter = self.cleanup.enter_context
         # TMPDIR is not used, as there the paths of Ray's sockets can pass the system's limit.
         scratch = Path(enter(tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp")))
+        if self.callbacks:
+            self.callbacks.save(scratch / runtime.CALLBACKS_FILE)
         ours, theirs = Pipe()
         self.cleanup.callback(ours.close)
         with theirs, (scratch / "job.log").open("wb") as log:
