@@ -22,11 +22,8 @@ from helpers import saved_epochs, started, tiny, tiny_file, wait_until
 
 from orchestrator import Callback, RunFailedError, load_run, resume, submit
 from orchestrator.launchers.ray.private import end_session
-from orchestrator.loggers.trackers import mirroring, sender_client
+from orchestrator.loggers.trackers import sender_client
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.run import SweepMembership
-from orchestrator.spec.loading import load_spec
-from orchestrator.storage.files import write_record
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -204,16 +201,15 @@ def test_a_search_on_ray_has_a_run_for_each_trial(client):
         assert stored.data.params["train.optimizer.lr"] == str(ours.params["train.optimizer.lr"])
 
 
-def test_a_sweeps_members_are_grouped_and_share_the_senders(client):
-    folders = [RunFolder(submit(tiny({"name": name})).path) for name in "abc"]
-    with ExitStack() as stack:
-        for folder in folders:
-            sweep = {"sweep": SweepMembership(id="it's unique", name="sweep")}
-            write_record(folder.manifest_file, folder.manifest().model_copy(update=sweep))
-            folder.write_spec(load_spec(folder.spec_file, BOTH)[0])
-            stack.enter_context(mirroring(folder))
-        assert len(senders()) == 2
-    *members, parent = mlflow_runs(client)
+def test_a_sweeps_members_are_grouped(client):
+    sweep = submit(tiny({"name": "sweep", "repeats": 3, **BOTH}))
+    runs = mlflow_runs(client)
+    (parent,) = (each for each in runs if each.info.run_name == "sweep")
+    members = sorted((each for each in runs if each != parent), key=lambda each: each.info.run_name)
+    for member, run in zip(members, sweep.runs, strict=True):
+        assert member.info.run_name == run.path.name
+        curve = client.get_metric_history(member.info.run_id, "val_loss")
+        assert [point.value for point in curve] == [each.val_loss for each in run.history]
     assert [each.data.tags["mlflow.parentRunId"] for each in members] == [parent.info.run_id] * 3
     assert {each.info.status for each in (parent, *members)} == {"FINISHED"}
     groups = [each.info.run_group for each in wandb_runs()]

@@ -145,3 +145,15 @@ def test_only_the_runs_that_gain_by_it_share_the_cores(seconds, shared):
     hardware = {"device": "cpu", "hardware": "", "precision": "fp32", "memory": 1}
     pool = Placement(runner="ray_tasks", workers=2, threads=1, **hardware)
     assert packing.count_side_by_side(seconds, pool) == shared
+
+
+def test_each_run_gets_its_own_copy_of_a_callback():
+    class StopAfterOne(orchestrator.Callback):
+        seen = 0
+
+        def on_epoch_end(self, state):
+            self.seen += 1
+            state.should_stop = self.seen == 1
+
+    sweep = orchestrator.submit(tiny({"repeats": 2}), callbacks=[StopAfterOne()])
+    assert [len(run.history) for run in sweep.runs] == [1, 1]

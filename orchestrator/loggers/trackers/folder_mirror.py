@@ -120,7 +120,8 @@ class FolderMirror:
             return TrackedRun(f"{key}-{trial.id}", name, "trial", started, values, search)
         group = Group(_digest(sweep.id), sweep.name) if sweep else None
         kind: Any = "search" if spec.has_trials else "run"
-        return TrackedRun(key, spec.name, kind, started, self._values(spec), group)
+        name = self.folder.path.name if sweep else spec.name  # It tells seeds and folds apart.
+        return TrackedRun(key, name, kind, started, self._values(spec), group)
 
     def _values(self, spec: Spec) -> dict[str, Any]:
         """A search's spec is given as written, as its defaults are not what its trials use."""
