@@ -208,8 +208,7 @@ def test_a_sweeps_members_are_grouped(client):
     members = sorted((each for each in runs if each != parent), key=lambda each: each.info.run_name)
     for member, run in zip(members, sweep.runs, strict=True):
         assert member.info.run_name == run.path.name
-        curve = client.get_metric_history(member.info.run_id, "val_loss")
-        assert [point.value for point in curve] == [each.val_loss for each in run.history]
+        assert curve(client, member) == [(each.epoch, each.val_loss) for each in run.history]
     assert [each.data.tags["mlflow.parentRunId"] for each in members] == [parent.info.run_id] * 3
     assert {each.info.status for each in (parent, *members)} == {"FINISHED"}
     groups = [each.info.run_group for each in wandb_runs()]
