@@ -14,6 +14,7 @@ from orchestrator.api.specs import load_trusted_spec
 from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, connect
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
 from orchestrator.runs.trust import trust, trusted_digests
+from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
 
@@ -65,6 +66,7 @@ def submit_job(
     trust([checked.model])  # The run will come back with a copy of this code.
     from orchestrator.launchers.job_package import pack_submission
     from orchestrator.reporting.live import decoding
+    from orchestrator.workflows.downloads import download_for_nodes
 
     target = locate(out) if out else None
     if isinstance(target, Path):
@@ -72,7 +74,11 @@ def submit_job(
     client, name = connect(address), fresh_name(checked.name, salted=True)
     folder, parent = (str(each) if each else None for each in (target, storage))
     with origin.locating(), decoding(progress) as on_progress:
-        package = pack_submission(name, checked, origin, folder, parent, on_progress)
+        if client.shares_files:
+            download_for_nodes(checked, on_progress)
+        package = pack_submission(
+            name, checked, origin, folder, parent, on_progress, with_data=not client.shares_files
+        )
     client.submit(name, package)
     return Job(name, address)
 
@@ -89,23 +95,31 @@ def resume_job(
     """Resume an earlier job, given its name or its run's folder as the cluster sees it."""
     from orchestrator.launchers.job_package import pack
 
-    name = fresh_name("resume", salted=True)
+    client, name = connect(address), fresh_name("resume", salted=True)
     if isinstance(run, Run):
         run = run.path.absolute() if isinstance(run.path, Path) else run.path
-    elif "/" in str(run) and isinstance(path := locate(run), Path) and path.exists():
-        run = path.absolute()  # The job starts in another folder.
+    elif client.shares_files or "/" in str(run):
+        run = _absolute_if_here(str(run))
+    paths = (f"data.{key}" for key in DATA_PATHS)
+    moved = {key: _absolute_if_here(str(overrides[key])) for key in paths if overrides.get(key)}
     task = Resumption(
         run=str(run),
         epochs=epochs,
         trials=trials,
-        overrides=dict(overrides),
+        overrides={**overrides, **moved},
         trusted_digests=trusted_digests(),
         trust_code=trust_code,
     )
-    connect(address).submit(name, pack(JobRequest(job=name, task=task), {}))
+    client.submit(name, pack(JobRequest(job=name, task=task), {}))
     return Job(name, address, trust_code)
 
 
 def list_jobs(address: str) -> list[JobSummary]:
     """List a cluster's jobs, oldest first."""
     return connect(address).list_jobs()
+
+
+def _absolute_if_here(text: str) -> str:
+    """Anchor a path that exists on this machine, as the job starts in another folder."""
+    path = locate(text)
+    return str(path.absolute()) if isinstance(path, Path) and path.exists() else text

@@ -1,11 +1,14 @@
-"""The entry point of the jobs that `submit`, `resume` and `predict` start on a cluster's head."""
+"""Runs the job of a `submit`, `resume` or `predict` on a cluster, and is its entry point on Ray.
+
+Ray is imported late, as a Slurm job needs none on one node, and must configure it first on several.
+"""
 
 import os
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,8 @@ from orchestrator.cli.main import BAD_INPUT, FAILED
 from orchestrator.errors import InputError, explain, printable
 from orchestrator.inference.chunks import write_results
 from orchestrator.launchers import jobs
+from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.jobs import BatchPrediction, JobRequest, JobStatus, Submission
-from orchestrator.launchers.ray.cluster import RayClusterLauncher, join_cluster
-from orchestrator.launchers.ray.predict import predict_on_cluster
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, SCRATCH_VARIABLE
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.live import watching
@@ -26,21 +28,52 @@ from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import models_of, require_trusted
 from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import Location, RemotePath, files_under, locate
+from orchestrator.storage.locations import files_under, locate
 from orchestrator.workflows.train import TrainWorkflow
 
 
 class HeadJob:
-    """Runs a request, and keeps its `JobStatus` in the head's log folder for the client."""
+    """Runs a request, and keeps its `JobStatus` in a folder that the client can read."""
 
-    def __init__(self, name: str, logs: Path) -> None:
-        self.name, self.jobs_folder, self.status = name, logs / JOBS_FOLDER, JobStatus()
-        (self.jobs_folder / name).mkdir(parents=True)
+    def __init__(self, name: str, jobs_folder: Path) -> None:
+        self.name, self.jobs_folder, self.status = name, jobs_folder, JobStatus()
+        self.base_folder = Path.home()
+        """Where runs/, or any other relative storage, starts."""
+        (jobs_folder / name).mkdir(parents=True, exist_ok=True)
+
+    def execute(self, request: JobRequest) -> int:
+        """Carry out any request, tell the client what went wrong, and return the exit status."""
+        try:
+            with self.workers_for(request):
+                if isinstance(request.task, BatchPrediction):
+                    self.predict(request.task)
+                    return 0
+                folder, result = self.run(request)
+        except InputError as error:
+            print(printable(f"error: {error}"))
+            self.update_status(refusal=str(error))
+            return BAD_INPUT
+        except Exception as error:
+            self.update_status(failure=explain(error))
+            raise
+        self.link(folder)
+        show_closing(TextConsole(sys.stdout), folder, result)
+        return 0 if result.status == "finished" else FAILED
+
+    def workers_for(self, request: JobRequest) -> AbstractContextManager[None]:
+        """Provide the nodes while the request runs. Those of a Ray cluster are there already."""
+        return nullcontext()
+
+    def launcher(self, submission: Submission | None) -> Launcher:
+        """Return the launcher that trains on those nodes."""
+        from orchestrator.launchers.ray.cluster import RayClusterLauncher
+
+        return RayClusterLauncher(submission, self.announce)
 
     def update_status(self, **changes: Any) -> None:
         """Change some fields of the status that the client reads."""
         self.status = self.status.model_copy(update=changes)
-        write_record(self.jobs_folder / f"{self.name}.json", self.status)
+        write_record(jobs.status_file(self.jobs_folder, self.name), self.status)
 
     def announce(self, text: str) -> None:
         """Tell the client what the job is waiting for."""
@@ -65,10 +98,10 @@ class HeadJob:
         """Submit or resume the run, as the request asks."""
         task = request.task
         assert not isinstance(task, BatchPrediction)
-        launcher = RayClusterLauncher(task if isinstance(task, Submission) else None, self.announce)
+        launcher = self.launcher(task if isinstance(task, Submission) else None)
         workflow = TrainWorkflow(launcher, watching=self._watching)
         if isinstance(task, Submission):
-            out = self._folder_for(task)
+            out = task.folder(self.name, self.base_folder)
             return workflow.submit(
                 load_spec(task.spec)[0], SpecOrigin(**task.origin), out, out.parent
             )
@@ -79,6 +112,8 @@ class HeadJob:
 
     def predict(self, task: BatchPrediction) -> None:
         """Have the workers label the inputs, and store the predictions for the client."""
+        from orchestrator.launchers.ray.predict import predict_on_cluster
+
         self.update_status(labelled=(0, 0))
         model = self._model_for(task)
         results = predict_on_cluster(
@@ -107,41 +142,21 @@ class HeadJob:
 
     def _open_run(self, run: str) -> RunFolder:
         """Open an earlier job's run, or a folder."""
-        earlier = read_record(self.jobs_folder / f"{Path(run).name}.json", JobStatus)
+        earlier = read_record(jobs.status_file(self.jobs_folder, Path(run).name), JobStatus)
         path = earlier.run if earlier and earlier.run and "/" not in run else run
         return RunFolder.open(locate(path))
 
-    def _folder_for(self, task: Submission) -> Location:
-        out = task.out and locate(task.out)
-        storage = task.storage or os.environ.get(jobs.STORAGE_VARIABLE)
-        if isinstance(out, RemotePath) or (out and not storage):
-            return out
-        parent = locate(storage or "~/runs")
-        return (Path.home() / parent if isinstance(parent, Path) else parent) / self.name
-
 
 def main() -> int:
-    """Run the request in the job's working folder, and return the exit status."""
+    """Run the request in a Ray job's working folder, and return the exit status."""
+    from orchestrator.launchers.ray.cluster import join_cluster
+
     request = JobRequest.model_validate_json(Path(jobs.REQUEST_FILE).read_bytes())
-    job = HeadJob(request.job, join_cluster())
+    job = HeadJob(request.job, join_cluster() / JOBS_FOLDER)
     # The Jobs API stops a job with this signal. Joining the cluster sets Ray's own handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="orchestrator-") as os.environ[SCRATCH_VARIABLE]:
-        try:
-            if isinstance(request.task, BatchPrediction):
-                job.predict(request.task)
-                return 0
-            folder, result = job.run(request)
-        except InputError as error:
-            print(printable(f"error: {error}"))
-            job.update_status(refusal=str(error))
-            return BAD_INPUT
-        except Exception as error:
-            job.update_status(failure=explain(error))
-            raise
-    job.link(folder)
-    show_closing(TextConsole(sys.stdout), folder, result)
-    return 0 if result.status == "finished" else FAILED
+        return job.execute(request)
 
 
 if __name__ == "__main__":

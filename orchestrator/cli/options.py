@@ -21,7 +21,8 @@ Address = Annotated[
     Option(
         envvar="ORCHESTRATOR_ADDRESS",
         metavar="URL",
-        help="A cluster's dashboard; auto is http://127.0.0.1:8265.",
+        help="A Ray cluster's dashboard, where auto is http://127.0.0.1:8265. Or slurm, with any "
+        'options for sbatch: "slurm --partition=gpu --time=4:00:00".',
     ),
 ]
 

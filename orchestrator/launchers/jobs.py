@@ -1,16 +1,19 @@
 """Defines what the user asks of a cluster job, what the job answers, and the client for it."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, RunError
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
 from orchestrator.runs.records.base import Record
+from orchestrator.storage.locations import Location, RemotePath, locate
 
 REQUEST_FILE, DATA_ARCHIVE = "request.json", "data.zip"
 CARRIED_RUN, PREDICTIONS_FILE = "run", "predictions.jsonl.gz"
@@ -19,13 +22,27 @@ ACTIVE_STATES = ("pending", "running")
 _RECONNECT_SECONDS = 60
 
 
-class Submission(Record):
+class NewRun(Record):
+    """Says where a job is to store the run that it makes."""
+
+    out: str | None
+    storage: str | None
+
+    def folder(self, job: str, base: Path) -> Location:
+        """Return the run's folder on the cluster. A relative storage starts at `base`."""
+        out = self.out and locate(self.out)
+        storage = self.storage or os.environ.get(STORAGE_VARIABLE)
+        if isinstance(out, RemotePath) or (out and not storage):
+            return out
+        parent = locate(storage or DEFAULT_PARENT)
+        return (base / parent if isinstance(parent, Path) else parent) / job
+
+
+class Submission(NewRun):
     """Asks a job to start a new run."""
 
     spec: dict[str, Any]
     origin: dict[str, Any]
-    out: str | None
-    storage: str | None
     carried_data: str | None
     """The cache key of the decoded data in the job's package."""
     why_not_carried: str | None
@@ -87,6 +104,11 @@ class JobStatus(Record):
     """The last line printed by a job that ended without a run."""
 
 
+def status_file(jobs_folder: Path, job: str) -> Path:
+    """Return the file in which a job keeps its `JobStatus`."""
+    return jobs_folder / f"{job}.json"
+
+
 @dataclass(frozen=True)
 class JobSummary:
     """One row of `list --address`."""
@@ -100,6 +122,8 @@ class JobClient(ABC):
     """Manages a cluster's jobs from the user's machine. A lost connection is an `OSError`."""
 
     poll_seconds = 0.5
+    shares_files = False
+    """Whether the nodes see this machine's data and caches, so that no data has to be sent."""
 
     @abstractmethod
     def submit(self, name: str, package: bytes) -> None:
@@ -149,6 +173,8 @@ class JobClient(ABC):
         if folder is None:
             why = "was stopped" if status.state == "stopped" else f"failed: {status.last_output}"
             raise RunError(f"before it had a run, the job {name} {why}")
+        if status.failure:
+            raise RunError(f"{name} failed: {status.failure}")
         return folder
 
     def wait(
@@ -176,6 +202,10 @@ class JobClient(ABC):
 
 def connect(address: str) -> JobClient:
     """Return the client for the cluster that `--address` names."""
+    if (words := address.split(maxsplit=1))[:1] == ["slurm"]:
+        from orchestrator.launchers.slurm.client import SlurmJobClient
+
+        return SlurmJobClient(*words[1:])
     from orchestrator.launchers.ray.jobs import RayJobClient  # Other commands start without Ray.
 
     return RayJobClient(address)

@@ -4,6 +4,7 @@ import shlex
 import socket
 import subprocess
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,7 @@ mount --rbind {root}/tmp /tmp && mount -t tmpfs none /dev/shm && mount -t tmpfs 
 mkdir /run/sshd && hostname {name}
 until ip link set eth0 up 2>/dev/null; do sleep 0.05; done
 ip link set lo up && ip address add {address}/24 dev eth0
-exec /usr/sbin/sshd -D -e -f {root}/sshd_config
+exec {daemon}
 """
 
 
@@ -30,6 +31,7 @@ def run(*command):
     subprocess.run([*map(str, command)], check=True, capture_output=True)
 
 
+@cache
 def make_network():
     """It has no route to anywhere else. Only the nodes see /mnt/nfs as /mnt/shared."""
     run("mount", "-t", "tmpfs", "none", "/mnt")
@@ -42,6 +44,8 @@ def make_network():
 
 
 class Node:
+    daemon, port = "/usr/sbin/sshd -D -e -f {root}/sshd_config", 22
+
     def __init__(self, name, number, cores):
         self.name, self.address, self.root = name, f"{NETWORK}.{number}", Path("/mnt", name)
         self.boots = 0
@@ -63,7 +67,8 @@ class Node:
     def boot(self):
         self.boots += 1
         (self.root / "tmp").mkdir(exist_ok=True)
-        script = START.format(**vars(self), checkout=shlex.quote(str(ROOT)))
+        daemon = self.daemon.format(**vars(self))
+        script = START.format(**vars(self), daemon=daemon, checkout=shlex.quote(str(ROOT)))
         isolate = "unshare --net --mount --uts --pid --fork --kill-child --mount-proc"
         # The first shell is the node's process 1.
         self.process = subprocess.Popen(
@@ -76,7 +81,7 @@ class Node:
         run("ip", "link", "add", self.link, "type", "veth", *peer)
         run("ip", "link", "set", self.link, "master", "switch", "up")
         run("ip", "neighbour", "flush", "all")
-        wait_until(lambda: self.listens(22), seconds=60)
+        wait_until(lambda: self.listens(self.port), seconds=60)
 
     def listens(self, port):
         with suppress(OSError), socket.create_connection((self.address, port), timeout=1):

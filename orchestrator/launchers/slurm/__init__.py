@@ -1,0 +1,1 @@
+"""Runs jobs through Slurm: the client on a login node, and the batch process of each job."""
