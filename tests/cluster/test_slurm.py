@@ -144,7 +144,7 @@ def test_two_jobs_share_two_nodes_and_one_carries_on_after_preemption(nodes):
 
     with started("attach", job, *SLURM) as following:
         wait_until(lambda: saved_epochs("run") == 2)
-        preempt("--nodes=2", "--cpus-per-task=1" if queued(search, "State") == "RUNNING" else "-c2")
+        preempt("--nodes=2", "--cpus-per-task=2")  # It waits for the search, which ranks as high.
         wait_until(lambda: queued(job, "State") == "PENDING")
         Path("run.pause").unlink()
         out, err = following.communicate(timeout=400)

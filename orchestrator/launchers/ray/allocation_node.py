@@ -1,7 +1,8 @@
 """Starts a private Ray across machines that a scheduler has lent us, and may lend to others too.
 
-It is like the Ray of `private.py`, except that several nodes cannot stay on loopback. Every port
-is one that the system picks, and a node ends only its own processes, which `ray stop` would not.
+It is like the Ray of `private.py`, except that several nodes cannot stay on loopback. Each is told
+its address, so that Ray never looks for a route to the internet to find one. Every port is one that
+the system picks, and a node ends only its own processes, which `ray stop` would not.
 Ray is imported late, because it reads its settings from the environment at that moment.
 """
 
@@ -74,7 +75,6 @@ def _environment(*, is_loopback: bool) -> dict[str, str]:
     # Ray would go by the whole machine's memory, and kill our workers for what other jobs use.
     environment["RAY_memory_monitor_refresh_ms"] = "0"
     if not is_loopback:
-        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
         for name in _INTERFACE_VARIABLES:
             del environment[name]
             if name in os.environ:
@@ -93,9 +93,6 @@ def _start_node(*, head: bool, **addresses: str | None) -> Any:
     class LeanNode(Node):
         def start_api_server(self, *_: Any, **__: Any) -> None:
             """Do nothing."""
-
-        def check_version_info(self) -> None:
-            """Do nothing, as all nodes run one Python. It would seek a route to a public host."""
 
     sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
     os.environ["OMP_NUM_THREADS"] = str(cores := usable_cores())
@@ -122,9 +119,9 @@ def _keep_logs(folder: Path) -> None:
 
 def _join(head: str) -> None:
     """Be a node of the head's Ray until the standard input closes, or the raylet dies."""
-    import ray
+    from ray._common.network_utils import node_ip_address_from_perspective
 
-    address = ray.util.get_node_ip_address(head)
+    address = node_ip_address_from_perspective(head)
     node = _start_node(head=False, gcs_address=head, node_ip_address=address)
     while not select.select([sys.stdin], [], [], 1)[0]:
         if not node.remaining_processes_alive():

@@ -39,7 +39,7 @@ class BatchProcess:
         self.was_signalled = True
 
     def run(self) -> Outcome | None:
-        """Return how the job ended, or None if it is going to start again."""
+        """Return how the job ended, or None if it may start again."""
         if self.job.stop_file.exists():
             return Outcome(state="stopped")
         if reason := self.restarts.count_start():
@@ -69,11 +69,11 @@ class BatchProcess:
         if exit_status == 0:
             return Outcome(state="succeeded")
         # Slurm is asked also without a signal, which may have reached only the other nodes so far.
-        entry, failure = None, None
         try:
             entry = commands.squeue(self.job.name).get(self.job.name)
         except OSError as error:
-            failure = f"the job was interrupted, and could not ask Slurm why ({error})"
+            print(f"The job cannot ask Slurm why it is ending: {error}", flush=True)
+            return None
         if self.job.stop_file.exists():
             return Outcome(state="stopped")
         if entry and entry.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
@@ -81,7 +81,7 @@ class BatchProcess:
         if entry and (entry.was_preempted or entry.reason == "TimeLimit"):
             return self._requeue(entry)
         if self.was_signalled or (entry and entry.state == "COMPLETING"):
-            return Outcome(state="failed", reason=failure) if failure else Outcome(state="stopped")
+            return Outcome(state="stopped")
         if exit_status and exit_status < 0:
             reason = f"the job was killed by signal {-exit_status}, perhaps for lack of memory"
             return Outcome(state="failed", reason=f"{reason}; see --mem, and {self.job.log_file}")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from orchestrator.errors import InputError
 from orchestrator.launchers.jobs import (
+    ACTIVE_STATES,
     PREDICTIONS_FILE,
     JobClient,
     JobStatus,
@@ -76,6 +77,7 @@ class SlurmJobClient(JobClient):
         entry = None if job.outcome() else self._recent_entry(job)
         outcome, status = _outcome(job, entry), job.status()
         if outcome:
+            job.remove_marker()  # The job could not, if it did not see that folder.
             failure = outcome.reason or status.failure
             changes = {
                 "state": outcome.state,
@@ -128,6 +130,9 @@ class SlurmJobClient(JobClient):
         """Settle the job's options, and mark the folder that is to hold its run."""
         task, options, marker = job.request().task, self.options, None
         if isinstance(task, Resumption) and (earlier := _find(task.run)):
+            if self.status(earlier.name).state in ACTIVE_STATES:
+                raise InputError(f"the job {earlier.name} has not ended; attach to it, or stop it")
+            self.open_run(earlier.name)  # It may have ended before it had one.
             options = [*earlier.submission().options, *options]  # sbatch takes the last of each.
         if isinstance(task, NewRun) and isinstance(run := task.folder(job.name, Path.cwd()), Path):
             marker = run.parent / f".shared-{job.name}"

@@ -54,9 +54,10 @@ def sbatch_options(text: str) -> list[str]:
         words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"cannot read the sbatch options in --address: {error}") from None
-    for word in words:
+    for name in (word.partition("=")[0] for word in words):
         for option, (short, why) in _REFUSED_OPTIONS.items():
-            if word.partition("=")[0] == option or word[:2] == short:
+            # sbatch takes any abbreviation of a long option.
+            if (len(name) > len("--") and option.startswith(name)) or name[:2] == short:
                 raise InputError(f"sbatch's {option} {why}")
     if words and not words[0].startswith("-"):
         raise InputError(
