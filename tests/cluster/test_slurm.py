@@ -111,13 +111,15 @@ def assert_carried_on(name, changes):
     assert [each.val_loss for each in result.history] == pytest.approx(losses, rel=1e-3)
 
 
-def heads_on(node):
-    """Yields the address and the environment of each Ray head on a node."""
+def rays_on(node):
+    """Maps each job that has a Ray on this node to its head's address and its environment."""
+    found = {}
     for process in psutil.Process(node.process.pid).children(recursive=True):
         with suppress(psutil.Error):
-            if process.name() == "raylet":
-                address = re.search(r"--gcs-address=(\S+)", " ".join(process.cmdline()))[1]
-                yield address, process.environ()
+            head = re.search(r"^\S*/raylet .*--gcs-address=(\S+)", " ".join(process.cmdline()))
+            if head and (environment := process.environ()):
+                found[environment["SLURM_JOB_NAME"]] = head[1], environment
+    return found
 
 
 def test_two_jobs_share_two_nodes_and_one_carries_on_after_preemption(nodes):
@@ -129,8 +131,9 @@ def test_two_jobs_share_two_nodes_and_one_carries_on_after_preemption(nodes):
     search = detach("search", {"data": data, "tune": tune}, "-N 2 -c 1 -p urgent -t 20")
     assert (queued(search, "Partition"), queued(search, "TimeLimit")) == ("urgent", "20:00")
 
-    wait_until(lambda: len(dict(heads_on(nodes[1]))) == 2)
-    (address, own), (_, other) = dict(heads_on(nodes[1])).items()
+    rays = {}
+    wait_until(lambda: rays.update(rays_on(nodes[1])) or len(rays) == 2)
+    (address, own), (_, other) = rays[job], rays[search]
     assert own["RAY_AUTH_TOKEN"] != other["RAY_AUTH_TOKEN"]
     assert own["RAY_USAGE_STATS_ENABLED"] == "0"
     commands = " ".join(each for node in nodes for each in node.commands())

@@ -103,7 +103,7 @@ def _start_node(*, head: bool, **addresses: str | None) -> Any:
         object_store_memory=_OBJECT_STORE_BYTES,
         temp_dir=str(scratch_folder()),
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         **addresses,  # type: ignore[arg-type]
     )
@@ -119,9 +119,9 @@ def _keep_logs(folder: Path) -> None:
 
 def _join(head: str) -> None:
     """Be a node of the head's Ray until the standard input closes, or the raylet dies."""
-    from ray._common.network_utils import node_ip_address_from_perspective
+    from ray._common import network_utils
 
-    address = node_ip_address_from_perspective(head)
+    address = network_utils.node_ip_address_from_perspective(head)  # type: ignore[attr-defined]
     node = _start_node(head=False, gcs_address=head, node_ip_address=address)
     while not select.select([sys.stdin], [], [], 1)[0]:
         if not node.remaining_processes_alive():
