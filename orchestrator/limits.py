@@ -1,7 +1,8 @@
 """Finds the cores and the memory that this process may use.
 
 In a container or a Slurm job, `os.cpu_count` and psutil describe the whole machine. The real limits
-are the CPU affinity and those of the process's cgroup, or of any cgroup above it.
+are the CPU affinity and those of the process's cgroup, or of any cgroup above it. Not every Slurm
+enforces what it has allocated, so its variables count too.
 """
 
 import os
@@ -23,7 +24,7 @@ def usable_cores() -> int:
     is_pinned = any(os.getenv(name, "false").lower() != "false" for name in _OPENMP_BINDING)
     if hasattr(os, "sched_getaffinity") and not is_pinned:
         cores = len(os.sched_getaffinity(0))
-    return max(1, min([cores, *_cpu_quotas()]))
+    return max(1, min([cores, *_cpu_quotas(), *_from_slurm("CPUS_ON_NODE")]))
 
 
 def usable_physical_cores() -> int:
@@ -34,11 +35,20 @@ def usable_physical_cores() -> int:
 def usable_memory() -> int:
     """Returns the bytes of the machine's memory, or fewer if a cgroup allows only those."""
     limits = [psutil.virtual_memory().total]
+    limits += [megabytes * 2**20 for megabytes in _from_slurm("MEM_PER_NODE")]
+    for cores in _from_slurm("CPUS_ON_NODE"):
+        limits += [cores * megabytes * 2**20 for megabytes in _from_slurm("MEM_PER_CPU")]
     for cgroup in _cgroups("memory"):
         limits += _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory.limit_in_bytes")
         # In v1, this also has the limits of the cgroups that a container cannot see.
         limits += _numbers(cgroup / "memory.stat", "hierarchical_memory_limit")
     return min(limits)
+
+
+def _from_slurm(name: str) -> list[int]:
+    """Reads a limit of this Slurm job, if there is one. Zero stands for the whole node."""
+    text = os.environ.get(f"SLURM_{name}", "")
+    return [int(text)] if text.isdecimal() and int(text) else []
 
 
 @cache  # Every prediction asks.

@@ -56,7 +56,8 @@ def submit(
         overrides: Values that replace the spec's, by dotted path.
         out: The run's folder, local or on S3. It must be new or empty.
         storage: Where a new folder is made if there is no `out`. The default is runs/.
-        address: The dashboard URL of a Ray cluster to train on, in place of this machine.
+        address: Where to train in place of this machine: a Ray cluster's dashboard URL, or
+            `slurm` followed by any options for sbatch.
         progress: A stream for the live console, such as `sys.stdout`. By default it is silent.
         trust_code: Allows a spec to take its model's Python file from someone else's run.
 

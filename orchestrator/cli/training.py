@@ -177,5 +177,5 @@ def _command_for(job: api.Job, verb: str) -> str:
 
 def _required(address: str | None) -> str:
     if not address:
-        raise InputError("this is for a cluster; name its dashboard with --address")
+        raise InputError("this is for a cluster; name its dashboard, or slurm, with --address")
     return address

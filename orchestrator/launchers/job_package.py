@@ -28,6 +28,8 @@ def pack_submission(
     out: str | None,
     storage: str | None,
     on_progress: OnProgress,
+    *,
+    with_data: bool = True,
 ) -> bytes:
     """Return the package of a job that starts a new run."""
     files, document, key, why_not = {}, spec.to_document(), None, None
@@ -36,7 +38,8 @@ def pack_submission(
 
         files[f"code/{PurePath(spec.model.module_file).name}"] = read_code(spec.model)
         document["model"]["module"] = f"code/{PurePath(spec.model.module).name}"
-    if spec.data.path and isinstance(path := locate(spec.data.path), Path) and path.exists():
+    path = spec.data.path and locate(spec.data.path)
+    if with_data and isinstance(path, Path) and path.exists():
         why_not = (
             f"it is too big to send with the job, which takes {_MOST_CARRIED_BYTES // 10**6} MB"
         )

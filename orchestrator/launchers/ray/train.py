@@ -20,7 +20,7 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 from orchestrator.errors import WORKER_DIED, RunError, WorkerLostError, explain
 from orchestrator.launchers.ray.compat_train import ClusterRayTrainer, LocalRayTrainer
 from orchestrator.launchers.ray.failures import first_cause
-from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
+from orchestrator.launchers.ray.runtime import USER_HOME_VARIABLE, restore_user_home, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement
 from orchestrator.runs.records.training import Epoch
@@ -70,7 +70,9 @@ def run_data_parallel(folder: RunFolder) -> None:
 def run_workers(work: Work, placement: Placement) -> None:
     """Call `work` in every worker of a new Ray Train run."""
     on_gpus, least = placement.device == "cuda", placement.least_workers
-    trainer = (ClusterRayTrainer if placement.is_cluster else LocalRayTrainer)(
+    # The private Ray of a Slurm job spans nodes, but has no autoscaler or dashboard either.
+    has_dashboard = placement.is_cluster and USER_HOME_VARIABLE not in os.environ
+    trainer = (ClusterRayTrainer if has_dashboard else LocalRayTrainer)(
         _worker_main,
         train_loop_config={"work": work, "placement": placement},
         backend_config=_NoProcessGroupConfig(),
