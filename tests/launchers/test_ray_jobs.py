@@ -9,10 +9,7 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +17,7 @@ import psutil
 import pytest
 from helpers import cli, digits, saved_epochs, started, tiny, tiny_file, wait_until, write_pictures
 from painted import paint
+from ray_nodes import HEAD, SECOND_NODE, ray_node
 from s3_server import s3_server
 from smooth_photos import write_photos
 
@@ -28,30 +26,6 @@ from orchestrator.api.batch_prediction import start_prediction
 from orchestrator.launchers.ray.private import end_session, private_environment
 from orchestrator.runs.folder import RunFolder
 
-HEAD = """
-import sys, ray
-context = ray.init(
-    address="local", num_cpus=1, num_gpus=0, object_store_memory=100 * 2**20,
-    include_dashboard=True, dashboard_port=0, log_to_driver=False, _temp_dir=sys.argv[1],
-)
-# Without this file, a job could join any other Ray that runs on the machine.
-with open("ray_current_cluster", "w") as file:
-    file.write(context.address_info["gcs_address"])
-print(context.dashboard_url, flush=True)
-sys.stdin.read()
-"""
-SECOND_NODE = """
-import sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-node = Node(RayParams(
-    gcs_address=open("ray_current_cluster").read(), node_ip_address="127.0.0.1", num_cpus=1,
-    num_gpus=0, object_store_memory=100 * 2**20, dashboard_agent_listen_port=0,
-    temp_dir=sys.argv[1] + "/2",
-), head=False)
-print(node.node_id, flush=True)
-sys.stdin.read()
-"""
 NET = """
 from torch import nn
 
@@ -107,7 +81,6 @@ def bucket():
 def node_environment(head_home, bucket):
     env = private_environment(head_home)
     env |= {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}",
         "PYTHONPATH": f"{Path(__file__).parent}{os.pathsep}{env['PYTHONPATH']}",
         "XDG_STATE_HOME": str(head_home / "state"),  # The head trusts none of the user's code.
         "HF_HUB_CACHE": str(head_home / "hub-cache"),  # It has no pretrained weights.
@@ -116,18 +89,6 @@ def node_environment(head_home, bucket):
         "RECEIVED_METRICS": str(head_home),
     }
     return env
-
-
-@contextmanager
-def ray_node(script, home, env):
-    """Yields the process of a node, and the first line that it prints."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", script, home]
-    with subprocess.Popen(command, env=env, cwd=home, start_new_session=True, **pipes) as node:
-        try:
-            yield node, node.stdout.readline().strip()
-        finally:
-            end_session(node.pid)
 
 
 @pytest.fixture(scope="module")

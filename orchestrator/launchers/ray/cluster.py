@@ -1,17 +1,15 @@
 """Trains on a Ray cluster, from inside a job on its head. The head itself trains nothing."""
 
+import os
 import shutil
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from ruamel.yaml import YAML
 
 from orchestrator.background import repeating
 from orchestrator.data.cache import load_entry, publish
@@ -21,12 +19,14 @@ from orchestrator.data.images import DecodedData
 from orchestrator.data.shard_decoding import Cluster, NodeTask
 from orchestrator.errors import SpecError, WriteError
 from orchestrator.launchers.base import Finalize, Launcher
-from orchestrator.launchers.jobs import DATA_ARCHIVE, Submission
+from orchestrator.launchers.jobs import DATA_ARCHIVE, STORAGE_VARIABLE, Submission
 from orchestrator.launchers.placement import Machine, choose_placement, local_machine
+from orchestrator.launchers.ray.cluster_size import cluster_machine, live_nodes
 from orchestrator.launchers.ray.compat import is_group_of_job
 from orchestrator.launchers.ray.decoding import decode_on_nodes
+from orchestrator.launchers.ray.head_storage import reachable, serving
 from orchestrator.launchers.ray.runtime import run_on_ray, scratch_folder
-from orchestrator.launchers.ray.tasks import marker_in, require_storage, result_of
+from orchestrator.launchers.ray.tasks import marker_in, result_of, sees_storage
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Notice, Placement, Result, RunPlan
@@ -39,8 +39,7 @@ if TYPE_CHECKING:
     from orchestrator.training.speed import Speed
 
 _DATA_FOLDER = ".orchestrator-data"
-_WATCH_SECONDS, _JOINING_SECONDS = 2, 900
-_UNKNOWN_MEMORY = 10**15
+_WATCH_SECONDS = 2
 _RISING_PRECISION = ("fp32", "fp16", "bf16")
 
 
@@ -76,7 +75,7 @@ class RayClusterLauncher(Launcher):
         def run(tasks: Sequence[NodeTask]) -> Iterator[Any]:
             # This waits for machines that are joining, and refuses a cluster that cannot train.
             cluster_machine(spec.resources.device, self.announce)
-            return decode_on_nodes(tasks, parent, self.announce)
+            return decode_on_nodes(tasks, parent, self._must_be_shared(parent), self.announce)
 
         return decode_data(spec, on_progress, Cluster(parent / _DATA_FOLDER, run))
 
@@ -86,7 +85,9 @@ class RayClusterLauncher(Launcher):
         train = spec.train.model_copy(update={"precision": "auto"})
         draft = choose_placement(spec.model_copy(update={"train": train}), plan.data, machine)
         with marker_in(parent) as marker:
-            seen = self._inspect_nodes(draft, marker)
+            seen, see_storage = zip(*self._inspect_nodes(draft, marker), strict=True)
+        if not all(see_storage):
+            self.announce(f"The nodes do not share {parent}, so they reach it through the head")
         precision = min((each.precision for each in seen), key=_RISING_PRECISION.index)
         names = ", ".join(sorted({each.hardware for each in seen}))
         memory = min(each.memory for each in seen)
@@ -114,7 +115,7 @@ class RayClusterLauncher(Launcher):
                 write_record(folder.notice_file, Notice(text=text), durable=False)
 
         try:
-            with _reporting_waits(placement, announce):
+            with serving(folder.path.parent), _reporting_waits(placement, announce):
                 run_on_ray(folder)
                 # A worker does this, as a small head would take long over the test set.
                 task = ray.remote(max_calls=1, **_one_worker(placement))(_finalize_on_worker)
@@ -123,15 +124,21 @@ class RayClusterLauncher(Launcher):
             ray.shutdown()  # The workers must stop writing before the result is.
             raise
 
-    def _inspect_nodes(self, draft: Placement, marker: Location) -> list[Machine]:
+    def _must_be_shared(self, storage: Location) -> bool:
+        """Storage that someone has named is meant to be shared, so a missing mount is a fault."""
+        is_named = self.submission and (self.submission.storage or os.environ.get(STORAGE_VARIABLE))
+        return bool(is_named) or not isinstance(storage, Path)
+
+    def _inspect_nodes(self, draft: Placement, marker: Location) -> list[tuple[Machine, bool]]:
         """Describe the nodes that are up or, if none is, the first that the autoscaler adds."""
         on_gpus, inspect = draft.device == "cuda", ray.remote(max_calls=1)(_inspect)
-        up = [node for node, has in _live_nodes().items() if (has.gpus if on_gpus else has.cores)]
+        arguments = marker, self._must_be_shared(marker.parent), on_gpus
+        up = [node for node, has in live_nodes().items() if (has.gpus if on_gpus else has.cores)]
         if up:
             # These tasks ask for no resources, so that a busy node answers too.
             pins = (NodeAffinitySchedulingStrategy(node, soft=False) for node in up)
             tasks = [inspect.options(num_cpus=0, scheduling_strategy=pin) for pin in pins]
-            calls = [task.remote(marker, on_gpus) for task in tasks]
+            calls = [task.remote(*arguments) for task in tasks]
             seen = []
             for call in calls:
                 with suppress(ray.exceptions.RayError):  # It has just gone.
@@ -140,7 +147,7 @@ class RayClusterLauncher(Launcher):
                 return seen
         # Asking once for each worker starts all the nodes at the same time.
         wanted = range(draft.workers * draft.trial_workers)
-        calls = [inspect.options(**_one_worker(draft)).remote(marker, on_gpus) for _ in wanted]
+        calls = [inspect.options(**_one_worker(draft)).remote(*arguments) for _ in wanted]
         with _reporting_waits(draft, self.announce):
             (first,), others = ray.wait(calls)
         for call in others:
@@ -153,9 +160,10 @@ def _one_worker(placement: Placement) -> dict[str, Any]:
     return {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": placement.threads}
 
 
-def _inspect(marker: Location, on_gpus: bool) -> Machine:
-    require_storage(marker)
-    return local_machine("gpu" if on_gpus else "cpu")
+def _inspect(marker: Location, must_be_shared: bool, on_gpus: bool) -> tuple[Machine, bool]:
+    """Describe this node, and tell whether it sees the run storage."""
+    is_shared = sees_storage(marker, must_be_shared)
+    return local_machine("gpu" if on_gpus else "cpu"), is_shared
 
 
 def _measure_on_worker(placement: Placement) -> "Speed":
@@ -176,6 +184,7 @@ def _time_world_size(spec: Spec, data: DataSummary, machine: Machine) -> int:
 def _finalize_on_worker(folder: RunFolder, finalize: Finalize) -> Result:
     import torch  # The head starts without it.
 
+    folder = reachable(folder)
     torch.set_num_threads(folder.manifest().placement.threads)
     return finalize(folder)
 
@@ -210,79 +219,3 @@ def _describe_wait(placement: Placement) -> str:
     if "PENDING" in states and "CREATED" not in states:
         return f"Waiting for the autoscaler, or for other jobs to free {needed} {noun}"
     return ""
-
-
-def cluster_machine(
-    wanted: Literal["auto", "cpu", "gpu"], announce: Callable[[str], None]
-) -> Machine:
-    """Describe the cluster as equal nodes, leaving open what only a live node can tell."""
-    sizes = _possible_nodes(_autoscaler_config(announce))
-    with_gpus = [size for size in sizes.elements() if size.gpus and wanted != "cpu"]
-    usable = with_gpus or [size for size in sizes.elements() if size.cores]
-    if not usable or (wanted == "gpu" and not with_gpus):
-        cores = sum(size.cores for size in usable)
-        raise SpecError(
-            "resources.device",
-            f"asks for a {'GPU' if wanted == 'gpu' else 'core'}; the cluster can have {cores} "
-            f"cores and no GPU. Add such a node type to its config, or set this to auto",
-        )
-    # A larger node counts as several of the smallest.
-    cores = max(1, min(size.cores for size in usable))
-    gpus = min((size.gpus for size in with_gpus), default=0)
-    nodes = sum(size.gpus // gpus if gpus else size.cores // cores for size in usable)
-    device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
-    return Machine(device, "", "bf16", cores, gpus, _UNKNOWN_MEMORY, nodes, is_cluster=True)
-
-
-@dataclass(frozen=True)
-class _NodeSize:
-    """The cores and GPUs of one node."""
-
-    cores: int
-    gpus: int
-
-    @classmethod
-    def of(cls, resources: dict[str, float]) -> "_NodeSize":
-        return cls(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
-
-
-def _live_nodes() -> dict[str, _NodeSize]:
-    return {
-        node["NodeID"]: _NodeSize.of(node["Resources"]) for node in ray.nodes() if node["Alive"]
-    }
-
-
-def _possible_nodes(config: dict[str, Any]) -> Counter[_NodeSize]:
-    possible = Counter(_live_nodes().values())
-    if _has_own_machines(config):
-        # The autoscaler brings back one that has died, and Ray forgets what that had.
-        gone = len(_machines_seen()) - possible.total()
-        largest = max(possible, key=lambda size: (size.gpus, size.cores))
-        return possible + Counter({largest: gone})
-    scalable: Counter[_NodeSize] = Counter()
-    for kind in config.get("available_node_types", {}).values():
-        scalable[_NodeSize.of(kind["resources"])] += min(kind["max_workers"], config["max_workers"])
-    largest_first = sorted(scalable.elements(), key=lambda size: (-size.gpus, -size.cores))
-    return possible | Counter(largest_first[: config.get("max_workers", 0)])
-
-
-def _autoscaler_config(announce: Callable[[str], None]) -> dict[str, Any]:
-    """Read the config that `ray up` left on the head. Without one, the cluster counts as fixed."""
-    if not (file := Path.home() / "ray_bootstrap_config.yaml").exists():
-        return {}
-    config: dict[str, Any] = YAML(typ="safe").load(file)
-    # What one's own machines have is known only once they have joined.
-    while _has_own_machines(config) and time.time() < file.stat().st_mtime + _JOINING_SECONDS:
-        if (joined := len(_machines_seen())) > config["max_workers"]:
-            break
-        announce(f"Waiting for the machines: {joined} of {config['max_workers'] + 1} have joined")
-        time.sleep(1)
-    return config
-
-
-def _has_own_machines(config: dict[str, Any]) -> bool:
-    return bool(config.get("provider", {}).get("type") == "local")
-
-
-def _machines_seen() -> set[str]:
-    return {node["NodeManagerAddress"] for node in ray.nodes()}

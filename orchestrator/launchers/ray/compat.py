@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 PRIVATE_NODE_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds Ray to loopback.
@@ -47,3 +48,13 @@ def logs_in(scratch: Path) -> Path:
 def is_group_of_job(placement_group_id: str, job_id: str) -> bool:
     """Tell whether a job made a placement group, which Ray's table of them does not say."""
     return placement_group_id.endswith(job_id)
+
+
+def kuberay_autoscaler_config(name: str, namespace: str) -> dict[str, Any]:
+    """Ask Kubernetes for a RayCluster, and read it as KubeRay's autoscaler does, if it has one."""
+    from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
+
+    cluster = node_provider.KubernetesHttpApiClient(namespace).get(f"rayclusters/{name}")
+    if not all(map(cluster["spec"].get, ("enableInTreeAutoscaling", "workerGroupSpecs"))):
+        return {}
+    return autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)

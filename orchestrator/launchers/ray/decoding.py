@@ -8,7 +8,7 @@ import ray
 
 from orchestrator.data.shard_decoding import NodeTask
 from orchestrator.errors import InputError, WriteError
-from orchestrator.launchers.ray.tasks import marker_in, require_storage, result_of
+from orchestrator.launchers.ray.tasks import marker_in, result_of, sees_storage
 from orchestrator.storage.locations import Location
 
 _MOST_LOSSES = 6
@@ -16,7 +16,10 @@ _LEFT_TO_THE_HEAD = "left to the head, as a node cannot see them"
 
 
 def decode_on_nodes(
-    tasks: Sequence[NodeTask], storage: Location, announce: Callable[[str], None]
+    tasks: Sequence[NodeTask],
+    storage: Location,
+    must_be_shared: bool,
+    announce: Callable[[str], None],
 ) -> Iterator[Any]:
     """Yield each task's result, and announce at every tenth how much each node has done."""
     # Ray runs a task again if its worker or its node is lost.
@@ -25,7 +28,7 @@ def decode_on_nodes(
     work = f"{tasks[0].task.action} {total:,} pictures"
     announce(f"{work} on the nodes, as their cores come free")
     with marker_in(storage) as marker:
-        calls = [remote.remote(task, marker) for task in tasks]
+        calls = [remote.remote(task, marker, must_be_shared) for task in tasks]
         for task, call in zip(tasks, calls, strict=True):
             try:
                 node, result = result_of(call)
@@ -42,10 +45,9 @@ def decode_on_nodes(
             yield result
 
 
-def _decode(task: NodeTask, marker: Location) -> tuple[str, Any]:
-    require_storage(marker)
+def _decode(task: NodeTask, marker: Location, must_be_shared: bool) -> tuple[str, Any]:
     node = ray.util.get_node_ip_address()
     try:
-        return node, task.run()
+        return node, task.run() if sees_storage(marker, must_be_shared) else None
     except (OSError, WriteError) as error:
         raise InputError(f"the node {node} cannot store decoded pictures: {error}") from None

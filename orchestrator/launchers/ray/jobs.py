@@ -20,7 +20,7 @@ from urllib.parse import quote, urlsplit
 import requests
 from ray.job_submission import JobSubmissionClient
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, some_of
 from orchestrator.launchers.jobs import (
     ACTIVE_STATES,
     PREDICTIONS_FILE,
@@ -28,6 +28,8 @@ from orchestrator.launchers.jobs import (
     JobStatus,
     JobSummary,
 )
+from orchestrator.launchers.ray.cluster_check import describe_failed_setup
+from orchestrator.launchers.ray.job_environment import Project, check_cluster
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, RAY_SETTINGS
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.files import read_record
@@ -36,10 +38,12 @@ from orchestrator.storage.remote import RemoteFileSystem
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 _TIMEOUTS = 5, 120
-_ENTRYPOINT = "python -m orchestrator.cli.head"
+_ENTRY_MODULE = "orchestrator.cli.head"
 _METADATA = {"made_by": "orchestrator"}
+_UPLOAD_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
 _JOB_SETTINGS = {
     "RAY_JOB_STOP_WAIT_TIME_S": "30",  # A stopped job needs time to write its result.
+    "RAY_TRAIN_V2_ENABLED": "1",  # A cluster may have chosen the earlier Ray Train.
     # An elastic run may ask for a node that has just gone, and counts again only after this.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
 }
@@ -64,17 +68,24 @@ class RayJobClient(JobClient):
             ) from None
         except OSError:
             raise InputError(
-                f"no Ray dashboard answers at {self.address}. `ray dashboard cluster.yaml` opens "
-                f"a tunnel to it at {_DEFAULT_ADDRESS}"
+                f"no Ray dashboard answers at {self.address}. `ray dashboard cluster.yaml` or "
+                f"`kubectl port-forward` opens a tunnel to it at {_DEFAULT_ADDRESS}"
             ) from None
 
     def submit(self, name: str, package: bytes) -> None:
+        project, cluster = Project.read(), self.client.get("/api/version").json()
+        project.require_ray(cluster["ray_version"])
         with tempfile.TemporaryDirectory() as folder:
+            environment = check_cluster(self.client, project, cluster["session_name"], Path(folder))
             (archive := Path(folder, "job.zip")).write_bytes(package)
             self.client.submit_job(
                 submission_id=name,
-                entrypoint=_ENTRYPOINT,
-                runtime_env={"working_dir": archive, "env_vars": RAY_SETTINGS | _JOB_SETTINGS},
+                entrypoint=environment.command(_ENTRY_MODULE),
+                runtime_env={
+                    **environment.runtime_env(project, Path(folder)),
+                    "working_dir": archive,
+                    "env_vars": RAY_SETTINGS | _JOB_SETTINGS,
+                },
                 metadata=_METADATA,
             )
 
@@ -128,8 +139,18 @@ class RayJobClient(JobClient):
 
     def _written_status(self, name: str, job: Any) -> JobStatus:
         if not job.driver_node_id:
-            return JobStatus()
+            return _status_before_start(job)
         return read_record(self._jobs_folder(job) / f"{name}.json", JobStatus) or JobStatus()
+
+
+def _status_before_start(job: Any) -> JobStatus:
+    """Describe a job whose environment Ray is still setting up, or has failed to."""
+    if job.error_type == "RUNTIME_ENV_SETUP_FAILURE":
+        return JobStatus(refusal=describe_failed_setup("the cluster's head", job.message))
+    if packages := job.runtime_env.get("pip", {}).get("packages"):
+        names = some_of([each.partition("==")[0] for each in packages])
+        return JobStatus(notice=f"Adding what the cluster lacks, for our jobs only: {names}")
+    return JobStatus()
 
 
 def _state(job: Any) -> str:
@@ -151,7 +172,8 @@ class _SubmissionClient(JobSubmissionClient):
         self.session.headers.update(headers)
         # A proxy cannot reach this machine's end of a tunnel anyway.
         self.session.trust_env = urlsplit(address).hostname not in ("127.0.0.1", "localhost")
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        for name in _UPLOAD_LOGGERS:
+            logging.getLogger(name).setLevel(logging.ERROR)
 
     def get(self, endpoint: str, **query: Any) -> requests.Response:
         """Start to download from an endpoint that Ray's client has no method for."""

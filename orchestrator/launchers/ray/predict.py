@@ -20,7 +20,8 @@ import ray
 from orchestrator.errors import InputError, WorkerLostError, explain
 from orchestrator.inference.chunks import Chunk, ChunkResult, into_chunks, list_inputs
 from orchestrator.launchers.jobs import BatchPrediction
-from orchestrator.launchers.ray.cluster import cluster_machine
+from orchestrator.launchers.ray.cluster_size import cluster_machine
+from orchestrator.launchers.ray.tasks import explaining_environment
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.locations import is_url, locate
 
@@ -139,7 +140,8 @@ class _WorkerPool:
                 continue
             call = self.calls.pop(ready[0])
             try:
-                result = ray.get(ready[0])
+                with explaining_environment():
+                    result = ray.get(ready[0])
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from None  # Another worker would fail in the same way.
             except ray.exceptions.RayError as error:

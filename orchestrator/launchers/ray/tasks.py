@@ -1,30 +1,60 @@
-"""Waits for plain Ray tasks on a cluster, and lets them check that they see the run storage."""
+"""Waits for plain Ray tasks on a cluster, explains their errors, and checks the run storage."""
 
-import secrets
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import ray
 
 from orchestrator.errors import InputError, OrchestratorError, WriteError
 from orchestrator.launchers.jobs import STORAGE_VARIABLE
+from orchestrator.launchers.ray.cluster_check import describe_failed_setup
 from orchestrator.storage.files import write_text
-from orchestrator.storage.locations import Location
+from orchestrator.storage.locations import Location, RemotePath
+
+LocationT = TypeVar("LocationT", Path, RemotePath)
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
 
 
 def result_of(call: Any) -> Any:
     """Wait for a task, and raise its error without Ray's wrapper."""
     try:
-        return ray.get(call)
+        with explaining_environment():
+            return ray.get(call)
     except ray.exceptions.RayTaskError as error:
         raise error.cause from (None if isinstance(error.cause, OrchestratorError) else error)
 
 
 @contextmanager
+def explaining_environment() -> Iterator[None]:
+    """Refuse the job if a node lacks a package. Another try would fail in the same way."""
+    try:
+        yield
+    except ray.exceptions.RuntimeEnvSetupError as error:
+        raise InputError(describe_failed_setup("a node", str(error))) from None
+    except (ray.exceptions.RayTaskError, ray.exceptions.RayActorError) as error:
+        # Where Ray itself imports our code, it passes the error on as text.
+        missing = _MISSING_MODULE.search(str(error))
+        if missing and not isinstance(getattr(error, "cause", None), OrchestratorError):
+            raise InputError(
+                f"a node has no Python module '{missing[1]}'. A job adds only the dependencies "
+                f"of this package that the head lacks, so install it on every node"
+            ) from None
+        raise
+
+
+def job_marker(parent: LocationT) -> LocationT:
+    """Return the name of the file that `marker_in` writes, which every node of a job can tell."""
+    context = ray.get_runtime_context()
+    return parent / f".shared-{context.get_session_name()}-{context.get_job_id()}"
+
+
+@contextmanager
 def marker_in(parent: Location) -> Iterator[Location]:
     """Write a file by which a node can tell that it sees the run storage."""
-    marker = parent / f".shared-{secrets.token_hex(8)}"
+    marker = job_marker(parent)
     try:
         parent.mkdir(parents=True, exist_ok=True)
         write_text(marker, "")
@@ -36,11 +66,13 @@ def marker_in(parent: Location) -> Iterator[Location]:
         marker.unlink()
 
 
-def require_storage(marker: Location) -> None:
-    """Refuse the job if this node cannot see the head's marker."""
+def sees_storage(marker: Location, is_required: bool) -> bool:
+    """Tell whether this node sees the head's marker, or refuse the job if it must and does not."""
     with suppress(OSError):
         if marker.exists():
-            return
+            return True
+    if not is_required:
+        return False
     raise InputError(
         f"the node {ray.util.get_node_ip_address()} cannot see {marker.parent}, where the run "
         f"would be stored. Name a folder that all nodes mount, or an s3:// URL that they can "

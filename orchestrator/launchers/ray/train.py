@@ -20,6 +20,7 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 from orchestrator.errors import WORKER_DIED, RunError, WorkerLostError, explain
 from orchestrator.launchers.ray.compat_train import ClusterRayTrainer, LocalRayTrainer
 from orchestrator.launchers.ray.failures import first_cause
+from orchestrator.launchers.ray.head_storage import reachable
 from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Notice, Placement
@@ -164,7 +165,7 @@ def _fit(folder: RunFolder, context: "DistributedContext") -> None:
     from orchestrator.launchers.worker import fit
 
     reporter = _MetricsReporter(context)
-    fit(folder, context, reporter.on_epoch)
+    fit(reachable(folder), context, reporter.on_epoch)
     reporter.flush()
 
 

@@ -1,0 +1,130 @@
+"""Lets the nodes of a cluster without shared storage use a folder on the head, through Ray.
+
+An actor on the head reads and writes the files. A node that cannot see the folder mounts it as a
+`RemoteFileSystem` under the same path, so a run's records are the same as on shared storage.
+"""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.launchers.ray.tasks import job_marker, marker_in, result_of
+from orchestrator.runs.folder import RunFolder
+from orchestrator.storage.locations import Location, files_under, locate, mount, read_range, stamp
+from orchestrator.storage.remote import RemoteFileSystem
+
+_ACTOR_NAME = "head-storage"  # Each job has a namespace of its own.
+_CHUNK_BYTES = 16 * 2**20
+_THREADS = 8
+
+
+@contextmanager
+def serving(storage: Location) -> Iterator[None]:
+    """On the head, offer the run storage to the nodes that call `reachable` during the block."""
+    if not isinstance(storage, Path):
+        yield
+        return
+    _start_actor()
+    with marker_in(storage):
+        yield
+
+
+def reachable(folder: RunFolder) -> RunFolder:
+    """Return the run as this node can reach it: directly if it can, or else through the head."""
+    if not (storage := Path(str(folder.path)).parent).is_absolute():
+        return folder  # It is a URL.
+    if not os.path.exists(job_marker(storage)):  # noqa: PTH110  (pathlib's raises if forbidden)
+        try:
+            actor = ray.get_actor(_ACTOR_NAME)
+        except ValueError:  # A private Ray has one machine, and no such actor.
+            return folder
+        mount(storage, _HeadFileSystem(actor))
+    return RunFolder(locate(str(folder.path)))
+
+
+@cache
+def _start_actor() -> Any:
+    """Start the job's actor. It lives as long as the cache holds its handle."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3)(_HeadFiles)
+    options = {"scheduling_strategy": here, "max_concurrency": _THREADS}
+    return actor.options(name=_ACTOR_NAME, **options).remote()
+
+
+class _HeadFiles:
+    """The actor. It keeps no state, so Ray can restart it."""
+
+    def read(self, file: Path, offset: int, size: int) -> tuple[bytes, str | None]:
+        """Return a part of a file, and the stamp of the version that it is from."""
+        while True:
+            before, content = stamp(file), read_range(file, offset, size)
+            if stamp(file) == before:
+                return content, before
+
+    def stamps(self, folder: Path) -> dict[str, str]:
+        files = (folder / name for name in files_under(folder))
+        return {str(file): found for file in files if (found := stamp(file))}
+
+    def write(self, draft: Path, offset: int, content: bytes, target: Path | None) -> None:
+        """Write a part of a draft. The last part has a `target`, which the draft then replaces."""
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(content)
+            if target:
+                file.flush()
+                os.fsync(file.fileno())
+        if target:
+            draft.replace(target)
+
+    def delete(self, file: Path) -> None:
+        file.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class _HeadFileSystem(RemoteFileSystem):
+    """The head's files, whose keys are their paths there."""
+
+    actor: Any
+
+    def read(self, key: str) -> Iterator[bytes]:
+        offset, (chunk, first) = 0, self._read(key, 0, _CHUNK_BYTES)
+        yield chunk
+        while len(chunk) == _CHUNK_BYTES:
+            chunk, now = self._read(key, offset := offset + _CHUNK_BYTES, _CHUNK_BYTES)
+            if now != first:
+                raise OSError(f"{key} was replaced on the cluster's head while it was being read")
+            yield chunk
+
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        return self._read(key, offset, size)[0]
+
+    def stamp(self, key: str) -> str:
+        try:
+            return str(self._read(key, 0, 0)[1])
+        except IsADirectoryError:
+            raise FileNotFoundError(key) from None
+
+    def files(self, prefix: str) -> dict[str, str]:
+        return dict(result_of(self.actor.stamps.remote(Path(prefix))))
+
+    def upload(self, file: Path, key: str) -> None:
+        draft, size = Path(key).with_name(f".{secrets.token_hex(6)}.draft"), file.stat().st_size
+        for offset in range(0, max(size, 1), _CHUNK_BYTES):
+            content = read_range(file, offset, _CHUNK_BYTES)
+            target = Path(key) if offset + _CHUNK_BYTES >= size else None
+            result_of(self.actor.write.remote(draft, offset, content, target))
+
+    def delete(self, key: str) -> None:
+        result_of(self.actor.delete.remote(Path(key)))
+
+    def _read(self, key: str, offset: int, size: int) -> tuple[bytes, str | None]:
+        return result_of(self.actor.read.remote(Path(key), offset, size))  # type: ignore[no-any-return]
