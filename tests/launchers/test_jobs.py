@@ -119,6 +119,15 @@ def test_data_that_is_too_big_to_send_must_be_on_the_head(client, monkeypatch):
         HeadJob("job", Path("logs")).run(client.last_request())
 
 
+@pytest.mark.parametrize("may_write", [True, False])
+def test_out_is_used_on_the_head_only_where_it_may_write(client, tmp_path, monkeypatch, may_write):
+    job = submit_job(tiny(), "a mock", out="mine/run")
+    monkeypatch.setenv("HOME", str(tmp_path / "head"))
+    monkeypatch.setattr("os.access", lambda path, mode: may_write)  # Root may write anywhere.
+    folder = HeadJob(job.name, Path("logs"))._folder_for(client.last_request().task)
+    assert folder == tmp_path / ("mine/run" if may_write else f"head/runs/{job.name}")
+
+
 def test_a_table_is_read_for_the_stated_task_when_it_is_packed(client, empty_cache):
     files = write_pictures(Path("pictures"), 60)
     weights = [1.5 + 0.25 * row for row in range(60)]
