@@ -126,7 +126,7 @@ def test_two_workers_train_and_resume_as_they_do_here(cluster, address):
     spec = tiny({"model": {"module": "net.py:net"}, "train.optimizer": {"lr": 0.001}})
     job = submit_job(spec, address, overrides={"resources.workers": 2})
     run = job.attach(out="first", progress=(shown := io.StringIO()))
-    assert "for our jobs only: plotille, tifffile" in shown.getvalue()
+    assert "that the cluster lacks: plotille, tifffile" in shown.getvalue()
     assert "so they reach it through the head" in shown.getvalue()
     assert RunFolder(run.path).manifest().placement.world_size == 2
     assert not any(can_import(cluster, name) for name in ("orchestrator", *LACKING))

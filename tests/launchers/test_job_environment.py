@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -12,13 +13,18 @@ from types import SimpleNamespace
 
 import pytest
 import ray
+from helpers import tiny
 from packaging.requirements import Requirement
 from ray.job_submission import JobStatus
 
 from orchestrator import InputError
+from orchestrator.data.decoding import quietly
+from orchestrator.data.sources.built_in import BUNDLED
 from orchestrator.launchers.ray import cluster_check, job_environment
 from orchestrator.launchers.ray.job_environment import JobEnvironment, Project, check_cluster
 from orchestrator.launchers.ray.tasks import explaining_environment
+from orchestrator.spec.loading import load_spec
+from orchestrator.training.plan import decode_data
 
 NEEDS = ["ray[train]>=2.59", "torch>=2.11", "torchvision>=0.26", "rich>=14"]
 COMPLETE = {
@@ -175,3 +181,10 @@ def test_a_cluster_is_checked_again_only_after_a_failure_or_a_restart(tmp_path_f
 def test_a_node_that_differs_from_the_head_is_explained(error, message):
     with pytest.raises(InputError, match=message), explaining_environment():
         raise error
+
+
+def test_the_mnist_that_a_job_brings_is_not_decoded_again(tmp_path, monkeypatch):
+    spec, _ = load_spec(tiny())
+    first = decode_data(spec, quietly).folder
+    monkeypatch.setitem(BUNDLED, "mnist", shutil.copytree(BUNDLED["mnist"], tmp_path / "copy"))
+    assert decode_data(spec, quietly).folder == first

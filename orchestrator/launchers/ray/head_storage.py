@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.launchers.ray.tasks import job_marker, marker_in, result_of
+from orchestrator.launchers.ray.tasks import job_marker, marker_in, result_of, sees_storage
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.locations import Location, files_under, locate, mount, read_range, stamp
 from orchestrator.storage.remote import RemoteFileSystem
@@ -41,7 +41,7 @@ def reachable(folder: RunFolder) -> RunFolder:
     """Return the run as this node can reach it: directly if it can, or else through the head."""
     if not (storage := Path(str(folder.path)).parent).is_absolute():
         return folder  # It is a URL.
-    if not os.path.exists(job_marker(storage)):  # noqa: PTH110  (pathlib's raises if forbidden)
+    if not sees_storage(job_marker(storage), is_required=False):
         try:
             actor = ray.get_actor(_ACTOR_NAME)
         except ValueError:  # A private Ray has one machine, and no such actor.

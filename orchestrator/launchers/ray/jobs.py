@@ -149,7 +149,7 @@ def _status_before_start(job: Any) -> JobStatus:
         return JobStatus(refusal=describe_failed_setup("the cluster's head", job.message))
     if packages := job.runtime_env.get("pip", {}).get("packages"):
         names = some_of([each.partition("==")[0] for each in packages])
-        return JobStatus(notice=f"Adding what the cluster lacks, for our jobs only: {names}")
+        return JobStatus(notice=f"Giving the job the packages that the cluster lacks: {names}")
     return JobStatus()
 
 

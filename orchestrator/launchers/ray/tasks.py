@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 
@@ -12,9 +11,8 @@ from orchestrator.errors import InputError, OrchestratorError, WriteError
 from orchestrator.launchers.jobs import STORAGE_VARIABLE
 from orchestrator.launchers.ray.cluster_check import describe_failed_setup
 from orchestrator.storage.files import write_text
-from orchestrator.storage.locations import Location, RemotePath
+from orchestrator.storage.locations import Location
 
-LocationT = TypeVar("LocationT", Path, RemotePath)
 _MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
 
 
@@ -45,7 +43,7 @@ def explaining_environment() -> Iterator[None]:
         raise
 
 
-def job_marker(parent: LocationT) -> LocationT:
+def job_marker(parent: Location) -> Location:
     """Return the name of the file that `marker_in` writes, which every node of a job can tell."""
     context = ray.get_runtime_context()
     return parent / f".shared-{context.get_session_name()}-{context.get_job_id()}"
