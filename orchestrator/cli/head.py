@@ -114,10 +114,15 @@ class HeadJob:
     def _folder_for(self, task: Submission) -> Location:
         out = task.out and locate(task.out)
         storage = task.storage or os.environ.get(jobs.STORAGE_VARIABLE)
-        if isinstance(out, RemotePath) or (out and not storage):
+        if isinstance(out, RemotePath) or (out and not storage and _can_make(out)):
             return out
         parent = locate(storage or "~/runs")
         return (Path.home() / parent if isinstance(parent, Path) else parent) / self.name
+
+
+def _can_make(folder: Path) -> bool:
+    """A path on the user's machine may be one that the head's user cannot write to."""
+    return os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK)
 
 
 def main() -> int:

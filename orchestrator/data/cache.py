@@ -202,6 +202,8 @@ def cached(key: str, fill: Callable[[Path], None]) -> DecodedData:
 def _stamps(data: DataSpec, task: TaskChoice) -> object:
     if on_s3 := remote_stamps(data):
         return on_s3
+    if data.is_built_in and not data.path:
+        return []  # MNIST is the same in every copy of the package, and each job may bring one.
     stamps = []
     try:
         for file in source_files(data, task):

@@ -64,6 +64,12 @@ class RemotePath:
 
 
 Location = Path | RemotePath
+_MOUNTS: dict[Path, RemoteFileSystem] = {}
+
+
+def mount(folder: Path, store: RemoteFileSystem) -> None:
+    """Makes `locate`, in this process, look for the paths under a folder in a remote store."""
+    _MOUNTS[folder] = store
 
 
 def locate(path: str | os.PathLike[str] | RemotePath) -> Location:
@@ -75,7 +81,11 @@ def locate(path: str | os.PathLike[str] | RemotePath) -> Location:
         return RemotePath(S3FileSystem(), PurePosixPath(text.removeprefix(SCHEME)))
     if is_url(text):
         raise InputError(f"{text}: only local paths and s3:// can be used")
-    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
+    local = Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
+    for folder, store in _MOUNTS.items():
+        if local.is_relative_to(folder):
+            return RemotePath(store, PurePosixPath(local), scheme="")
+    return local
 
 
 def is_url(text: str) -> bool:

@@ -16,6 +16,7 @@ import ray
 from ray import tune
 
 from orchestrator.errors import WORKER_DIED, WorkerLostError, explain
+from orchestrator.launchers.ray.head_storage import reachable
 from orchestrator.launchers.ray.runtime import restore_user_home
 from orchestrator.launchers.ray.train import run_workers
 from orchestrator.runs.folder import RunFolder
@@ -38,7 +39,7 @@ class TrialActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         restore_user_home()
-        self.folder = RunFolder(locate(config["run"]))
+        self.folder = reachable(RunFolder(locate(config["run"])))
         self.executor: TrialExecutor | None = None
         self.has_failed = False
 
@@ -141,7 +142,7 @@ class WorkerGroup(TrialExecutor):
 def _serve(queues: Any, folder: RunFolder, context: "DistributedContext") -> None:
     from orchestrator.search.runner import TrialRunner
 
-    runner = TrialRunner(folder, context)
+    runner = TrialRunner(reachable(folder), context)
     while request := ray.get(queues.receive.remote(context.rank)):
         result = runner.step(request)
         if context.is_main_process:

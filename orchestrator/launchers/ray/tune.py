@@ -19,6 +19,7 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from orchestrator.errors import WORKER_DIED, OrchestratorError
+from orchestrator.launchers.ray.head_storage import reachable
 from orchestrator.launchers.ray.runtime import restore_user_home, scratch_folder
 from orchestrator.launchers.ray.trainable import TrialActor
 from orchestrator.runs.folder import RunFolder
@@ -194,4 +195,4 @@ def _measure_gpu(folder: RunFolder) -> tuple[float, int]:
     restore_user_home()
     from orchestrator.search.runner import measure_gpu  # Ray's driver starts without PyTorch.
 
-    return measure_gpu(folder)
+    return measure_gpu(reachable(folder))
