@@ -3,16 +3,17 @@
 Packing and the live console are imported late, so that other commands start without them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from orchestrator.api.runs import PathOrUrl, Run, finished, load_run
-from orchestrator.api.specs import load_trusted_spec
-from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, connect
+from orchestrator.api.specs import load_trusted_specs, makes_a_sweep
+from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, Submission, connect
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
+from orchestrator.runs.sweep import sweep_name
 from orchestrator.runs.trust import trust, trusted_digests
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import SpecSource
@@ -28,15 +29,17 @@ class Job:
     trust_code: bool = field(default=False, repr=False, compare=False)
     """Whether the user allowed the run's code, which is remembered once the run is here."""
 
-    def attach(self, *, out: PathOrUrl | None = None, progress: TextIO | None = None) -> Run:
+    def attach(self, *, out: PathOrUrl | None = None, progress: TextIO | None = None) -> RunOrSweep:
         """Wait for the job to end, and copy its run to `out`, or under runs/."""
-        from orchestrator.reporting.live import line_printer, watching
+        from orchestrator.reporting.live import line_printer
+        from orchestrator.reporting.sweep import watching_either
 
-        show = partial(watching, stream=progress)
+        show = partial(watching_either, stream=progress)
         folder = connect(self.address).follow(self.name, line_printer(progress), show)
-        return finished(self._copy(folder, out))
+        copy = self._copy(folder, out)
+        return finished_sweep(copy) if isinstance(copy, Sweep) else finished(copy)
 
-    def fetch(self, out: PathOrUrl | None = None) -> Run:
+    def fetch(self, out: PathOrUrl | None = None) -> RunOrSweep:
         """Copy the run as it stands, without waiting."""
         return self._copy(connect(self.address).open_run(self.name), out)
 
@@ -44,15 +47,19 @@ class Job:
         """Stop the job, and return whether it was still active. Its run can be resumed."""
         return connect(self.address).stop(self.name)
 
-    def _copy(self, folder: RunFolder, out: PathOrUrl | None) -> Run:
+    def _copy(self, folder: RunOrSweepFolder, out: PathOrUrl | None) -> Run | Sweep:
         """Copy the run, unless it is on this machine already and no `out` is given."""
-        if out or not isinstance(folder.path, Path):
-            folder = copy_run(folder, locate(out) if out else DEFAULT_PARENT / folder.path.name)
-        return load_run(folder.path, trust_code=self.trust_code)
+        default = (
+            folder.path if isinstance(folder.path, Path) else DEFAULT_PARENT / folder.path.name
+        )
+        target = locate(out) if out else default
+        if isinstance(folder, SweepFolder):
+            return load_sweep(copy_sweep(folder, target).path, trust_code=self.trust_code)
+        return load_run(copy_run(folder, target).path, trust_code=self.trust_code)
 
 
 def submit_job(
-    spec: SpecSource,
+    spec: SpecSource | Sequence[SpecSource],
     address: str,
     *,
     overrides: Mapping[str, Any] = {},
@@ -61,30 +68,33 @@ def submit_job(
     progress: TextIO | None = None,
     trust_code: bool = False,
 ) -> Job:
-    """Start a new run on a cluster, and return as soon as the cluster has the job."""
-    checked, origin = load_trusted_spec(spec, overrides, trust_code)
-    trust([checked.model])  # The run will come back with a copy of this code.
-    from orchestrator.launchers.job_package import pack_submission
+    """Start a new run or sweep on a cluster, and return as soon as the cluster has the job."""
+    specs = load_trusted_specs(spec, overrides, trust_code)
+    trust(each.model for each, _ in specs)  # The run will come back with a copy of this code.
+    from orchestrator.launchers.job_package import pack, pack_spec
     from orchestrator.reporting.live import decoding
     from orchestrator.workflows.downloads import download_for_nodes
 
     target = locate(out) if out else None
     if isinstance(target, Path):
         RunFolder(target := target.absolute()).require_empty()
-    client, name = connect(address), fresh_name(checked.name, salted=True)
+    client, files, sent = connect(address), dict[str, bytes](), []
+    for each, origin in specs:
+        with origin.locating(), decoding(progress) as on_progress:
+            if client.shares_files:
+                download_for_nodes(each, on_progress)
+            sent.append(
+                pack_spec(each, origin, files, on_progress, with_data=not client.shares_files)
+            )
     folder, parent = (str(each) if each else None for each in (target, storage))
-    with origin.locating(), decoding(progress) as on_progress:
-        if client.shares_files:
-            download_for_nodes(checked, on_progress)
-        package = pack_submission(
-            name, checked, origin, folder, parent, on_progress, with_data=not client.shares_files
-        )
-    client.submit(name, package)
+    task = Submission(specs=sent, is_sweep=makes_a_sweep(spec, specs), out=folder, storage=parent)
+    name = fresh_name(sweep_name([each for each, _ in specs]), salted=True)
+    client.submit(name, pack(JobRequest(job=name, task=task), files))
     return Job(name, address)
 
 
 def resume_job(
-    run: PathOrUrl | Run,
+    run: PathOrUrl | Run | Sweep,
     address: str,
     *,
     epochs: int | None = None,
@@ -96,7 +106,7 @@ def resume_job(
     from orchestrator.launchers.job_package import pack
 
     client, name = connect(address), fresh_name("resume", salted=True)
-    if isinstance(run, Run):
+    if isinstance(run, Run | Sweep):
         run = run.path.absolute() if isinstance(run.path, Path) else run.path
     elif client.shares_files or "/" in str(run):
         run = _absolute_if_here(str(run))

@@ -10,7 +10,7 @@ from orchestrator.runs.comparison import Comparison
 from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.sweep import SweepResult
 from orchestrator.runs.sweep import SweepFolder, copy_sweep
-from orchestrator.runs.trust import models_of_sweep, trust
+from orchestrator.runs.trust import models_of, trust
 from orchestrator.storage.locations import Location, locate
 
 
@@ -80,5 +80,5 @@ def load_sweep(path: PathOrUrl, *, trust_code: bool = False) -> Sweep:
     """Opens a stored sweep, whether or not it has finished. `trust_code` is as in `load_run`."""
     folder = SweepFolder(locate(path))
     if trust_code:
-        trust(models_of_sweep(folder))
+        trust(models_of(folder))
     return Sweep(folder.path, folder.result())

@@ -13,7 +13,7 @@ from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.doctor import Checkup
 from orchestrator.runs.records.run import RunPlan
 from orchestrator.runs.sweep import SweepFolder, open_run_or_sweep
-from orchestrator.runs.trust import models_of, models_of_sweep, require_trusted, trust
+from orchestrator.runs.trust import models_of, require_trusted, trust
 from orchestrator.spec.loading import SpecSource
 from orchestrator.storage.locations import locate
 from orchestrator.training.user_callbacks import NO_CALLBACKS, Callback, CallbackList
@@ -133,7 +133,7 @@ def resume(
     workflow = _workflow(progress, callbacks=checked_callbacks)
     path = run.path if isinstance(run, Run | Sweep) else locate(run)
     if isinstance(sweep := open_run_or_sweep(path), SweepFolder):
-        (trust if trust_code else require_trusted)(models_of_sweep(sweep))
+        (trust if trust_code else require_trusted)(models_of(sweep))
         _for_sweeps(workflow, progress).resume(sweep, epochs, trials, overrides)
         return finished_sweep(load_sweep(path))
     folder = open_folder(path, trust_code)

@@ -20,15 +20,16 @@ from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.jobs import BatchPrediction, JobRequest, JobStatus, Submission
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, SCRATCH_VARIABLE
 from orchestrator.reporting.console import TextConsole
-from orchestrator.reporting.live import watching
 from orchestrator.reporting.summary import describe_unfinished, show_closing
+from orchestrator.reporting.sweep import show_sweep, watching_either
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.run import Result
+from orchestrator.runs.records.run import Status
 from orchestrator.runs.results import read_result
+from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, open_run_or_sweep
 from orchestrator.runs.trust import models_of, require_trusted
-from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import files_under, locate
+from orchestrator.storage.locations import Location, files_under, locate
+from orchestrator.workflows.sweep import SweepWorkflow
 from orchestrator.workflows.train import TrainWorkflow
 
 
@@ -48,7 +49,7 @@ class HeadJob:
                 if isinstance(request.task, BatchPrediction):
                     self.predict(request.task)
                     return 0
-                folder, result = self.run(request)
+                folder = self.run(request)
         except InputError as error:
             print(printable(f"error: {error}"))
             self.update_status(refusal=str(error))
@@ -57,8 +58,7 @@ class HeadJob:
             self.update_status(failure=explain(error))
             raise
         self.link(folder)
-        show_closing(TextConsole(sys.stdout), folder, result)
-        return 0 if result.status == "finished" else FAILED
+        return 0 if _show_end(folder) == "finished" else FAILED
 
     def workers_for(self, request: JobRequest) -> AbstractContextManager[None]:
         """Provide the nodes while the request runs. Those of a Ray cluster are there already."""
@@ -82,33 +82,42 @@ class HeadJob:
             self.update_status(notice=text)
 
     @contextmanager
-    def _watching(self, folder: RunFolder) -> Iterator[None]:
+    def _watching(self, folder: RunOrSweepFolder) -> Iterator[None]:
         self.link(folder)
-        with watching(folder, sys.stdout):
+        with watching_either(folder, sys.stdout):
             yield
 
-    def link(self, folder: RunFolder) -> None:
+    def link(self, folder: RunOrSweepFolder) -> None:
         """Tell the client where the run is, and let the dashboard serve a local one."""
         if isinstance(folder.path, Path):
             with suppress(FileExistsError):
                 (self.jobs_folder / self.name / folder.path.name).symlink_to(folder.path)
         self.update_status(run=str(folder.path))
 
-    def run(self, request: JobRequest) -> tuple[RunFolder, Result]:
-        """Submit or resume the run, as the request asks."""
+    def run(self, request: JobRequest) -> RunOrSweepFolder:
+        """Submit or resume the run or the sweep, as the request asks."""
         task = request.task
         assert not isinstance(task, BatchPrediction)
         launcher = self.launcher(task if isinstance(task, Submission) else None)
-        workflow = TrainWorkflow(launcher, watching=self._watching)
+        single = TrainWorkflow(launcher, watching=self._watching)
+        several = SweepWorkflow(single, self._watching)
         if isinstance(task, Submission):
-            out = task.folder(self.name, self.base_folder)
-            return workflow.submit(
-                load_spec(task.spec)[0], SpecOrigin(**task.origin), out, out.parent
+            out, specs = (
+                task.folder(self.name, self.base_folder),
+                [each.load() for each in task.specs],
             )
-        folder = self._open_run(task.run)
+            if task.is_sweep:
+                return several.submit(specs, out, out.parent)
+            return single.submit(*specs[0], out, out.parent)[0]
+        folder = open_run_or_sweep(self._find(task.run))
         if not task.trust_code:
             require_trusted(models_of(folder), task.trusted_digests)
-        return folder, workflow.resume(folder, task.epochs, task.trials, task.overrides)
+        changes = task.epochs, task.trials, task.overrides
+        if isinstance(folder, SweepFolder):
+            several.resume(folder, *changes)
+        else:
+            single.resume(folder, *changes)
+        return folder
 
     def predict(self, task: BatchPrediction) -> None:
         """Have the workers label the inputs, and store the predictions for the client."""
@@ -129,7 +138,7 @@ class HeadJob:
 
         too_big = "the model is too big to send with the job, and " if task.weights_digest else ""
         try:
-            folder = self._open_run(task.run)
+            folder = RunFolder.open(self._find(task.run))
         except (InputError, OSError) as error:
             raise InputError(f"{too_big}on the cluster's head, {error}") from None
         trusted = None if task.trust_code else task.trusted_digests
@@ -140,11 +149,20 @@ class HeadJob:
             self.update_status(warning=describe_unfinished(folder.path, read_result(folder)))
         return model
 
-    def _open_run(self, run: str) -> RunFolder:
-        """Open an earlier job's run, or a folder."""
+    def _find(self, run: str) -> Location:
+        """Return an earlier job's folder, or the folder of that name."""
         earlier = read_record(jobs.status_file(self.jobs_folder, Path(run).name), JobStatus)
         path = earlier.run if earlier and earlier.run and "/" not in run else run
-        return RunFolder.open(locate(path))
+        return locate(path)
+
+
+def _show_end(folder: RunOrSweepFolder) -> Status:
+    """Print the closing summary into the job's log, and return how the work ended."""
+    if isinstance(folder, SweepFolder):
+        show_sweep(TextConsole(sys.stdout), folder, sweep := folder.result())
+        return sweep.status
+    show_closing(TextConsole(sys.stdout), folder, result := read_result(folder))
+    return result.status
 
 
 def main() -> int:

@@ -11,7 +11,7 @@ from orchestrator.data.entry import entry_files
 from orchestrator.data.images import DecodedData
 from orchestrator.data.shards import ShardedImages
 from orchestrator.data.sources.reading import source_files
-from orchestrator.launchers.jobs import DATA_ARCHIVE, REQUEST_FILE, JobRequest, Submission
+from orchestrator.launchers.jobs import REQUEST_FILE, JobRequest, SubmittedSpec, data_archive
 from orchestrator.spec.loading import SpecOrigin
 from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import Location, locate, read_chunks
@@ -21,23 +21,22 @@ _MOST_CARRIED_BYTES = 95 * 10**6  # Ray's dashboard takes 100 MiB.
 _MOST_DECODED_HERE_BYTES = 4 * 10**9
 
 
-def pack_submission(
-    job: str,
+def pack_spec(
     spec: Spec,
     origin: SpecOrigin,
-    out: str | None,
-    storage: str | None,
+    files: dict[str, bytes],
     on_progress: OnProgress,
     *,
-    with_data: bool = True,
-) -> bytes:
-    """Return the package of a job that starts a new run."""
-    files, document, key, why_not = {}, spec.to_document(), None, None
+    with_data: bool,
+) -> SubmittedSpec:
+    """Add a spec's code and data to a package's `files`, and return its part of the request."""
+    document, key, why_not = spec.to_document(), None, None
     if spec.model.module:
         from orchestrator.models.custom import read_code  # It loads PyTorch.
 
-        files[f"code/{PurePath(spec.model.module_file).name}"] = read_code(spec.model)
-        document["model"]["module"] = f"code/{PurePath(spec.model.module).name}"
+        folder = f"code/{len(files)}"  # The files of two specs may have the same name.
+        files[f"{folder}/{PurePath(spec.model.module_file).name}"] = read_code(spec.model)
+        document["model"]["module"] = f"{folder}/{PurePath(spec.model.module).name}"
     path = spec.data.path and locate(spec.data.path)
     if with_data and isinstance(path, Path) and path.exists():
         why_not = (
@@ -47,11 +46,12 @@ def pack_submission(
             decoded = decode_data(spec, on_progress)
             # A mistake is better found before anything is sent.
             plan_run(spec, split_up(decoded, spec.data))
-            if archive := _compressed(decoded):
-                files[DATA_ARCHIVE], key, why_not = archive, decoded.folder.name, None
-    fields = {"out": out, "storage": storage, "carried_data": key, "why_not_carried": why_not}
-    task = Submission.model_validate({"spec": document, "origin": asdict(origin), **fields})
-    return pack(JobRequest(job=job, task=task), files)
+            name, room = data_archive(decoded.folder.name), _MOST_CARRIED_BYTES - _size(files)
+            if archive := files.get(name) or _compressed(decoded, room):
+                files[name], key, why_not = archive, decoded.folder.name, None
+    return SubmittedSpec(
+        spec=document, origin=asdict(origin), carried_data=key, why_not_carried=why_not
+    )
 
 
 def pack(request: JobRequest, files: dict[str, bytes]) -> bytes:
@@ -64,7 +64,11 @@ def pack(request: JobRequest, files: dict[str, bytes]) -> bytes:
 
 def can_carry(files: dict[str, bytes]) -> bool:
     """Tell whether these files are small enough to go with a job."""
-    return sum(map(len, files.values())) <= _MOST_CARRIED_BYTES
+    return _size(files) <= _MOST_CARRIED_BYTES
+
+
+def _size(files: dict[str, bytes]) -> int:
+    return sum(map(len, files.values()))
 
 
 def _source_bytes(spec: Spec) -> int:
@@ -72,7 +76,7 @@ def _source_bytes(spec: Spec) -> int:
     return sum(file.stat().st_size for file in files if file.exists())
 
 
-def _compressed(decoded: DecodedData) -> bytes | None:
+def _compressed(decoded: DecodedData, room: int) -> bytes | None:
     """Zip a cache entry, and return None as soon as it is too big to send."""
     entry = decoded.folder
     files: list[Location] = [entry / name for name in entry_files(entry)]
@@ -85,6 +89,6 @@ def _compressed(decoded: DecodedData) -> bytes | None:
             with archive.open(f"{entry.name}/{file.name}", "w", force_zip64=True) as member:
                 for block in read_chunks(file):
                     member.write(block)
-                    if content.tell() > _MOST_CARRIED_BYTES:
+                    if content.tell() > room:
                         return None
     return content.getvalue()

@@ -11,45 +11,68 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, RunError
-from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.base import Record
+from orchestrator.runs.sweep import RunOrSweepFolder
+from orchestrator.spec.loading import SpecOrigin, load_spec
+from orchestrator.spec.root import Spec
 from orchestrator.storage.locations import Location, RemotePath, locate
 
-REQUEST_FILE, DATA_ARCHIVE = "request.json", "data.zip"
+REQUEST_FILE = "request.json"
 CARRIED_RUN, PREDICTIONS_FILE = "run", "predictions.jsonl.gz"
 STORAGE_VARIABLE = "ORCHESTRATOR_STORAGE"
 ACTIVE_STATES = ("pending", "running")
 _RECONNECT_SECONDS = 60
 
 
-class NewRun(Record):
-    """Says where a job is to store the run that it makes."""
+class SubmittedSpec(Record):
+    """One spec of a `Submission`, and what became of its data."""
 
+    spec: dict[str, Any]
+    origin: dict[str, Any]
+    carried_data: str | None = None
+    """The cache key of the decoded data in the job's package."""
+    why_not_carried: str | None = None
+
+    def load(self) -> tuple[Spec, SpecOrigin]:
+        """Return the spec, and the lines that it had on the user's machine."""
+        return load_spec(self.spec)[0], SpecOrigin(**self.origin)
+
+
+class Submission(Record):
+    """Asks a job to start a new run, or a sweep."""
+
+    specs: list[SubmittedSpec]
+    is_sweep: bool
     out: str | None
     storage: str | None
 
     def folder(self, job: str, base: Path) -> Location:
-        """Return the run's folder on the cluster. A relative storage starts at `base`."""
+        """Return the new folder on the cluster. A relative storage starts at `base`."""
         out = self.out and locate(self.out)
         storage = self.storage or os.environ.get(STORAGE_VARIABLE)
-        if isinstance(out, RemotePath) or (out and not storage):
+        if isinstance(out, RemotePath) or (out and not storage and _can_make(out)):
             return out
         parent = locate(storage or DEFAULT_PARENT)
         return (base / parent if isinstance(parent, Path) else parent) / job
 
+    def entry_for(self, spec: Spec) -> SubmittedSpec | None:
+        """Find what was sent for a spec."""
+        return next((each for each in self.specs if each.load()[0] == spec), None)
 
-class Submission(NewRun):
-    """Asks a job to start a new run."""
 
-    spec: dict[str, Any]
-    origin: dict[str, Any]
-    carried_data: str | None
-    """The cache key of the decoded data in the job's package."""
-    why_not_carried: str | None
+def _can_make(folder: Path) -> bool:
+    """A path on the user's machine may be one that the head's user cannot write to."""
+    return os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK)
+
+
+def data_archive(cache_key: str) -> str:
+    """Name the file in a job's package that holds some decoded data."""
+    return f"{cache_key}.zip"
 
 
 class Resumption(Record):
-    """Asks a job to resume a run."""
+    """Asks a job to resume a run or a sweep."""
 
     run: str
     """An earlier job, or a folder as the cluster sees it."""
@@ -138,8 +161,8 @@ class JobClient(ABC):
         """Stop the job, wait until it has ended, and return whether it was still active."""
 
     @abstractmethod
-    def open_run(self, name: str) -> RunFolder:
-        """Open the job's run where it is stored, so that this machine can read or copy it."""
+    def open_run(self, name: str) -> RunOrSweepFolder:
+        """Open the job's run or sweep where it is stored, so that it can be read or copied."""
 
     @abstractmethod
     def read_predictions(self, name: str) -> bytes:
@@ -153,8 +176,8 @@ class JobClient(ABC):
         self,
         name: str,
         announce: Callable[[str], None],
-        watching: Callable[[RunFolder], AbstractContextManager[None]],
-    ) -> RunFolder:
+        watching: Callable[[RunOrSweepFolder], AbstractContextManager[None]],
+    ) -> RunOrSweepFolder:
         """Show the job's notices and its run until the job ends, and return the run."""
         folder = None
         with ExitStack() as shown:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TextIO
 
 from rich.console import Group, RenderableType
@@ -18,16 +18,25 @@ from orchestrator.reporting.console import (
     score,
     status,
 )
-from orchestrator.reporting.live import View, following, view_of
+from orchestrator.reporting.live import View, following, view_of, watching
 from orchestrator.reporting.summary import show_next
 from orchestrator.runs.comparison import compare_runs, metric_name
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.sweep import SweepResult
-from orchestrator.runs.sweep import SweepFolder
+from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder
 from orchestrator.storage.locations import RemotePath
 
 _MAX_ROWS = 16
+
+
+def watching_either(
+    folder: RunOrSweepFolder, stream: TextIO | None
+) -> AbstractContextManager[None]:
+    """Prints the progress of a run or a sweep during the block."""
+    if isinstance(folder, SweepFolder):
+        return watching_sweep(folder, stream)
+    return watching(folder, stream)
 
 
 @contextmanager

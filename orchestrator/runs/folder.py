@@ -150,6 +150,10 @@ class RunFolder:
             raise InputError(f"{self.manifest_file} is missing")
         return manifest
 
+    def started(self) -> datetime:
+        """Returns when the run began, which tells it from another at the same path."""
+        return self.manifest().attempts[0].started
+
     def history(self) -> History:
         """Reads the epochs so far. In a search, each trial has its own instead."""
         return read_record(self.history_file, History) or History()

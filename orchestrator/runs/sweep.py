@@ -1,6 +1,7 @@
 """Lays out, reads and copies a sweep's folder, which has an ordinary run for each member."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,10 @@ class SweepFolder:
         manifest = self.manifest()
         return SweepMembership(id=manifest.id, name=manifest.name)
 
+    def started(self) -> datetime:
+        """Returns when the sweep began, which tells it from another at the same path."""
+        return self.manifest().started
+
     def update(self, **changes: Any) -> None:
         """Changes some fields of the manifest, and keeps the others."""
         write_record(self.manifest_file, self.manifest().model_copy(update=changes))
@@ -70,6 +75,13 @@ class SweepFolder:
         """Works out where the sweep stands from the records of its runs."""
         manifest, is_live = self.manifest(), has_writer(self.path)
         runs = [self._result_of(each, manifest.errors.get(each.name)) for each in manifest.members]
+        if is_live:  # A run that has no lock of its own is training, or is about to again.
+            runs = [
+                each.model_copy(update={"status": "running"})
+                if each.status == "interrupted"
+                else each
+                for each in runs
+            ]
         failed = [each.name for each in runs if each.status == "failed"]
         status: Status = "failed" if failed else "finished"
         if any(each.status not in ("finished", "failed") for each in runs):
@@ -89,9 +101,17 @@ class SweepFolder:
         return MemberResult(name=member.name, path=str(folder.path), **known)
 
 
-def open_run_or_sweep(path: Location) -> RunFolder | SweepFolder:
+RunOrSweepFolder = RunFolder | SweepFolder
+
+
+def open_run_or_sweep(path: Location) -> RunOrSweepFolder:
     """Opens whichever of the two a folder is."""
     return sweep if (sweep := SweepFolder(path)).manifest_file.exists() else RunFolder.open(path)
+
+
+def sweep_name(specs: list[Spec]) -> str:
+    """Names what is submitted: after its spec, if there is only one."""
+    return specs[0].name if len(specs) == 1 else "sweep"
 
 
 def copy_sweep(source: SweepFolder, out: Location) -> SweepFolder:

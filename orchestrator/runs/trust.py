@@ -15,7 +15,7 @@ import platformdirs
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import CODE_FOLDER, RunFolder
 from orchestrator.runs.records.run import ModelCard
-from orchestrator.runs.sweep import SweepFolder
+from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder
 from orchestrator.spec.loading import SpecOrigin
 from orchestrator.spec.model import ModelSpec
 from orchestrator.storage.files import read_record
@@ -60,21 +60,18 @@ def require_trusted(models: Iterable[ModelSpec], trusted: Collection[str] | None
             )
 
 
-def models_of(folder: RunFolder) -> list[ModelSpec]:
-    """Lists every model that training or using a run can build.
+def models_of(folder: RunOrSweepFolder) -> list[ModelSpec]:
+    """Lists every model that training or using a run, or any run of a sweep, can build.
 
     Training builds the model in spec.yaml. The stored model always names the copy in `code/`,
     which is another file if spec.yaml was edited to point elsewhere.
     """
+    if isinstance(folder, SweepFolder):
+        planned = [folder.spec_of(member).model for member in folder.manifest().members]
+        return planned + [model for run in folder.begun() for model in models_of(run)]
     card, trained = read_record(folder.card_file, ModelCard), folder.spec.model
     stored = [folder.relative(trained), *(each.model for each in (card.members if card else ()))]
     return [trained, *map(folder.absolute, stored)]
-
-
-def models_of_sweep(sweep: SweepFolder) -> list[ModelSpec]:
-    """Lists every model that the runs of a sweep can build, whether or not they have begun."""
-    planned = [sweep.spec_of(member).model for member in sweep.manifest().members]
-    return planned + [model for run in sweep.begun() for model in models_of(run)]
 
 
 def comes_from_a_run(model: ModelSpec, origin: SpecOrigin) -> bool:

@@ -16,7 +16,7 @@ from orchestrator.background import repeating
 from orchestrator.errors import InputError
 from orchestrator.storage.files import read_record
 from orchestrator.storage.locations import Location, RemotePath, stamp
-from orchestrator.storage.s3 import lost_leases
+from orchestrator.storage.s3 import SCHEME, lost_leases
 
 LOCK_FILE = ".lock"
 _CLAIM_SECONDS = 1.0
@@ -58,10 +58,10 @@ def writer_lock(folder: Location) -> Iterator[None]:
     refusal = InputError(f"{folder} is running in another process")
     with ExitStack() as held:
         try:
-            if isinstance(folder, RemotePath):
-                held.enter_context(_leased(folder, refusal))
-            else:
+            if isinstance(folder, Path):
                 _wait_for_lock(held, folder, refusal)
+            elif folder.scheme == SCHEME:  # Else it is served by a process that holds a lock.
+                held.enter_context(_leased(folder, refusal))
         except OSError as error:
             reason = error.strerror or error.__cause__ or error
             raise InputError(f"cannot write to {folder}: {reason}") from None

@@ -24,7 +24,7 @@ from orchestrator.loggers.trackers import mirroring_all
 from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder, folder_name
 from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.runs.records.sweep import SweepManifest, SweepMember, SweepSpec
-from orchestrator.runs.sweep import SPECS_FOLDER, SweepFolder
+from orchestrator.runs.sweep import SPECS_FOLDER, SweepFolder, sweep_name
 from orchestrator.runs.trust import trust
 from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.spec.root import Spec
@@ -76,7 +76,9 @@ class MemberTask:
     published: str | None
 
     def __call__(self) -> None:
-        self.run(TrainWorkflow(LocalLauncher(user_callbacks())))
+        # A node may reach the same path in another way than the process that made the task.
+        here = replace(self, sweep=SweepFolder(locate(str(self.sweep.path))))
+        here.run(TrainWorkflow(LocalLauncher(user_callbacks())))
 
     def run(self, workflow: TrainWorkflow) -> Result:
         """Resume the run if it has begun, and otherwise start it."""
@@ -114,7 +116,7 @@ class SweepWorkflow:
         }
         schedule = _schedule(members, checked)
         members = self._with_time_divided(members, checked, schedule)
-        name = specs[0][0].name if len(specs) == 1 else "sweep"
+        name = sweep_name([spec for spec, _ in specs])
         sweep = SweepFolder(RunFolder.create(out, name, parent).path)
         with writer_lock(sweep.path):
             RunFolder(sweep.path).require_empty()

@@ -15,12 +15,12 @@ from orchestrator.cli.head import HeadJob
 from orchestrator.data.cache import load_entry
 from orchestrator.launchers import job_package, jobs
 from orchestrator.launchers.jobs import (
-    DATA_ARCHIVE,
     REQUEST_FILE,
     JobClient,
     JobRequest,
     JobStatus,
     Resumption,
+    data_archive,
 )
 from orchestrator.runs.trust import trusted_digests
 from orchestrator.workflows.train import TrainWorkflow
@@ -119,6 +119,22 @@ def test_data_that_is_too_big_to_send_must_be_on_the_head(client, monkeypatch):
         HeadJob("job", Path("logs")).run(client.last_request())
 
 
+@pytest.mark.parametrize("may_write", [True, False])
+def test_out_is_used_on_the_head_only_where_it_may_write(client, tmp_path, monkeypatch, may_write):
+    job = submit_job(tiny(), "a mock", out="mine/run")
+    monkeypatch.setattr("os.access", lambda path, mode: may_write)  # Root may write anywhere.
+    folder = client.last_request().task.folder(job.name, tmp_path / "head")
+    assert folder == tmp_path / ("mine/run" if may_write else f"head/runs/{job.name}")
+
+
+def unpack_data(client):
+    key = client.last_request().task.specs[0].carried_data
+    zipfile.ZipFile(io.BytesIO(client.packages[0].read(data_archive(key)))).extractall(
+        "on the head"
+    )
+    return key
+
+
 def test_a_table_is_read_for_the_stated_task_when_it_is_packed(client, empty_cache):
     files = write_pictures(Path("pictures"), 60)
     weights = [1.5 + 0.25 * row for row in range(60)]
@@ -126,9 +142,9 @@ def test_a_table_is_read_for_the_stated_task_when_it_is_packed(client, empty_cac
     Path("weights.csv").write_text("image,label\n" + "".join(rows))
     data = {"source": "csv", "path": "weights.csv"}
     submit_job(tiny({"task": "regression", "data": data}), "a mock")
-    zipfile.ZipFile(io.BytesIO(client.packages[0].read(DATA_ARCHIVE))).extractall("on the head")
+    key = unpack_data(client)
     shutil.rmtree(empty_cache)
-    arrived = load_entry(client.last_request().task.carried_data, Path("on the head"))
+    arrived = load_entry(key, Path("on the head"))
     assert (arrived.task, arrived.pool.labels.ravel().tolist()) == ("regression", weights)
 
 
@@ -136,9 +152,8 @@ def test_a_built_in_dataset_in_a_local_folder_goes_with_the_job(client, empty_ca
     images, _ = write_idx_set(Path("digits"))
     submit_job(tiny({"data.path": "digits"}), "a mock")
     shutil.rmtree(empty_cache)
-    zipfile.ZipFile(io.BytesIO(client.packages[0].read(DATA_ARCHIVE))).extractall("on the head")
-    (entry,) = Path("on the head").iterdir()
-    assert np.array_equal(load_entry(entry.name, entry.parent).pool.images[:40, ..., 0], images)
+    key = unpack_data(client)
+    assert np.array_equal(load_entry(key, Path("on the head")).pool.images[:40, ..., 0], images)
 
 
 def test_code_that_is_sent_to_a_cluster_is_trusted_here_and_for_a_later_job(
@@ -146,7 +161,7 @@ def test_code_that_is_sent_to_a_cluster_is_trusted_here_and_for_a_later_job(
 ):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     submit_job(tiny_file(SPEC), "a mock")
-    assert client.packages[0].read("code/net.py") == Path("net.py").read_bytes()
+    assert client.packages[0].read("code/0/net.py") == Path("net.py").read_bytes()
     assert load_run("run").predict(np.zeros((1, 28, 28)))
     resume_job(own_run, "a mock")
     (digest,), task = trusted_digests(), client.last_request().task

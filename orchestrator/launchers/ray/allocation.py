@@ -1,5 +1,7 @@
 """Trains on the Ray that a job has started for itself, on nodes that a scheduler has lent it."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from orchestrator.data.decoding import OnProgress
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.launchers.ray.allocation_node import live_nodes
@@ -25,3 +27,9 @@ class AllocationLauncher(RayClusterLauncher):
 
     def fetch_weights(self, model: ModelSpec, on_progress: OnProgress, *, offline: bool) -> None:
         LocalLauncher().fetch_weights(model, on_progress, offline=offline)
+
+    def _must_be_shared(self, storage: Location) -> bool:
+        return True
+
+    def _serving_storage(self) -> AbstractContextManager[None]:
+        return nullcontext()

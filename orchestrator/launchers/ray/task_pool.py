@@ -8,8 +8,9 @@ import ray
 
 from orchestrator.errors import WORKER_DIED, explain
 from orchestrator.launchers.base import Task
+from orchestrator.launchers.ray.head_storage import mount_if_unseen
 from orchestrator.launchers.ray.runtime import restore_user_home
-from orchestrator.launchers.ray.tasks import one_worker
+from orchestrator.launchers.ray.tasks import one_worker, result_of
 from orchestrator.runs.records.run import Placement
 
 _RETRIES_AFTER_A_DEATH = 2
@@ -34,6 +35,7 @@ def _run(task: Task, threads: int) -> str | None:
 
     torch.set_num_threads(threads)
     try:
+        mount_if_unseen()
         task()
     except Exception as error:
         traceback.print_exc()
@@ -43,8 +45,8 @@ def _run(task: Task, threads: int) -> str | None:
 
 def _error_of(call: Any) -> Any:
     try:
-        return ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        return explain(error.cause)
+        return result_of(call)
     except ray.exceptions.RayError:
         return WORKER_DIED
+    except Exception as error:  # The worker could not load the task.
+        return explain(error)

@@ -20,6 +20,7 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 from orchestrator.errors import WORKER_DIED, RunError, WorkerLostError, explain
 from orchestrator.launchers.ray.compat_train import ClusterRayTrainer, LocalRayTrainer
 from orchestrator.launchers.ray.failures import first_cause
+from orchestrator.launchers.ray.head_storage import reachable
 from orchestrator.launchers.ray.runtime import (
     USER_HOME_VARIABLE,
     restore_user_home,
@@ -171,7 +172,7 @@ def _fit(folder: RunFolder, context: "DistributedContext") -> None:
     from orchestrator.launchers.worker import fit
 
     reporter = _MetricsReporter(context)
-    fit(folder, context, reporter.on_epoch, user_callbacks())
+    fit(reachable(folder), context, reporter.on_epoch, user_callbacks())
     reporter.flush()
 
 

@@ -17,13 +17,13 @@ from orchestrator.launchers.jobs import (
     JobClient,
     JobStatus,
     JobSummary,
-    NewRun,
     Resumption,
+    Submission,
 )
 from orchestrator.launchers.slurm import commands
 from orchestrator.launchers.slurm.commands import QueueEntry
 from orchestrator.launchers.slurm.folder import JobFolder, Outcome, SubmittedJob, jobs_folder
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.sweep import RunOrSweepFolder, open_run_or_sweep
 from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import locate, stamp
 
@@ -106,10 +106,10 @@ class SlurmJobClient(JobClient):
                 _outcome(job, entry)
                 return True
 
-    def open_run(self, name: str) -> RunFolder:
+    def open_run(self, name: str) -> RunOrSweepFolder:
         if (path := self._job(name).status().run) is None:
             raise InputError(f"the job {name} has no run yet")
-        return RunFolder.open(locate(path))
+        return open_run_or_sweep(locate(path))
 
     def read_predictions(self, name: str) -> bytes:
         return (self._job(name).path / PREDICTIONS_FILE).read_bytes()
@@ -134,7 +134,9 @@ class SlurmJobClient(JobClient):
                 raise InputError(f"the job {earlier.name} has not ended; attach to it, or stop it")
             self.open_run(earlier.name)  # It may have ended before it had one.
             options = [*earlier.submission().options, *options]  # sbatch takes the last of each.
-        if isinstance(task, NewRun) and isinstance(run := task.folder(job.name, Path.cwd()), Path):
+        if isinstance(task, Submission) and isinstance(
+            run := task.folder(job.name, Path.cwd()), Path
+        ):
             marker = run.parent / f".shared-{job.name}"
             try:
                 marker.parent.mkdir(parents=True, exist_ok=True)
