@@ -11,9 +11,10 @@ from typing import Any, TextIO
 
 from orchestrator.api.runs import PathOrUrl, Run, finished, load_run
 from orchestrator.api.specs import load_trusted_specs, makes_a_sweep
+from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
 from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, Submission, connect
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
-from orchestrator.runs.sweep import sweep_name
+from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, copy_sweep, sweep_name
 from orchestrator.runs.trust import trust, trusted_digests
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import SpecSource

@@ -46,13 +46,15 @@ def load_trusted_specs(
     sources: SpecSource | Sequence[SpecSource], overrides: Mapping[str, Any], trust_code: bool
 ) -> list[tuple[Spec, SpecOrigin]]:
     """Loads one or several specs, where a folder of specs stands for all of those in it."""
-    if not (listed := [sources] if is_one_source(sources) else list(cast("Any", sources))):
+    if not (listed := cast("list[SpecSource]", [sources] if _is_one(sources) else sources)):
         raise InputError("there are no specs to submit; name at least one")
-    files = [each for source in listed for each in _specs_in(source) or [source]]
+    files: list[SpecSource] = []
+    for source in listed:
+        files += _specs_in(source) or [source]
     return [load_trusted_spec(each, overrides, trust_code) for each in files]
 
 
-def is_one_source(sources: SpecSource | Sequence[SpecSource]) -> bool:
+def _is_one(sources: SpecSource | Sequence[SpecSource]) -> bool:
     """Tells a path or a mapping from a list of them."""
     return isinstance(sources, str | os.PathLike | RemotePath | Mapping)
 
@@ -61,7 +63,7 @@ def makes_a_sweep(
     sources: SpecSource | Sequence[SpecSource], specs: list[tuple[Spec, SpecOrigin]]
 ) -> bool:
     """A list or a folder makes a sweep even with one spec, so that a script gets one type."""
-    if not is_one_source(sources) or _specs_in(cast("SpecSource", sources)):
+    if not _is_one(sources) or _specs_in(cast("SpecSource", sources)):
         return True
     return len(specs[0][0].variations()) > 1
 

@@ -58,8 +58,9 @@ class DataSplits:
     @classmethod
     def of(cls, source: str, decoded: DecodedData, splits: Indices) -> "DataSplits":
         """Builds a dataset from each image's index in `SPLITS`."""
-        rows = {name: np.flatnonzero(splits == index) for index, name in enumerate(SPLITS)}
-        return cls(source, decoded, **{str(k): Split(decoded.pool, v) for k, v in rows.items()})
+        order = (SPLITS.index(name) for name in ("train", "validation", "test"))
+        train, validation, test = (Split(decoded.pool, np.flatnonzero(splits == i)) for i in order)
+        return cls(source, decoded, train, validation, test)
 
     def splits(self) -> Indices:
         """Gives each image's index in `SPLITS`, or `LEFT_OUT`."""
@@ -121,8 +122,9 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None
         train = train[divide(train, data.limit, None)[1]]
     if not len(validation):
         train, validation = hold_out(train, data.validation, "data.validation")
-    splits = (Split(decoded.pool, rows) for rows in (train, validation, test))
-    return with_folds(DataSplits(data.source, decoded, *splits), data)
+    part = partial(Split, decoded.pool)
+    dataset = DataSplits(data.source, decoded, part(train), part(validation), part(test))
+    return with_folds(dataset, data)
 
 
 def with_folds(
@@ -139,7 +141,7 @@ def with_folds(
         raise SpecError("data.folds", f"is more than the {count} {units} that can be held out")
     keys = _keys_of_files(decoded, data)
     lots = random_bits(len(rows), data.split_seed) if keys is None else keys[rows]
-    folds = np.zeros(len(decoded.splits), np.int8)
+    folds: Indices = np.zeros(len(decoded.splits), np.int8)
     folds[rows] = stratified_folds(strata(decoded.pool.labels[rows]), data.folds, groups, lots)
     return replace(dataset, folds=folds).for_fold(data.fold or 1)
 

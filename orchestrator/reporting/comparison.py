@@ -82,7 +82,7 @@ def describe_published(comparison: Comparison) -> str | None:
 
 def _published(comparison: Comparison) -> list[tuple[float | None, float]]:
     """Returns our test score and the published one, for each row that has the latter."""
-    pairs = [(row.test and row.test.mean, row.published) for row in comparison.specs]
+    pairs = [(row.test.mean if row.test else None, row.published) for row in comparison.specs]
     pairs = pairs or [(entry.test_score, entry.published) for entry in comparison.entries]
     return [(ours, theirs) for ours, theirs in pairs if theirs is not None]
 

@@ -234,8 +234,8 @@ def _spec_rows(runs: list[_Run], metric: Metric, main: Metric) -> list[SpecRow]:
         return SpecRow(
             name=results[0].name,
             paths=sorted(str(run.folder.path) for run in group),
-            validation=Spread.of(r.validation and r.validation.value(metric) for r in results),
-            test=Spread.of(each.test and each.test.value(main) for each in results),
+            validation=Spread.of(each.scores.value(metric) for each in own),
+            test=Spread.of(each.test.value(main) for each in results if each.test),
             published=group[0].folder.spec.published,
             gap=None if group is groups[0] else paired_gap(best, own, metric),
             values={path: v for path, v in values.items() if path not in ("seed", "data.fold")},

@@ -326,7 +326,8 @@ def _start_sweep(
 
 def _clear_aborted_start(folder: RunFolder) -> None:
     """Remove what a run left if it was killed just before it had a manifest."""
-    for file in chain.from_iterable(map(folder.path.glob, _WRITTEN_BEFORE_THE_MANIFEST)):
-        file.unlink()
+    for pattern in _WRITTEN_BEFORE_THE_MANIFEST:
+        for file in folder.path.glob(pattern):
+            file.unlink()
     if isinstance(code := folder.path / CODE_FOLDER, Path) and code.is_dir():
         code.rmdir()

@@ -210,7 +210,7 @@ def test_a_job_outlives_its_time_limit_and_a_cancelling_preemption_but_not_its_u
 def test_a_sweep_on_two_nodes_is_stopped_and_resumed():
     job = detach("sweep", {**pausing("sweep"), "repeats": 2}, "-N 2")
     runs = [Path(f"sweep/sweep.seed{seed}") for seed in (0, 1)]
-    wait_for(lambda: all((each / "checkpoint.safetensors").exists() for each in runs))
+    wait_until(lambda: all((each / "checkpoint.safetensors").exists() for each in runs))
     assert cli("stop", job, *SLURM).returncode == 0
     Path("sweep.pause").unlink()
     done = cli("resume", job, "--json", "--address", "slurm -N 1")

@@ -195,6 +195,7 @@ def _main() -> None:
     connection, scratch = Connection(int(sys.argv[1])), runtime.scratch_folder()
     os.set_inheritable(connection.fileno(), False)  # Or a daemon would hide this process's death.
     threading.Thread(target=_exit_with_parent, args=[scratch], daemon=True).start()
+    answer: tuple[Any, str | None]
     while True:
         try:
             function, arguments = connection.recv()
