@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.data.dataset import Split
-from orchestrator.data.familiarity import are_unfamiliar
 from orchestrator.data.images import Pixels
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.scaling import PixelScaler
@@ -29,6 +28,7 @@ from orchestrator.inference.chunks import (
     list_inputs,
 )
 from orchestrator.inference.inputs import InputReader
+from orchestrator.inference.unfamiliar import PREFIX, UnfamiliarDetector, as_features, head_inputs
 from orchestrator.models.build import AveragingModel, build_network
 from orchestrator.models.custom import read_code
 from orchestrator.models.parameters import load_weights
@@ -59,11 +59,18 @@ class SavedModel(NamedTuple):
 Members = Sequence[tuple[Spec, Tensors]]
 
 
-def store_model(folder: RunFolder, members: Members, validation: Scores | None) -> None:
+class Answers(NamedTuple):
+    """What a model gives for a batch of images."""
+
+    values: Tensor
+    """The calibrated probabilities, or a regression's numbers. `Task.decide` gives the labels."""
+    unfamiliar: Tensor
+
+
+def store_model(model: SavedModel, folder: RunFolder) -> None:
     """Write one network, or the several of an ensemble, as the run's final model."""
-    card, weights, file = combine(folder, members, validation, folder.weights_file)
-    write_tensors(file, weights, {"format": "pt"})
-    write_record(folder.card_file, card)
+    write_tensors(folder.weights_file, model.weights, {"format": "pt"})
+    write_record(folder.card_file, model.card)
 
 
 def read_final_model(folder: RunFolder) -> SavedModel:
@@ -176,28 +183,36 @@ class Predictor:
     def __init__(
         self, folder: RunFolder, device: torch.device, trained: SavedModel | None = None
     ) -> None:
-        card, weights, file = trained or read_best_model(folder)
+        card = (saved := trained or read_best_model(folder)).card
         if trained is None:
             require_trusted(folder.absolute(member.model) for member in card.members)
-        self.folder, self.card, self.device = folder, card, device
-        self.task = task_for_prediction(card, folder.spec.train.chosen_metric)
+        self.folder, self.device, self.summary = folder, device, folder.manifest().outline.data
         self.plans = [
-            plan_model(folder.absolute(member.model), card.shape, self.task.output_size)
+            plan_model(folder.absolute(member.model), card.shape, len(card.classes))
             for member in card.members
         ]
-        self.members = [
+        self.members: list[tuple[nn.Module, nn.Module]] = [
             (
                 PixelScaler(member.scaling, card.mean, card.std, plan.pretraining),
                 build_network(plan, device),
             )
             for member, plan in zip(card.members, self.plans, strict=True)
         ]
-        self.batch_size = get_device(device).evaluation_batch_size(
-            max(p.widest for p in self.plans)
-        )
-        self.model = AveragingModel(self.members, card.test_augment, self.task).to(device).eval()
+        self.load(saved)
+
+    def load(self, saved: SavedModel) -> None:
+        """Take on another card and weights for the same networks, or for the first few of them."""
+        self.card, weights, file = saved
+        del self.plans[len(self.card.members) :], self.members[len(self.card.members) :]
+        self.task = task_for_prediction(self.card, self.folder.spec.train.chosen_metric)
+        widest = max(plan.widest for plan in self.plans)
+        self.batch_size = get_device(self.device).evaluation_batch_size(widest)
+        self.model = AveragingModel(self.members, self.card.test_augment, self.task)
+        self.model.to(self.device).eval()
+        self.detector = UnfamiliarDetector(self.summary, weights).to(self.device)
+        own = {name: each for name, each in weights.items() if not name.startswith(PREFIX)}
         try:
-            load_weights(self.model.networks, weights)
+            load_weights(self.model.networks, own)
         except RuntimeError:
             raise InputError(f"{file} does not fit its network any more") from None
 
@@ -211,6 +226,29 @@ class Predictor:
         """Return the task's outputs for floats of 0 to 255 (image, channel, height, width)."""
         with get_device(self.device).exact_kernels(autotune=False):
             return self.task.activation(self.model(pixels))
+
+    @torch.no_grad()
+    def answer(self, pixels: Tensor) -> Answers:
+        """Return the same, and which of the images are unfamiliar."""
+        with get_device(self.device).exact_kernels(autotune=False):
+            outputs, features = self.with_features(pixels, self.model)
+            return Answers(self.task.activation(outputs), self.detector(pixels, features))
+
+    def with_features(self, inputs: Tensor, model: nn.Module) -> tuple[Tensor, Tensor]:
+        """Run a `model` that is made of these networks, and add the first one's features."""
+        with head_inputs(self.members[0][1], self.plans[0]) as found:
+            outputs = model(inputs)
+        return outputs, as_features(found, outputs)
+
+    def predict_images(
+        self, names: Sequence[str], images: Pixels, top: int = 1
+    ) -> list[AnyPrediction]:
+        """Label one batch of images (image, height, width, channel), as `reader` decodes them."""
+        uploaded = get_device(self.device).upload(torch.from_numpy(images))
+        values, unfamiliar = self.answer(uploaded.permute(0, 3, 1, 2).float())
+        found = self.task.predictions(names, values, self.card.classes, top)
+        marked = zip(found, unfamiliar.tolist(), strict=True)
+        return [each._replace(unfamiliar=True) if mark else each for each, mark in marked]
 
     @limited_threads()
     @keep_freed_memory()
@@ -227,13 +265,9 @@ class Predictor:
         """Label one chunk, in batches that do not depend on any other chunk."""
         problems: dict[str, str] = {}
         predictions: list[AnyPrediction] = []
-        blocks, device = self.reader.read(chunk, overrides, problems), get_device(self.device)
+        blocks = self.reader.read(chunk, overrides, problems)
         for names, images in _rebatched(blocks, self.batch_size):
-            pixels = device.upload(torch.from_numpy(images)).permute(0, 3, 1, 2).float()
-            found = self.task.predictions(names, self(pixels), self.card.classes, top)
-            unfamiliar = are_unfamiliar(images, self.reader.summary).tolist()
-            for each, is_unfamiliar in zip(found, unfamiliar, strict=True):
-                predictions.append(each._replace(unfamiliar=True) if is_unfamiliar else each)
+            predictions += self.predict_images(names, images, top)
         return ChunkResult(predictions, problems)
 
     @limited_threads()
@@ -243,6 +277,19 @@ class Predictor:
         model = AveragingModel(self.members[:members], self.card.test_augment, self.task)
         batches = BatchLoader(split, self.device).in_order(self.batch_size)
         return score(model, batches, self.task, DistributedContext(self.device))
+
+    @limited_threads()
+    @keep_freed_memory()
+    def evaluate_and_mark(self, split: Split) -> tuple[Scores, list[bool]]:
+        """Score the model on a split, and say in the same pass which images are unfamiliar."""
+        metrics, context = self.task.metrics(self.device), DistributedContext(self.device)
+        unfamiliar: list[bool] = []
+        with torch.no_grad(), get_device(self.device).exact_kernels(autotune=False):
+            for pixels, labels in BatchLoader(split, self.device).in_order(self.batch_size):
+                outputs, features = self.with_features(pixels, self.model)
+                metrics.update(outputs, labels)
+                unfamiliar += self.detector(pixels, features).tolist()
+        return metrics.compute(context.all_reduce, context.all_gather), unfamiliar
 
 
 def _rebatched(

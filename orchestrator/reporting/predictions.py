@@ -12,6 +12,7 @@ from orchestrator.runs.predictions import AnyPrediction, Prediction, TagPredicti
 
 # A spreadsheet would run such a cell as a formula, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)[=+\-@]")
+_USUAL_FALSE_ALARMS = 0.05
 
 
 def as_table(predictions: Sequence[AnyPrediction]) -> str:
@@ -27,19 +28,23 @@ def as_table(predictions: Sequence[AnyPrediction]) -> str:
 
 def describe_unfamiliar(count: int, total: int) -> str:
     """Words the warning about images that are unlike the training images."""
+    cause = "Are they of another kind, inverted, or in another range of values?"
+    if count <= _USUAL_FALSE_ALARMS * total:
+        cause = "A few in a hundred are marked even among images of the same kind."
     return (
-        f"{count:,} of the {total:,} images are unlike the training images, as they or their "
-        f"borders are much brighter or darker. Do not rely on their labels. Are they inverted, or "
-        f"in another range of values?"
+        f"{count:,} of the {total:,} images are unlike the training images, so their answers are "
+        f"less reliable. {cause}"
     )
 
 
 def as_csv(predictions: Sequence[AnyPrediction]) -> str:
     """Formats one or more predictions as CSV that is safe to open in a spreadsheet."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["path", *(_as_text(header) for header, _ in _csv_cells(predictions[0]))])
+    headers = (_as_text(header) for header, _ in _csv_cells(predictions[0]))
+    writer.writerow(["path", *headers, "unfamiliar"])
     for each in predictions:
-        writer.writerow([_as_text(each.path), *(cell for _, cell in _csv_cells(each))])
+        cells = (cell for _, cell in _csv_cells(each))
+        writer.writerow([_as_text(each.path), *cells, str(each.unfamiliar).lower()])
     return text.getvalue()
 
 

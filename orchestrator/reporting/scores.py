@@ -14,7 +14,14 @@ from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.predictions import Evaluation
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.training import Epoch, Scores
-from orchestrator.runs.statistics import class_scores, commonest_confusions, interval, weakest_first
+from orchestrator.runs.statistics import (
+    class_scores,
+    commonest_confusions,
+    interval,
+    proportion_interval,
+    telling_classes,
+    weakest_first,
+)
 from orchestrator.spec.train import Metric
 
 _MAX_CLASSES = 20
@@ -22,6 +29,17 @@ _MAX_CONFUSIONS = 10
 _ROWS, _MAX_COLUMNS, _MARGIN = 8, 40, 10
 _BLANK_BRAILLE = "\u2800"
 _STYLES = {"train": "blue", "validation": "yellow"}
+
+
+def show_splits(console: TextConsole, result: Result) -> None:
+    """Prints a run's validation and test scores, and the recalls of the last that it has."""
+    for title, scores in (("  Validation  ", result.validation), ("  Test        ", result.test)):
+        if scores:
+            show_scores(console, title, scores, result.metric)
+        if scores and (scores is result.test or not result.test):
+            show_recalls(console, len(title), scores, result.classes)
+    if not result.test and result.status == "finished":
+        console.say("  Test        not scored, as data.test is false")
 
 
 def show_scores(console: TextConsole, title: str, scores: Scores, metric: Metric) -> None:
@@ -41,6 +59,25 @@ def show_scores(console: TextConsole, title: str, scores: Scores, metric: Metric
         if each in scores.baselines:
             details += f"; {score(scores.baselines[each], each)} without looking at the image"
         console.say(" " * len(title), (value, "bold" if each == metric else ""), details)
+
+
+def show_recalls(console: TextConsole, indent: int, scores: Scores, classes: list[str]) -> None:
+    """Prints the recall and precision at an operating point, and any that accuracy may hide."""
+    point = scores.operating_point
+    rows = [(point.label, point.correct, point.images, point.answers)] if point else []
+    if scores.accuracy is not None:
+        counts = scores.correct_per_class(), scores.images_per_class(), scores.answers_per_class()
+        by_class = list(zip(classes, *counts, strict=True))
+        rows += [by_class[each] for each in telling_classes(scores) if by_class[each] not in rows]
+    for name, correct, images, answers in rows:
+        recall, precision = (_with_interval(correct, each) for each in (images, answers))
+        end = f", at a threshold of {point.threshold:.3g}" if point and name == point.label else ""
+        console.say(" " * indent, (name, "bold"), f": recall {recall}, precision {precision}{end}")
+
+
+def _with_interval(part: int, whole: int) -> str:
+    bounds = proportion_interval(part, whole)
+    return f"{part / whole:.1%} ({bounds[0] * 100:.1f} to {bounds[1]:.1%})" if bounds else "-"
 
 
 def describe_interval(bounds: tuple[float, float] | None, metric: Metric = "accuracy") -> str:
@@ -74,6 +111,7 @@ def show_evaluation(console: TextConsole, scores: Scores, result: Result) -> Non
     show_classes(console, scores, result.classes, "test")
     title = "Accuracy  " if result.task == "multiclass" else "Scored    "
     show_scores(console, title, scores, result.metric)
+    show_recalls(console, len(title), scores, result.classes)
     if not isinstance(scores, Evaluation):
         return
     if scores.left_out:

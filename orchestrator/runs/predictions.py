@@ -20,9 +20,9 @@ class Prediction(NamedTuple):
     label: str
     confidence: float
     top: list[ClassProbability]
-    """The likeliest classes in order, starting with `label`."""
+    """The `label`, and then the likeliest other classes in order."""
     unfamiliar: bool = False
-    """Whether the image is much brighter or darker than the training images, or its border is."""
+    """Whether the image is unlike the training images, so that its label means little."""
 
 
 class TagPrediction(NamedTuple):

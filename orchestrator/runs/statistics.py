@@ -7,7 +7,9 @@ from typing import NamedTuple
 from orchestrator.runs.records.training import Scores, as_objective
 from orchestrator.spec.train import LOWER_IS_BETTER, Metric
 
-_Z = 1.96  # For 95%.
+Z_95 = 1.96
+# A recall is poor this far below the accuracy, and classes are imbalanced from this ratio on.
+_POOR_RECALL_GAP, _IMBALANCE = 0.1, 3
 
 
 class ClassScore(NamedTuple):
@@ -33,6 +35,18 @@ def weakest_first(scores: list[ClassScore]) -> list[ClassScore]:
     return sorted(scores, key=lambda each: 2 if each.recall is None else each.recall)
 
 
+def telling_classes(scores: Scores) -> list[int]:
+    """Returns the classes whose recall the accuracy may hide: both of two, or else the weakest."""
+    images, correct = scores.images_per_class(), scores.correct_per_class()
+    recalls = {index: correct[index] / count for index, count in enumerate(images) if count}
+    weakest = sorted(recalls, key=recalls.__getitem__)
+    if len(images) == 2:
+        return weakest
+    is_imbalanced = max(images) >= _IMBALANCE * min(filter(None, images))
+    is_poor = recalls[weakest[0]] < (scores.accuracy or 0) - _POOR_RECALL_GAP
+    return weakest[:1] if is_imbalanced or is_poor else []
+
+
 def commonest_confusions(scores: Scores, names: list[str], most: int) -> list[tuple[str, str, int]]:
     """Returns the commonest mistakes, each as the true class, the predicted one and the images."""
     commonest = heapq.nlargest(most, scores.mistakes(), key=lambda mistake: mistake[2])
@@ -52,7 +66,7 @@ def interval(scores: Scores, metric: Metric = "accuracy") -> tuple[float, float]
         return _wilson_interval(value, len(sizes) ** 2 / sum(1 / images for images in sizes))
     if scores.loss_std is None:
         return None
-    margin = _Z * scores.loss_std / math.sqrt(scores.count)
+    margin = Z_95 * scores.loss_std / math.sqrt(scores.count)
     return value - margin, value + margin
 
 
@@ -60,7 +74,7 @@ def interval_around(
     value: float, standard_error: float, metric: Metric, images: int
 ) -> tuple[float, float]:
     """Gives the 95% interval for a metric that was measured on so many images."""
-    margin = _Z * standard_error
+    margin = Z_95 * standard_error
     if metric == "r2":
         # The unexplained fraction is a ratio of variances, whose logarithm is closer to normal.
         low, high = _interval_of_a_positive(1 - value, margin)
@@ -74,10 +88,15 @@ def interval_around(
     )
 
 
+def proportion_interval(part: int, whole: int) -> tuple[float, float] | None:
+    """Gives the 95% interval for a recall or a precision, or None if it counts no images."""
+    return _wilson_interval(part / whole, whole) if whole else None
+
+
 def standard_error(scores: Scores, metric: Metric) -> float | None:
     """Gives the standard error that the interval of one of `Scores.metrics` amounts to."""
     bounds = scores.intervals.get(metric)
-    return (bounds[1] - bounds[0]) / (2 * _Z) if bounds else None
+    return (bounds[1] - bounds[0]) / (2 * Z_95) if bounds else None
 
 
 def is_within_noise(better: Scores, worse: Scores, metric: Metric = "accuracy") -> bool | None:
@@ -101,7 +120,7 @@ def _interval_of_a_positive(value: float, margin: float) -> tuple[float, float]:
 
 def _wilson_interval(fraction: float, images: float) -> tuple[float, float]:
     """Gives Wilson's interval, which unlike the normal one holds near 100% and for few images."""
-    pull = _Z**2 / images
+    pull = Z_95**2 / images
     margin = math.sqrt(pull * fraction * (1 - fraction) + pull**2 / 4)
     centre = fraction + pull / 2
     return max(0, (centre - margin) / (1 + pull)), min(1, (centre + margin) / (1 + pull))

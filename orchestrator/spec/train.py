@@ -1,8 +1,9 @@
 """Declares the `train` and `resources` sections, with the optimizers and the schedules."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from orchestrator.spec.base import (
     Count,
@@ -11,13 +12,14 @@ from orchestrator.spec.base import (
     NamedVariant,
     Positive,
     Section,
+    Text,
     one_of,
     option,
     problem,
 )
 from orchestrator.spec.data import TaskName
 
-Metric = Literal[
+TrainMetric = Literal[
     "accuracy",
     "balanced_accuracy",
     "f1",
@@ -28,7 +30,9 @@ Metric = Literal[
     "rmse",
     "loss",
 ]
-METRICS: dict[TaskName, tuple[Metric, ...]] = {
+Metric = Literal[TrainMetric, "ece"]
+"""Only a stored model has a calibration error, so that cannot choose an epoch."""
+METRICS: dict[TaskName, tuple[TrainMetric, ...]] = {
     "multiclass": ("accuracy", "balanced_accuracy", "f1", "auc", "loss"),
     "multilabel": ("mean_average_precision", "f1", "auc", "loss"),
     "regression": ("r2", "mae", "rmse", "loss"),
@@ -133,6 +137,36 @@ class EarlyStopping(Section):
     min_delta: float = option(0.0, "A gain must be larger than this to count.", ge=0)
 
 
+def _read_target(value: Any) -> Any:
+    if isinstance(value, str) and (written := re.fullmatch(r"(\d*\.?\d+) *(%?)", value)):
+        value = float(f"{written[1]}e-2" if written[2] else written[1])
+    if isinstance(value, str) or (isinstance(value, int | float) and not 0 < value <= 1):
+        raise problem(f"expected a fraction such as 0.95, or a percentage such as 95%; not {value}")
+    return value
+
+
+Target = Annotated[float, BeforeValidator(_read_target, json_schema_input_type=float | str)]
+
+
+class OperatingPoint(Section):
+    """Asks for a recall or a precision on one class or tag, by moving its threshold."""
+
+    label: Text = Field(description="The name of the class or the tag.")
+    recall: Target | None = option(None, "The fraction of its images that are to be found.")
+    precision: Target | None = option(None, "How often this answer is to be right.")
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> Self:
+        if (self.recall is None) == (self.precision is None):
+            raise problem("give either a recall or a precision")
+        return self
+
+    @property
+    def target(self) -> float:
+        """Returns the recall or the precision, whichever is asked for."""
+        return self.recall or self.precision or 0
+
+
 class TrainSpec(Section):
     """Says how the model is trained, and how its best epoch is chosen."""
 
@@ -156,8 +190,11 @@ class TrainSpec(Section):
     weight_averaging: float | None = option(None, "A running average's decay a step.", gt=0, lt=1)
     diagnose: bool = option(True, "Stop and explain a run that cannot learn.")
     early_stopping: EarlyStopping | None = None
-    metric: Literal["auto", Metric] = option(
+    metric: Literal["auto", TrainMetric] = option(
         "auto", "Picks the best epoch and trial, on validation."
+    )
+    operating_point: OperatingPoint | None = option(
+        None, "A recall or precision to reach on one class or tag."
     )
     precision: Literal["auto"] | Precision = "auto"
 

@@ -27,5 +27,5 @@ def task_for_prediction(card: ModelCard, metric: Metric) -> Task:
         return Regression(card.target_scaling)
     if card.task == "multilabel":
         even = [0.5] * len(card.classes)
-        return Multilabel(even, thresholds=card.thresholds or even)
-    return Multiclass([1] * len(card.classes), needs_auc=metric == "auc")
+        return Multilabel(even, thresholds=card.thresholds or even, card=card)
+    return Multiclass([1] * len(card.classes), needs_auc=metric == "auc", card=card)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.runs.records.training import Scores
 from orchestrator.runs.statistics import interval_around
 from orchestrator.spec.train import Metric
 
@@ -58,6 +59,14 @@ def with_intervals(scores: Mapping[Metric, Measured | None]) -> dict[str, Any]:
         metrics[metric] = value
         intervals[metric] = interval_around(value, error, metric, len(influences))
     return {"metrics": metrics, "intervals": intervals}
+
+
+def with_metric(
+    scores: Scores, metric: Metric, value: float, interval: tuple[float, float]
+) -> Scores:
+    """Return the scores with one more metric, which brings its own interval."""
+    metrics, intervals = scores.metrics | {metric: value}, scores.intervals | {metric: interval}
+    return scores.model_copy(update={"metrics": metrics, "intervals": intervals})
 
 
 def unseen_variance(*group_sizes: int) -> float:

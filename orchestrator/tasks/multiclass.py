@@ -11,10 +11,20 @@ from torch import Tensor
 
 from orchestrator.runs.predictions import ClassProbability, Prediction
 from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.run import ModelCard
 from orchestrator.runs.records.training import MAX_MATRIX_CLASSES, ClassCounts, Scores
 from orchestrator.spec.train import TrainSpec
 from orchestrator.tasks.base import Baseline, Batch, Collective, Metrics, RowBuffer, Task
-from orchestrator.tasks.metrics import MacroAverage, Measured, auc, unseen_variance, with_intervals
+from orchestrator.tasks.calibration import calibrated, calibration_error
+from orchestrator.tasks.metrics import (
+    MacroAverage,
+    Measured,
+    auc,
+    unseen_variance,
+    with_intervals,
+    with_metric,
+)
+from orchestrator.tasks.thresholds import operating_scores
 
 _MOST_CONFUSIONS = 1000
 # AUC needs every image's score for every class, so with more classes it must be asked for.
@@ -22,7 +32,10 @@ _MOST_CLASSES_WITH_AUC = 100
 
 
 class Multiclass(Task):
-    """Cross-entropy with label smoothing and class weights, given the images in each class."""
+    """Cross-entropy with label smoothing and class weights, given the images in each class.
+
+    A stored model passes its `card`, for its calibration and its operating point.
+    """
 
     has_accuracy = True
 
@@ -33,7 +46,10 @@ class Multiclass(Task):
         weights: NDArray[np.float64] | None = None,
         *,
         needs_auc: bool = False,
+        card: ModelCard | None = None,
     ) -> None:
+        self.card, self.point = card, card.operating_point if card else None
+        self.point_index = card.classes.index(self.point.label) if card and self.point else 0
         self.has_auc = needs_auc or len(class_counts) <= _MOST_CLASSES_WITH_AUC
         classes = self.output_size = len(class_counts)
         weights = np.ones(classes) if weights is None else weights
@@ -65,17 +81,28 @@ class Multiclass(Task):
         return log_probs.logsumexp(dim=0) - math.log(len(logits))
 
     def metrics(self, device: torch.device) -> Metrics:
-        return _ConfusionMetrics(self.output_size, device, self.has_auc)
+        return _ConfusionMetrics(self, device)
 
     def activation(self, outputs: Tensor) -> Tensor:
+        if self.card and self.card.calibration:
+            return calibrated(outputs, self.card.calibration).softmax(dim=1)
         return outputs.exp()
 
     def decide(self, values: Tensor) -> Tensor:
-        return values.argmax(dim=1)
+        """A class with an operating point is the answer exactly when it reaches its threshold."""
+        if self.point is None:
+            return values.argmax(dim=1)
+        is_own = torch.arange(self.output_size, device=values.device) == self.point_index
+        best_other = values.masked_fill(is_own, -1).argmax(dim=1)
+        is_reached = values[:, self.point_index] >= self.point.threshold
+        return best_other.masked_fill(is_reached, self.point_index)
+
+    def confidences(self, values: Tensor) -> Tensor:
+        """Return the probability of each image's answer."""
+        return values.gather(1, self.decide(values)[:, None])[:, 0]
 
     def errors(self, values: Tensor, labels: Tensor) -> Tensor:
-        confidences, answers = values.max(dim=1)
-        return confidences * (answers != labels)
+        return self.confidences(values) * (self.decide(values) != labels)
 
     def describe(self, label: Tensor, names: Sequence[str]) -> str:
         return names[int(label)]
@@ -83,8 +110,9 @@ class Multiclass(Task):
     def predictions(
         self, paths: Sequence[str], values: Tensor, names: Sequence[str], top: int
     ) -> Iterator[Prediction]:
-        best = values.topk(min(max(top, 1), len(names)))
-        rows = zip(paths, best.indices.tolist(), best.values.tolist(), strict=True)
+        answer_first = values.scatter(1, self.decide(values)[:, None], math.inf)
+        best = answer_first.topk(min(max(top, 1), len(names))).indices
+        rows = zip(paths, best.tolist(), values.gather(1, best).tolist(), strict=True)
         for path, indices, confidences in rows:
             answers = list(map(ClassProbability, (names[each] for each in indices), confidences))
             yield Prediction(path, *answers[0], answers)
@@ -103,18 +131,24 @@ def class_weights(train: TrainSpec, data: DataSummary) -> NDArray[np.float64]:
 class _ConfusionMetrics(Metrics):
     """Its time and memory grow with the images and with the classes, but not with their square."""
 
-    def __init__(self, classes: int, device: torch.device, has_auc: bool) -> None:
-        self.classes = classes
+    def __init__(self, task: Multiclass, device: torch.device) -> None:
+        self.task, self.classes = task, task.output_size
         # The sum of the losses, and the sum of their squares.
         self.sums = torch.zeros(2, dtype=torch.float64, device=device)
         # Each image's cell of the confusion matrix, counted row by row.
         self.cells = RowBuffer(1, torch.int64, device)
-        self.outputs = RowBuffer(classes, torch.float32, device) if has_auc else None
+        self.outputs = RowBuffer(self.classes, torch.float32, device) if task.has_auc else None
+        self.confidences = RowBuffer(1, torch.float32, device) if task.card else None
 
     def update(self, outputs: Tensor, labels: Tensor) -> None:
         losses = F.nll_loss(outputs, labels, reduction="none").double()
         self.sums += torch.stack([losses.sum(), losses.square().sum()])
-        self.cells.add((labels.long() * self.classes + outputs.argmax(dim=1))[:, None])
+        if self.confidences:
+            answers = self.task.decide(values := self.task.activation(outputs))
+            self.confidences.add(values.gather(1, answers[:, None]))
+        else:
+            answers = outputs.argmax(dim=1)
+        self.cells.add((labels.long() * self.classes + answers)[:, None])
         if self.outputs:
             self.outputs.add(outputs)
 
@@ -129,7 +163,8 @@ class _ConfusionMetrics(Metrics):
         truths, answers = np.divmod(cells.numpy(), classes)
         columns = self.outputs.gathered(all_gather).numpy().T if self.outputs else ()
         aucs = MacroAverage(auc(truths == index, each) for index, each in enumerate(columns))
-        return Scores(
+        point, own = self.task.point, self.task.point_index
+        scores = Scores(
             accuracy=sum(per_class.correct) / len(cells),
             balanced_accuracy=float(recalls.nanmean()),
             loss=loss,
@@ -138,7 +173,13 @@ class _ConfusionMetrics(Metrics):
             confusion=matrix,
             per_class=None if matrix else per_class,
             **with_intervals({"f1": _macro_f1(truths, answers, per_class), "auc": aucs.mean()}),
+            operating_point=point and operating_scores(point, truths == own, answers == own),
         )
+        if self.confidences is None:
+            return scores
+        confidences = self.confidences.gathered(all_gather).numpy()
+        error = calibration_error((truths == answers)[:, None], confidences)
+        return with_metric(scores, "ece", *error)
 
 
 def _macro_f1(

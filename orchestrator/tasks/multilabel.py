@@ -12,27 +12,27 @@ from torch import Tensor
 
 from orchestrator.runs.predictions import TagPrediction
 from orchestrator.runs.records.data import DataSummary
+from orchestrator.runs.records.run import ModelCard
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.train import Metric, TrainSpec
 from orchestrator.tasks.base import Baseline, Batch, GatheredMetrics, Metrics, Task
+from orchestrator.tasks.calibration import calibrated, calibration_error
 from orchestrator.tasks.metrics import (
-    Flags,
-    Floats,
     MacroAverage,
     auc,
     average_precision,
     f1,
     with_intervals,
+    with_metric,
 )
-
-_EVEN_ODDS = 0.5
+from orchestrator.tasks.thresholds import EVEN_ODDS, best_threshold, operating_scores
 
 
 class Multilabel(Task):
     """Binary cross-entropy for each tag, given the fraction of the images that have it.
 
     Without `thresholds`, an evaluation chooses those that suit its own images best. That is right
-    only for validation data, so a stored model always passes its own.
+    only for validation data, so a stored model always passes its own, and its `card`.
     """
 
     def __init__(
@@ -41,7 +41,9 @@ class Multilabel(Task):
         smoothing: float = 0,
         positive_weights: Sequence[float] | None = None,
         thresholds: Sequence[float] | None = None,
+        card: ModelCard | None = None,
     ) -> None:
+        self.card = card
         self.output_size, self.smoothing, self.thresholds = len(frequencies), smoothing, thresholds
         self.positive_weights = torch.tensor(positive_weights or [1.0] * self.output_size)
         self.penalty_scale = 1 / self.output_size  # The loss is a mean over the tags.
@@ -64,10 +66,12 @@ class Multilabel(Task):
         return GatheredMetrics(self._score, self.output_size, torch.uint8, device)
 
     def activation(self, outputs: Tensor) -> Tensor:
+        if self.card and self.card.calibration:
+            outputs = calibrated(outputs, self.card.calibration)
         return outputs.sigmoid()
 
     def decide(self, values: Tensor) -> Tensor:
-        return values >= values.new_tensor(self.thresholds or _EVEN_ODDS)
+        return values >= values.new_tensor(self.thresholds or EVEN_ODDS)
 
     def errors(self, values: Tensor, labels: Tensor) -> Tensor:
         return ((values - labels.float()).abs() * (self.decide(values) != labels)).sum(dim=1)
@@ -100,7 +104,7 @@ class Multilabel(Task):
             "auc": MacroAverage(map(auc, truths, logits)),
         }
         hits, images = (truths & answers).sum(axis=1), truths.sum(axis=1)
-        return Scores(
+        scores = Scores(
             loss=float(losses.mean()),
             loss_std=float(losses.std(correction=0)),
             count=len(labels),
@@ -115,19 +119,14 @@ class Multilabel(Task):
                 "images": images.tolist(),
             },
         )
-
-
-def best_threshold(truths: Flags, probabilities: Floats) -> float:
-    """Return the threshold with the highest F1, which is 0.5 unless another does better."""
-    levels = np.unique(probabilities)
-    # Halfway between two images leaves the most room for new ones on either side.
-    cuts = np.concatenate(
-        [[_EVEN_ODDS], (np.append(0, levels[:-1]) + levels) / 2], dtype=np.float32
-    )
-    true = np.sort(probabilities[truths])
-    hits = len(true) - np.searchsorted(true, cuts)
-    answered = len(truths) - np.searchsorted(np.sort(probabilities), cuts)
-    return float(cuts[np.argmax(hits / (len(true) + answered).clip(min=1))])
+        if self.card and (point := self.card.operating_point):
+            index = self.card.classes.index(point.label)
+            found = operating_scores(point, truths[index], answers[index])
+            scores = scores.model_copy(update={"operating_point": found})
+        if self.card and images.any():
+            error = calibration_error(truths[images > 0].T, probabilities[images > 0].T)
+            scores = with_metric(scores, "ece", *error)
+        return scores
 
 
 def positive_weights(train: TrainSpec, data: DataSummary) -> list[float]:

@@ -1,6 +1,5 @@
-"""Ends a run: keeps the model that was best on validation data, and tests it once."""
+"""Ends a run: keeps the model that was best on validation data, calibrates it and tests it once."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,17 +10,26 @@ from orchestrator.data.run_images import dataset_of
 from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
 from orchestrator.errors import RunError
+from orchestrator.inference.calibration import calibrate, score_outputs
 from orchestrator.inference.predictor import (
     Members,
     Predictor,
+    SavedModel,
     combine,
     read_final_model,
     store_model,
 )
+from orchestrator.inference.validation import (
+    Outputs,
+    familiarity_weights,
+    frozen_layers,
+    outputs_of,
+)
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.operating_point import shortfall_notes
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import Trial
-from orchestrator.runs.records.training import Scores
+from orchestrator.runs.records.training import History, Scores
 from orchestrator.runs.results import best_trials, gather_result, spec_of_trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import trial_spec
@@ -34,52 +42,92 @@ from orchestrator.training.frozen import FrozenLayers
 from orchestrator.training.plan import largest_side
 
 _TRIALS_FOR_IMPORTANCES = 12
+# No more of the validation images' outputs are held in memory at once.
+_MOST_OUTPUTS = 1 << 26
 
 
 def finalize(folder: RunFolder) -> Result:
     """Store the best epoch, trial or ensemble as the run's model, and return the run's result."""
-    spec, dataset, placement = folder.spec, dataset_of(folder), folder.manifest().placement
-    device = torch.device(placement.device)
-    is_exact = get_device(device, placement.precision).has_exact_validation
-    if spec.has_trials:
-        trials = folder.trials()
-        result = _keep_best_trials(folder, trials, dataset.validation, device, is_exact)
-        result = result.model_copy(update={"importances": _importances(spec, trials)})
-    else:
-        checkpoint = Checkpoint.load(folder.checkpoint_file)
-        members, scores = [(spec, checkpoint.best_weights)], checkpoint.history.validation
-        if not is_exact:
-            scores = _for_validation(folder, members, device).evaluate(dataset.validation)
-        store_model(folder, members, scores)
-        result = gather_result(folder, "finished").model_copy(update={"validation": scores})
-    if not spec.data.test:
-        return result
+    spec, dataset, trials = folder.spec, dataset_of(folder), folder.trials()
+    members, history = _best_trials(folder, trials) if spec.has_trials else _best_epoch(folder)
+    device, file = torch.device(folder.manifest().placement.device), folder.weights_file
+    model = Predictor(folder, device, combine(folder, members, None, file))
+    held_out = calibration_images(spec, dataset, folder)
+    frozen = cached_layers(model, history.best_epoch, dataset)
+    count, found = _helpful_members(model, held_out, frozen, history)
+
+    card, weights, _ = combine(folder, members[:count], None, file)
+    card = calibrate(card, found.outputs, found.labels, spec.train.operating_point)
+    is_head_only = members[0][0].model.blocks_trained(history.best_epoch or 1) == 0
+    detector = familiarity_weights(
+        model, dataset.train, found.features, frozen if is_head_only else None
+    )
+    store_model(SavedModel(card, {**weights, **detector}, file), folder)
+
     # This is the only look at the test set, and it is taken with the model as it was stored.
-    model = Predictor(folder, device, read_final_model(folder))
-    return result.model_copy(update={"test": _test(model, result, dataset)})
+    model.load(read_final_model(folder))
+    result = gather_result(folder, "finished", count)
+    result = result.model_copy(update={"importances": _importances(spec, trials)})
+    return with_scores(result, model, spec, dataset, found)
+
+
+def calibration_images(spec: Spec, dataset: DataSplits, folder: RunFolder) -> Split:
+    """Return the validation images, or as many of them as the time and the memory allow."""
+    most = _MOST_OUTPUTS // len(dataset.decoded.classes)
+    if spec.train.operating_point:
+        return dataset.validation  # A sample may have few images of a rare class, or none.
+    if auto := folder.manifest().outline.auto:
+        most = min(most, auto.validation_images)
+    return (
+        dataset.with_validation_of(most) if most < len(dataset.validation) else dataset
+    ).validation
+
+
+def cached_layers(model: Predictor, epoch: int | None, dataset: DataSplits) -> FrozenLayers | None:
+    """Return the layers that were frozen in that epoch, unless its validation was not exact."""
+    device = get_device(model.device, model.folder.manifest().placement.precision)
+    blocks = model.plans[0].model.blocks_trained(epoch or 1)
+    if not device.has_exact_validation:
+        return None
+    return frozen_layers(model, blocks, device, dataset.decoded)
+
+
+def with_scores(
+    result: Result, model: Predictor, spec: Spec, dataset: DataSplits, found: Outputs
+) -> Result:
+    """Return the result with the model's scores, given what it has `found` on validation images."""
+    if len(found.labels) < len(dataset.validation) and not spec.model.auto:
+        validation = model.evaluate(dataset.validation)
+    else:
+        validation = score_outputs(model.task, found.outputs, found.labels, found.batch_size)
+    test = _test(model, result, dataset) if spec.data.test else None
+    notes = [*result.notes, *shortfall_notes(spec.train.operating_point, validation)]
+    return result.model_copy(update={"validation": validation, "test": test, "notes": notes})
 
 
 @keep_freed_memory()
 def _test(model: Predictor, result: Result, dataset: DataSplits) -> Scores:
     """Where only the head was trained, other runs share the test images' features, in fp32."""
-    (scaler, network), *others = model.members
-    plan, device, frozen = model.plans[0], get_device(model.device), None
-    is_head_only = plan.model.blocks_trained(result.best_epoch or 1) == 0
-    if is_head_only and not others and not model.card.test_augment:
-        frozen = FrozenLayers.before(0, network, plan, scaler, device, dataset.decoded)
+    frozen = None
+    if model.plans[0].model.blocks_trained(result.best_epoch or 1) == 0:
+        frozen = frozen_layers(model, 0, get_device(model.device), dataset.decoded)
     if frozen is None:
         return model.evaluate(dataset.test)
     loader, context = BatchLoader(dataset.test, model.device), DistributedContext(model.device)
-    scores = score_from_features(network, frozen, loader, model.task, context)
+    scores = score_from_features(frozen.network, frozen, loader, model.task, context)
     frozen.save()
     return scores
 
 
-def _keep_best_trials(
-    folder: RunFolder, trials: list[Trial], validation: Split, device: torch.device, is_exact: bool
-) -> Result:
-    spec, metric = folder.spec, folder.spec.train.chosen_metric
-    winners = best_trials(trials, metric, spec.ensemble)
+def _best_epoch(folder: RunFolder) -> tuple[Members, History]:
+    checkpoint = Checkpoint.load(folder.checkpoint_file)
+    return [(folder.spec, checkpoint.best_weights)], checkpoint.history
+
+
+def _best_trials(folder: RunFolder, trials: list[Trial]) -> tuple[Members, History]:
+    """Return the candidates for the model with the winner's history, and write best.yaml."""
+    spec = folder.spec
+    winners = best_trials(trials, spec.train.chosen_metric, spec.ensemble)
     if not winners:
         raise RunError(f"every trial failed. Trial {trials[0].id}: {trials[0].error}")
     members = [
@@ -87,23 +135,28 @@ def _keep_best_trials(
         for trial in winners
     ]
     folder.write_spec(_repeatable(members[0][0], winners[0], folder), folder.best_spec_file)
-    count, scores = len(members), winners[0].history.validation
-    assert scores
-    if count > 1 or not is_exact:
-        # Seeds are equals, but a search's weaker trials can drag its winner down.
-        least = scores.objective(metric) if spec.tune else -math.inf
-        model = _for_validation(folder, members, device)
-        while (scores := model.evaluate(validation, count)).objective(metric) < least and count > 1:
-            count -= 1
-    store_model(folder, members[:count], scores)
-    return gather_result(folder, "finished", count).model_copy(update={"validation": scores})
+    return members, winners[0].history
 
 
-def _for_validation(folder: RunFolder, members: Members, device: torch.device) -> Predictor:
-    """As in training, this model's task chooses any thresholds on the images that it scores."""
-    model = Predictor(folder, device, combine(folder, members, None, folder.weights_file))
-    model.task = task_for_training(folder.spec.train, folder.manifest().outline.data)
-    return model
+def _helpful_members(
+    model: Predictor, held_out: Split, frozen: FrozenLayers | None, winner: History
+) -> tuple[int, Outputs]:
+    """Return how many members to keep, and their outputs.
+
+    Seeds are equals, but a search's weaker trials can drag its winner down.
+    """
+    spec, count = model.folder.spec, len(model.members)
+    # As in training, this task chooses any thresholds on the images that it scores.
+    task, metric = task_for_training(spec.train, model.summary), spec.train.chosen_metric
+    assert winner.validation
+    while True:
+        found = outputs_of(model, held_out, frozen, count)
+        if count == 1 or not spec.tune:
+            return count, found
+        scores = score_outputs(task, found.outputs, found.labels, found.batch_size)
+        if scores.objective(metric) >= winner.validation.objective(metric):
+            return count, found
+        count -= 1
 
 
 def _repeatable(spec: Spec, trial: Trial, folder: RunFolder) -> Spec:

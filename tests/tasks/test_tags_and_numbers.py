@@ -65,7 +65,8 @@ def test_tags_are_learnt_predicted_and_exported():
     write_data("multilabel")
     run, new = train("multilabel"), tagged_pictures(8, "new", first=200)
     assert (run.result.task, run.result.metric) == ("multilabel", "mean_average_precision")
-    assert run.result.test.metrics == {"mean_average_precision": 1, "f1": 1, "auc": 1}
+    perfect = {"mean_average_precision": 1, "f1": 1, "auc": 1, "ece": pytest.approx(0, abs=0.1)}
+    assert run.result.test.metrics == perfect
     predictions = run.predict("new")
     assert {each.path: sorted(each.labels) for each in predictions} == new
     session = onnxruntime.InferenceSession(run.export())

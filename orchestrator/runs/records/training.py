@@ -61,6 +61,37 @@ class ClassCounts(Record):
     """The commonest mistakes, each as the true class, the predicted class and the images."""
 
 
+class Calibration(Record):
+    """What the logits are multiplied by, and then shifted by, before they become probabilities.
+
+    Classes share one scale, which is the inverse of their temperature. Each tag has its own.
+    """
+
+    scales: list[float]
+    shifts: list[float] = [0.0]
+
+
+class Threshold(Record):
+    """The probability from which an image gets the class or tag that has the operating point."""
+
+    label: str
+    threshold: float
+
+
+class OperatingScores(Threshold):
+    """The recall and precision at that threshold, with 95% intervals. None stands for 0 of 0."""
+
+    images: int
+    """The images that truly have the label."""
+    answers: int
+    """How often the model gave the label."""
+    correct: int
+    recall: float | None
+    precision: float | None
+    recall_interval: tuple[float, float] | None
+    precision_interval: tuple[float, float] | None
+
+
 class Scores(Record):
     """How a model did on `count` images. Accuracies run from 0 to 1, and only classes have them.
 
@@ -71,6 +102,7 @@ class Scores(Record):
     accuracy: float | None = None
     balanced_accuracy: float | None = None
     loss: float
+    """It is the network's own, before calibration, so that it compares with the epochs' losses."""
     count: int
     confusion: list[list[int]] | None = None
     """Rows are the true classes, columns the predicted ones."""
@@ -85,6 +117,7 @@ class Scores(Record):
     """For tags and numbers, what a model that ignores the image can expect at best."""
     per_output: dict[str, list[float | None]] = {}
     """Each tag's or target's own scores, by their names. An undefined score is None."""
+    operating_point: OperatingScores | None = None
 
     @property
     def thresholds(self) -> list[float] | None:

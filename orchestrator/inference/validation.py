@@ -1,0 +1,100 @@
+"""Runs a trained model on its validation images, for all that is fitted after the training.
+
+That is one more validation than the epochs had. Where the training took the outputs of frozen
+layers from the cache, so does this.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.data.dataset import Split
+from orchestrator.data.familiarity import even_sample
+from orchestrator.data.images import DecodedData, Indices
+from orchestrator.data.loader import BatchLoader
+from orchestrator.data.sampling import shuffled
+from orchestrator.devices.base import Device
+from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.hardware import get_device
+from orchestrator.inference.predictor import Predictor
+from orchestrator.inference.unfamiliar import fit_detector, moments
+from orchestrator.models.build import AveragingModel
+from orchestrator.training.checkpoints import Tensors
+from orchestrator.training.frozen import FrozenLayers
+from orchestrator.training.plan import FAMILIAR_IMAGES
+
+_MOST_FAMILIAR_IMAGES = 1500
+_CPU = torch.device("cpu")
+
+
+class Outputs(NamedTuple):
+    """What a model makes of some images, on the CPU."""
+
+    outputs: Tensor
+    """Those of `Task.average`, which are not calibrated."""
+    labels: Tensor
+    features: Tensor
+    """The first member's features, for an even sample of the images."""
+    batch_size: int
+
+
+def frozen_layers(
+    model: Predictor, blocks: int | None, device: Device, decoded: DecodedData
+) -> FrozenLayers | None:
+    """Return the layers before the last `blocks`, if the model is one network with one view."""
+    (scaler, network), *others = model.members
+    if blocks is None or others or model.card.test_augment:
+        return None
+    return FrozenLayers.before(blocks, network, model.plans[0], scaler, device, decoded)
+
+
+@torch.no_grad()
+@keep_freed_memory()
+def outputs_of(
+    model: Predictor, split: Split, frozen: FrozenLayers | None = None, members: int | None = None
+) -> Outputs:
+    """Run the model, or its first `members`, from the `frozen` features if those are all cached."""
+    loader, parts = BatchLoader(split, model.device), model.members[:members]
+    if frozen and frozen.has(loader, np.arange(len(split))):
+        parts, batch_size = [(nn.Identity(), frozen.rest_of(parts[0][1]))], frozen.batch_size
+        batches = loader.in_order(batch_size, frozen.features)
+    else:
+        batches = loader.in_order(batch_size := model.batch_size)
+    network = AveragingModel(parts, model.card.test_augment, model.task).eval()
+    # A small tensor for each batch would fragment the heap, so the outputs share one.
+    outputs, features = torch.empty(len(split), model.task.output_size), []
+    stride = 1 + (len(split) - 1) // _MOST_FAMILIAR_IMAGES
+    with get_device(model.device).exact_kernels(autotune=False):
+        for first, (inputs, _) in zip(range(0, len(split), batch_size), batches, strict=True):
+            outputs[first : first + batch_size], found = model.with_features(inputs, network)
+            if len(sample := found[-first % stride :: stride]):
+                features.append(sample.to("cpu", copy=True))
+    return Outputs(outputs, loader.labels.cpu(), torch.cat(features), batch_size)
+
+
+def familiarity_weights(
+    model: Predictor, train: Split, features: Tensor, cached: FrozenLayers | None = None
+) -> Tensors:
+    """Fit `unfamiliar` to the validation images' `features`, and to some training images.
+
+    Those make up for a small validation set. More are taken if their features are `cached` right
+    up to the head, as they then cost nothing, and the network has not been fitted to them.
+    """
+    positions = shuffled(len(train), 0)
+    extra = positions[: max(FAMILIAR_IMAGES - len(features), 0)]
+    if cached:
+        most = max(_MOST_FAMILIAR_IMAGES - len(features), 0)
+        extra = max(_in_cache(cached, train, positions[:most]), extra, key=len)
+    if len(extra):
+        added = outputs_of(model, Split(train.pool, train.rows[extra]), cached, members=1)
+        features = torch.cat([features, added.features])
+    sample = BatchLoader(Split(train.pool, even_sample(train.pool.images, train.rows)), _CPU)
+    blocks = sample.in_order(sample.chunk_images)
+    return fit_detector(features, torch.cat([moments(pixels) for pixels, _ in blocks]))
+
+
+def _in_cache(cached: FrozenLayers, split: Split, positions: Indices) -> Indices:
+    loader = BatchLoader(split, _CPU)
+    return positions[np.array([cached.has(loader, each) for each in positions[:, None]], bool)]
