@@ -8,46 +8,78 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.conversion import fitted_array
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
 from orchestrator.errors import InputError, OrchestratorError, RunError, explain, require_extra
 from orchestrator.inference.predictor import Predictor
 from orchestrator.inference.preprocessing import describe_input, preprocessing_code
+from orchestrator.inference.resizing import PillowResize
 from orchestrator.models.build import InputAdapter
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import ModelCard
 from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import Location
+from orchestrator.tasks.multiclass import Multiclass
 
 _TOLERANCE = 1e-3
+# A pixel that lies halfway between two levels may be rounded otherwise than by Pillow.
+_RESIZED_TOLERANCE = 0.05
 _MOST_ONNX_BYTES = 2e9
 _CHECKED_BATCHES = (1, 5)
 _TRACED_BATCH = 3
+_AXES = {0: "batch", 2: "height", 3: "width"}
+_OUTPUTS = {
+    "multiclass": ["probabilities", "label", "confidence", "unfamiliar"],
+    "multilabel": ["probabilities", "labels", "unfamiliar"],
+    "regression": ["values", "unfamiliar"],
+}
 
 Runner = Callable[[Tensor], Tensor]
+"""Runs a file that was loaded back, and returns its first output."""
 
 
 class _Exported(nn.Module):
-    """A model in the plain layout, as tracing makes channels-last strides limit the batch."""
+    """A model from decoded pictures to its outputs and, if it is asked for them, its `answers`.
 
-    def __init__(self, model: Predictor) -> None:
+    It is in the plain layout, as tracing makes channels-last strides limit the batch.
+    """
+
+    def __init__(self, predictor: Predictor, answers: bool) -> None:
         super().__init__()
-        self.model, self.activation = model.model, model.task.activation
+        self.predictor, self.answers, card = predictor, answers, predictor.card
+        self.resize = PillowResize(card.shape[1], card.shape[2], card.resize)
+        self.model = predictor.model
+        if answers:
+            self.detector = predictor.detector
         for module in self.modules():
             if isinstance(module, PixelScaler | InputAdapter):
                 module.layout = torch.contiguous_format
         for weight in self.parameters():
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.activation(self.model(images))
+    def forward(self, images: Tensor) -> Tensor | dict[str, Tensor]:
+        pixels, task = self.resize(images), self.predictor.task
+        if not self.answers:
+            return task.activation(self.model(pixels))
+        outputs, features = self.predictor.with_features(pixels, self.model)
+        values = task.activation(outputs)
+        found = {"unfamiliar": self.detector(pixels, features), "label": task.decide(values)}
+        found |= {"values": values, "probabilities": values, "labels": found["label"]}
+        if isinstance(task, Multiclass):
+            found["confidence"] = task.confidences(values)
+        return {name: found[name] for name in _OUTPUTS[self.predictor.card.task]}
 
 
-def export(folder: RunFolder, target: Location, format: str | None) -> None:
-    """Write the model as ONNX or PT2, and keep the file only if it loads and answers the same."""
+def export(folder: RunFolder, target: Location, format: str | None, answers: bool = False) -> None:
+    """Write the model as ONNX or PT2, and keep the file only if it loads and answers the same.
+
+    With `answers`, the file gives the labels and `unfamiliar` beside the probabilities.
+    """
     suffix = target.name.rpartition(".")[2].lower()
     if suffix not in _WRITERS or format not in (None, suffix):
         raise InputError(f"an export's name ends in .{format or 'onnx or .pt2'}, unlike {target}")
@@ -59,31 +91,52 @@ def export(folder: RunFolder, target: Location, format: str | None) -> None:
     size = sum(each.nbytes for each in model.model.state_dict().values())
     if suffix == "onnx" and size > _MOST_ONNX_BYTES:
         raise InputError(f"one ONNX file holds 2 GB, not {size / 1e9:.1f}; export to .pt2")
-    card, generator = model.card, torch.Generator().manual_seed(0)
-    metadata = {
-        "task": card.task,
-        "classes": json.dumps(card.classes),
-        **({"thresholds": json.dumps(card.thresholds)} if card.thresholds else {}),
-        "input_shape": json.dumps(card.shape),
-        "input": describe_input(card),
-        "resize": card.resize,
-        "preprocessing": preprocessing_code(card, folder.manifest().outline.data.reading),
-    }
-    example, *checks = (
-        torch.rand(count, *card.shape, generator=generator) * 255
-        for count in (_TRACED_BATCH, *_CHECKED_BATCHES)
-    )
+    # A program that took the likeliest class would silently ignore the operating point.
+    answers |= model.card.task == "multiclass" and model.card.operating_point is not None
+    metadata, (channels, height, width) = _metadata(model, answers), model.card.shape
+    # Tracing would take sizes that happen to be equal, or to be 1, as fixed.
+    example = torch.zeros(_TRACED_BATCH, channels, 2 * height + 5, 2 * (height + width) + 7)
+    axes = {axis: torch.export.Dim(name, min=1) for axis, name in _AXES.items()}
     target.parent.mkdir(parents=True, exist_ok=True)
     # Tracing changes settings that a thread which is training relies on.
     with atomic_write(target) as draft, GLOBAL_STATE_LOCK, _quietly(suffix), torch.no_grad():
-        batch = {0: torch.export.Dim("batch")}
-        program = torch.export.export(_Exported(traced).eval(), (example,), dynamic_shapes=(batch,))
+        exported = _Exported(traced, answers).eval()
+        program = torch.export.export(exported, (example,), dynamic_shapes=(axes,))
+        program.example_inputs = (example[:, :, :2, :2].clone(),), {}  # The file holds them.
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It has this machine's paths.
-        run = _WRITERS[suffix](program, metadata, draft)
-        for images in checks:
-            if not (gap := _gap(run(images), model(images), card)) <= _TOLERANCE:
-                raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
+        _check(_WRITERS[suffix](program, metadata, draft), model)
+
+
+def _metadata(model: Predictor, answers: bool) -> dict[str, str]:
+    card, point = model.card, model.card.operating_point
+    return {
+        "task": card.task,
+        "classes": json.dumps(card.classes),
+        **({"thresholds": json.dumps(card.thresholds)} if card.thresholds else {}),
+        **({"operating_point": point.model_dump_json()} if point else {}),
+        "input_shape": json.dumps(card.shape),
+        "input": describe_input(card),
+        "outputs": json.dumps(_OUTPUTS[card.task][: None if answers else 1]),
+        "resize": card.resize,
+        "preprocessing": preprocessing_code(card, model.summary.reading),
+    }
+
+
+def _check(run: Runner, model: Predictor) -> None:
+    """Compare the file with the run on random images, of the model's own size and of another."""
+    card, generator = model.card, np.random.default_rng(0)
+    channels, height, width = card.shape
+    cases = [((count, height, width), _TOLERANCE) for count in _CHECKED_BATCHES]
+    for size, tolerance in [
+        *cases,
+        ((2, height * 7 // 5 + 1, width * 7 // 4 + 2), _RESIZED_TOLERANCE),
+    ]:
+        images = generator.integers(0, 256, (*size, channels), np.uint8)
+        fitted = np.stack([fitted_array(each, card.shape, card.resize, None) for each in images])
+        given, own = (torch.from_numpy(x).permute(0, 3, 1, 2).float() for x in (images, fitted))
+        if not (gap := _gap(run(given.contiguous()), model(own), card)) <= tolerance:
+            raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
 
 
 def _gap(exported: Tensor, own: Tensor, card: ModelCard) -> float:
@@ -97,9 +150,8 @@ def _write_onnx(
 ) -> Runner:
     import onnxruntime  # It is an optional extra.
 
-    output = "values" if metadata["task"] == "regression" else "probabilities"
-    names = {"input_names": ["images"], "output_names": [output]}
-    converted = torch.onnx.export(program, dynamic_shapes=({0: "batch"},), verbose=False, **names)  # type: ignore[arg-type]
+    names = {"input_names": ["images"], "output_names": json.loads(metadata["outputs"])}
+    converted = torch.onnx.export(program, dynamic_shapes=(_AXES,), verbose=False, **names)
     assert converted
     converted.model.metadata_props.update(metadata)
     for node in converted.model.graph.all_nodes():
@@ -115,7 +167,9 @@ def _write_pt2(
     with file.open("w+b") as opened:
         torch.export.save(program, opened, extra_files=metadata)
         opened.seek(0)
-        return torch.export.load(opened).module()
+        module = torch.export.load(opened).module()
+    first, *others = json.loads(metadata["outputs"])
+    return lambda images: module(images)[first] if others else module(images)
 
 
 _WRITERS = {"onnx": _write_onnx, "pt2": _write_pt2}

@@ -47,8 +47,8 @@ def preprocess(image):
 def describe_input(card: ModelCard) -> str:
     """Say in a line what the exported model takes."""
     channels = card.shape[0]
-    kind = f"{channels} bands" if are_bands(channels) else "grey or RGB"
-    return f"float32 (batch, channel, height, width); {kind}, from 0 to 255"
+    kind = f"{channels} bands" if are_bands(channels) else "grey" if channels == 1 else "RGB"
+    return f"float32 (batch, channel, height, width); {kind}, from 0 to 255, of any size"
 
 
 def preprocessing_code(card: ModelCard, reading: ReadOptions | None) -> str:

@@ -35,6 +35,8 @@ _LEAST_PIXEL_LIMIT = 13.8
 _MOST_FEATURES, _MOST_DIRECTIONS, _IMAGES_PER_DIRECTION = 2048, 24, 20
 _MOST_FROM_ONE_IMAGE = 0.25
 _FOLDS = 5
+# With fewer channels, a feature map says too little without its positions.
+_LEAST_POOLED_CHANNELS = 16
 
 
 class Gaussian(nn.Module):
@@ -61,12 +63,12 @@ class Gaussian(nn.Module):
             shares, lengths, axes = torch.svd_lowrank(centred, min(directions, size), niter=1)
         # A direction that comes mostly from one odd picture would be a likeness of that picture.
         is_shared = shares.square().amax(dim=0) <= _MOST_FROM_ONE_IMAGE
-        variances = lengths[is_shared].square() / count
+        variances = lengths.square() * is_shared / count
         rest = centred.square().sum() / count - variances.sum()
-        other = (rest / max(size - len(variances), 1)).clamp(min=noise**2 / size)
+        other = (rest / max(size - int(is_shared.sum()), 1)).clamp(min=noise**2 / size)
         return cls(
             mean=mean,
-            directions=axes[:, is_shared],
+            directions=axes * is_shared,
             variances=variances + other,
             other_variance=other,
             limit=torch.tensor(math.inf),
@@ -157,7 +159,8 @@ def as_features(found: list[Tensor], outputs: Tensor) -> Tensor:
     """
     is_usable = found and found[0].ndim > 1 and found[0].shape[0] == outputs.shape[0]
     features = (found[0] if is_usable else outputs).float()
-    features = features.mean(dim=(2, 3)) if features.ndim == 4 else features.flatten(1)
+    is_pooled = features.ndim == 4 and features.shape[1] >= _LEAST_POOLED_CHANNELS
+    features = features.mean(dim=(2, 3)) if is_pooled else features.flatten(1)
     if (parts := math.ceil(features.shape[1] / _MOST_FEATURES)) > 1:
         padded = F.pad(features, (0, -features.shape[1] % parts))
         features = padded.unflatten(1, (parts, -1)).sum(dim=1)

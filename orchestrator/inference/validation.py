@@ -75,26 +75,26 @@ def outputs_of(
 
 
 def familiarity_weights(
-    model: Predictor, train: Split, features: Tensor, cached: FrozenLayers | None = None
+    model: Predictor, train: Split, features: Tensor, frozen: FrozenLayers | None = None
 ) -> Tensors:
     """Fit `unfamiliar` to the validation images' `features`, and to some training images.
 
-    Those make up for a small validation set. More are taken if their features are `cached` right
-    up to the head, as they then cost nothing, and the network has not been fitted to them.
+    Those make up for a small validation set. More are taken if all layers but the head were
+    `frozen`, as their features then cost nothing, and have not been fitted to those images.
     """
     positions = shuffled(len(train), 0)
     extra = positions[: max(FAMILIAR_IMAGES - len(features), 0)]
-    if cached:
+    if frozen and frozen.cut == frozen.graph.cut(0):
         most = max(_MOST_FAMILIAR_IMAGES - len(features), 0)
-        extra = max(_in_cache(cached, train, positions[:most]), extra, key=len)
+        extra = max(_in_cache(frozen, train, positions[:most]), extra, key=len)
     if len(extra):
-        added = outputs_of(model, Split(train.pool, train.rows[extra]), cached, members=1)
+        added = outputs_of(model, Split(train.pool, train.rows[extra]), frozen, members=1)
         features = torch.cat([features, added.features])
     sample = BatchLoader(Split(train.pool, even_sample(train.pool.images, train.rows)), _CPU)
     blocks = sample.in_order(sample.chunk_images)
     return fit_detector(features, torch.cat([moments(pixels) for pixels, _ in blocks]))
 
 
-def _in_cache(cached: FrozenLayers, split: Split, positions: Indices) -> Indices:
+def _in_cache(frozen: FrozenLayers, split: Split, positions: Indices) -> Indices:
     loader = BatchLoader(split, _CPU)
-    return positions[np.array([cached.has(loader, each) for each in positions[:, None]], bool)]
+    return positions[np.array([frozen.has(loader, each) for each in positions[:, None]], bool)]

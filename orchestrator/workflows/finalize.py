@@ -58,10 +58,7 @@ def finalize(folder: RunFolder) -> Result:
 
     card, weights, _ = combine(folder, members[:count], None, file)
     card = calibrate(card, found.outputs, found.labels, spec.train.operating_point)
-    is_head_only = members[0][0].model.blocks_trained(history.best_epoch or 1) == 0
-    detector = familiarity_weights(
-        model, dataset.train, found.features, frozen if is_head_only else None
-    )
+    detector = familiarity_weights(model, dataset.train, found.features, frozen)
     store_model(SavedModel(card, {**weights, **detector}, file), folder)
 
     # This is the only look at the test set, and it is taken with the model as it was stored.
