@@ -191,7 +191,7 @@ class Predictor:
             plan_model(folder.absolute(member.model), card.shape, len(card.classes))
             for member in card.members
         ]
-        self.members: list[tuple[nn.Module, nn.Module]] = [
+        self.members = [
             (
                 PixelScaler(member.scaling, card.mean, card.std, plan.pretraining),
                 build_network(plan, device),

@@ -74,15 +74,24 @@ class Gaussian(nn.Module):
             limit=torch.tensor(math.inf),
         )
 
-    def distances(self, points: Tensor) -> Tensor:
-        """Return the squared Mahalanobis distance of each row."""
-        centred = points - self.mean
-        along = (centred @ self.directions).square()
-        across = centred.square().sum(dim=1) - along.sum(dim=1)
-        return (along / self.variances).sum(dim=1) + across / self.other_variance
+    def distances(self, points: Tensor, *, normalise: bool = False) -> Tensor:
+        """Return the squared Mahalanobis distance of each row, or of that row at unit length.
 
-    def forward(self, points: Tensor) -> Tensor:
-        return ~(self.distances(points) <= self.limit)  # So NaN is unfamiliar too.
+        It is multiplied out, since copies of the points would slow a small network's predictions.
+        """
+        lengths = torch.linalg.vector_norm(points, dim=1)
+        scales = 1 / lengths.clamp(min=1e-12) if normalise else torch.ones_like(lengths)
+        axes = torch.cat([self.directions, self.mean[:, None]], dim=1)
+        products = (points @ axes) * scales[:, None] - self.mean @ axes
+        along = products[:, :-1].square()
+        whole = torch.square(lengths * scales) - self.mean.square().sum() - 2 * products[:, -1]
+        return (along / self.variances).sum(dim=1) + (
+            whole - along.sum(dim=1)
+        ) / self.other_variance
+
+    def forward(self, points: Tensor, *, normalise: bool = False) -> Tensor:
+        distances = self.distances(points, normalise=normalise)
+        return ~(distances <= self.limit)  # So NaN is unfamiliar too.
 
 
 class UnfamiliarDetector(nn.Module):
@@ -99,9 +108,8 @@ class UnfamiliarDetector(nn.Module):
         for measure, (low, high) in zip(measures, self.brightness_limits, strict=True):
             marks = marks | (measure < low) | (measure > high)
         if self.by_features and self.by_pixels:
-            marks = (
-                marks | self.by_features(F.normalize(features)) | self.by_pixels(moments(pixels))
-            )
+            marks = marks | self.by_features(features, normalise=True)
+            marks = marks | self.by_pixels(moments(pixels))
         return marks
 
 
@@ -130,8 +138,9 @@ def fit_detector(features: Tensor, pixel_moments: Tensor) -> dict[str, Tensor]:
 
 def moments(pixels: Tensor) -> Tensor:
     """Return the mean and the mean square of each image's pixels, as if they ran from 0 to 1."""
-    axes = (1, 2, 3)
-    return torch.stack([pixels.mean(axes) / 255, pixels.square().mean(axes) / 255**2], dim=1)
+    axes, values = (1, 2, 3), math.prod(pixels.shape[1:])
+    squares = torch.linalg.vector_norm(pixels, dim=axes).square() / values
+    return torch.stack([pixels.mean(axes) / 255, squares / 255**2], dim=1)
 
 
 @contextmanager

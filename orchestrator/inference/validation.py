@@ -4,6 +4,7 @@ That is one more validation than the epochs had. Where the training took the out
 layers from the cache, so does this.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,8 @@ def outputs_of(
     model: Predictor, split: Split, frozen: FrozenLayers | None = None, members: int | None = None
 ) -> Outputs:
     """Run the model, or its first `members`, from the `frozen` features if those are all cached."""
-    loader, parts = BatchLoader(split, model.device), model.members[:members]
+    loader = BatchLoader(split, model.device)
+    parts: Sequence[tuple[nn.Module, nn.Module]] = model.members[:members]
     if frozen and frozen.has(loader, np.arange(len(split))):
         parts, batch_size = [(nn.Identity(), frozen.rest_of(parts[0][1]))], frozen.batch_size
         batches = loader.in_order(batch_size, frozen.features)
@@ -97,4 +99,4 @@ def familiarity_weights(
 
 def _in_cache(frozen: FrozenLayers, split: Split, positions: Indices) -> Indices:
     loader = BatchLoader(split, _CPU)
-    return positions[np.array([frozen.has(loader, each) for each in positions[:, None]], bool)]
+    return np.array([each[0] for each in positions[:, None] if frozen.has(loader, each)], np.int64)

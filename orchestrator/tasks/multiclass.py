@@ -164,6 +164,7 @@ class _ConfusionMetrics(Metrics):
         columns = self.outputs.gathered(all_gather).numpy().T if self.outputs else ()
         aucs = MacroAverage(auc(truths == index, each) for index, each in enumerate(columns))
         point, own = self.task.point, self.task.point_index
+        at_point = operating_scores(point, truths == own, answers == own) if point else None
         scores = Scores(
             accuracy=sum(per_class.correct) / len(cells),
             balanced_accuracy=float(recalls.nanmean()),
@@ -173,7 +174,7 @@ class _ConfusionMetrics(Metrics):
             confusion=matrix,
             per_class=None if matrix else per_class,
             **with_intervals({"f1": _macro_f1(truths, answers, per_class), "auc": aucs.mean()}),
-            operating_point=point and operating_scores(point, truths == own, answers == own),
+            operating_point=at_point,
         )
         if self.confidences is None:
             return scores
