@@ -30,6 +30,7 @@ __all__ = [
     "resume",
     "resume_job",
     "schema",
+    "set_threshold",
     "submit",
     "submit_job",
 ]

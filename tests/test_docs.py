@@ -37,11 +37,11 @@ def test_the_python_examples_run_and_the_exported_model_agrees_with_the_run(caps
     assert run.result.test.accuracy > 0.7
     assert str(run.result.test.accuracy) in capsys.readouterr().out
 
-    (serving,) = blocks(ROOT / "docs" / "results.md", "python")
+    (serving,) = blocks(ROOT / "docs" / "export.md", "python")
     exec(serving, variables := {})
     (expected,) = run.predict("new.jpg")
-    assert capsys.readouterr().out == f"{expected.label}\n"
-    assert variables["probabilities"].max() == pytest.approx(expected.confidence, abs=1e-3)
+    assert capsys.readouterr().out == f"{expected.label} {expected.unfamiliar}\n"
+    assert variables["confidence"] == pytest.approx(expected.confidence, abs=1e-3)
 
 
 def test_the_pages_have_specs_and_searches_to_check():

@@ -15,6 +15,7 @@ from orchestrator.api.runs import (
     report,
 )
 from orchestrator.api.specs import init, schema
+from orchestrator.api.threshold import set_threshold
 from orchestrator.api.training import check, clear_cache, doctor, list_cache, resume, submit
 from orchestrator.spec.loading import example, list_examples
 
@@ -38,6 +39,7 @@ __all__ = [
     "resume",
     "resume_job",
     "schema",
+    "set_threshold",
     "submit",
     "submit_job",
 ]

@@ -105,19 +105,24 @@ class Run:
         return evaluate(self._predictor, source, overrides)
 
     def export(
-        self, out: PathOrUrl | None = None, *, format: Literal["onnx", "pt2"] | None = None
+        self,
+        out: PathOrUrl | None = None,
+        *,
+        format: Literal["onnx", "pt2"] | None = None,
+        answers: bool = False,
     ) -> Location:
         """Writes the model for use without this package, checks the file, and returns its path.
 
         Args:
             out: The file to write. By default it is model.onnx, or model.pt2, in the run's folder.
             format: ONNX, or torch.export's "pt2". By default it follows from the file's name.
+            answers: Adds outputs for the label and for `unfamiliar`, as `predict` gives them.
         """
         from orchestrator.inference.export import export
 
         target = locate(out) if out else self.path / f"model.{format or 'onnx'}"
         _require_replaceable(target, "an export")
-        export(RunFolder(self.path), target, format)
+        export(RunFolder(self.path), target, format, answers)
         return target
 
     def report(self, out: PathOrUrl | None = None) -> Location:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Typer
 
 from orchestrator import api
-from orchestrator.cli import results, training
+from orchestrator.cli import results, threshold, training
 from orchestrator.cli.main import FAILED
 from orchestrator.cli.options import AsJson
 from orchestrator.reporting.console import megabytes, plain_table, print_json, print_text, stdout
@@ -69,7 +69,7 @@ app = Typer(
 for command in (
     *(training.init, training.check, training.submit, training.resume),
     *(results.list_runs, results.show, results.compare, results.report),
-    *(results.evaluate, results.predict, results.export),
+    *(results.evaluate, results.predict, threshold.threshold, results.export),
     *(training.attach, training.stop, results.fetch),
     *(doctor, examples, cache, schema),
 ):

@@ -158,10 +158,13 @@ def export(
     run: RunPath,
     out: OutFile = None,
     format: Annotated[Literal["onnx", "pt2"] | None, Option(help="pt2 is torch.export's.")] = None,
+    answers: Annotated[
+        bool, Option("--answers", help="Add outputs for the label and for unfamiliar.")
+    ] = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Write the model as ONNX or for torch.export, and check that file against the run."""
-    file = _load_for_use(run, trust_code).export(out, format=format)
+    file = _load_for_use(run, trust_code).export(out, format=format, answers=answers)
     stdout().say("Wrote ", (str(file), "bold"), ". Loaded back, it answers as the run does.")
 
 

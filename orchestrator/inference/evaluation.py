@@ -14,7 +14,6 @@ from orchestrator.data.cache_folder import cache_root
 from orchestrator.data.dataset import Split
 from orchestrator.data.decoding import decode, map_pixels, survey, write_pixels
 from orchestrator.data.duplicates import Identities, find_copies, identify
-from orchestrator.data.familiarity import are_unfamiliar
 from orchestrator.data.images import (
     LEFT_OUT,
     SPLITS,
@@ -40,7 +39,6 @@ from orchestrator.spec.data import DataSpec
 from orchestrator.storage.locations import Location
 
 _SEEN_SPLITS = [SPLITS.index("train"), SPLITS.index("validation")]
-_BLOCK_IMAGES = 256
 _LEAST_CONTRADICTED = 4
 
 
@@ -81,11 +79,9 @@ def evaluate(model: Predictor, path: Location | None, overrides: Mapping[str, An
                 f"the run has trained or validated on all {len(is_seen):,} images of {path}, so "
                 f"none is left to score"
             )
-        scores = model.evaluate(Split(pool, rows))
-        blocks = np.array_split(rows, len(rows) // _BLOCK_IMAGES + 1)
-        unfamiliar = sum(int(are_unfamiliar(pool.images[each], summary).sum()) for each in blocks)
+        scores, unfamiliar = model.evaluate_and_mark(Split(pool, rows))
     return Evaluation(
-        **dict(scores), left_out=int(is_seen.sum()), unfamiliar=unfamiliar, notes=notes
+        **dict(scores), left_out=int(is_seen.sum()), unfamiliar=sum(unfamiliar), notes=notes
     )
 
 

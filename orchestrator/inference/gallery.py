@@ -81,7 +81,7 @@ def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, split
         ):
             yield picture._replace(
                 answer=task.describe(answer, names),
-                confidence=float(row.max()) if task.has_accuracy else None,
+                confidence=float(row[answer]) if task.has_accuracy else None,
                 is_wrong=errors[at] > 0 and model.card.task != "regression",
             )
 

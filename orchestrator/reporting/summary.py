@@ -5,7 +5,7 @@ from collections import Counter
 
 from orchestrator.reporting.console import TextConsole, command, duration, status
 from orchestrator.reporting.plan import describe_placement, show_plan
-from orchestrator.reporting.scores import learning_curves, show_classes, show_scores
+from orchestrator.reporting.scores import learning_curves, show_classes, show_splits
 from orchestrator.reporting.tables import describe_params, history_table, leaderboard, short_names
 from orchestrator.runs.comparison import metric_name
 from orchestrator.runs.folder import RunFolder
@@ -83,11 +83,7 @@ def _show_outcome(console: TextConsole, folder: RunFolder, result: Result) -> No
             console.say("  Ensemble    trials ", ", ".join(map(str, result.members)))
         else:
             console.say(f"  Best model  {describe_best_epoch(result)}, by validation {metric}")
-        show_scores(console, "  Validation  ", result.validation, result.metric)
-    if result.test:
-        show_scores(console, "  Test        ", result.test, result.metric)
-    elif result.status == "finished":
-        console.say("  Test        not scored, as data.test is false")
+    show_splits(console, result)
     for finding in result.diagnosis:
         _show_finding(console, finding)
     for note in result.notes:

@@ -19,7 +19,7 @@ from orchestrator.spec.train import METRICS, Metric
 _MAX_LAYER_ROWS = 4
 _ABSENT = "-"
 _SHORT_NAMES = {"mean_average_precision": "mAP", "r2": "R²"} | {
-    name: name.upper() for name in ("f1", "auc", "mae", "rmse")
+    name: name.upper() for name in ("f1", "auc", "ece", "mae", "rmse")
 }
 _MIXED_METRICS = (
     "The runs differ in train.metric ({metrics}), so they are ranked by validation {main}. Each "

@@ -15,7 +15,7 @@ from orchestrator.spec.train import Constant, Metric
 from orchestrator.storage.locations import Location, read_chunks
 from orchestrator.storage.locks import has_writer
 
-_DERIVED_FILES = ("model.onnx", "model.pt2", "report.html")
+DERIVED_FILES = ("model.onnx", "model.pt2", "report.html")
 _MODEL_FIELDS = ("best_trial", "members", "best_epoch", "validation", "history", "parameters")
 # A safetensors file begins with the length of its JSON header, which the format limits.
 _LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000
@@ -63,7 +63,7 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
         times = "once" if restarts == 1 else f"{restarts} times"
         notes.append(f"A worker was lost {times}; training went on from the last checkpoint.")
     if status == "finished" and len(manifest.attempts) > 1:
-        made = (name for name in _DERIVED_FILES if (folder.path / name).exists())
+        made = (name for name in DERIVED_FILES if (folder.path / name).exists())
         notes += [f"{name} is from before the run was resumed; write it again." for name in made]
     return Result(
         name=spec.name,

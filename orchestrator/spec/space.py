@@ -22,10 +22,10 @@ _CHANGEABLE = (
     "the optimizer's numbers (SGD's momentum staying above 0), train.batch_size, "
     "train.label_smoothing, train.clip_norm, dropout rates and data.augment"
 )
-_SHARED = ("metric", "precision", "time")
+_SHARED = ("metric", "precision", "time", "operating_point")
 _SEARCHABLE = (
-    "a search can vary only vars, model, train (not its metric, precision or time), data.augment "
-    "and data.scaling"
+    "a search can vary only vars, model, train (not its metric, precision, time or "
+    "operating_point), data.augment and data.scaling"
 )
 
 

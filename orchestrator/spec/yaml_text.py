@@ -22,7 +22,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 _TEXT = "tag:yaml.org,2002:str"
 # These values are names, which YAML would change by reading 2024_05, 007 or 1.10 as a number.
 _NAMES = re.compile(
-    r"name|model\.module"
+    r"name|model\.module|train\.operating_point\.label"
     r"|data\.(\w*path|picture_folder|layout|label_(file|pattern)|\w+_column)"
     r"|data\.(exclude|class_names|label_column)\..+"
 )

@@ -46,6 +46,7 @@ from orchestrator.training.frozen import FrozenLayers
 from orchestrator.training.linear_probe import LinearProbe, soften
 from orchestrator.training.optimizers import FusedOptimizer, WeightAverage
 from orchestrator.training.plan import (
+    FAMILIAR_IMAGES,
     LEAST_IMAGES_FOR_BATCH_NORM,
     forward_passes,
     images_per_pass,
@@ -255,15 +256,19 @@ class TrainerFactory:
     ) -> None:
         """Tell it what scoring costs, and what the steps and validations of the last epoch will."""
         spec, loader = self.settings[0], self.train_loader
+        last_epoch = max(self.span.last_epoch, epoch)
+        training, validation = forward_passes(spec, self.plan, last_epoch)
+        # The model is calibrated on one more validation, which for a head comes from the cache.
+        is_cached = spec.model.blocks_trained(last_epoch) == 0 and not spec.data.test_augment
+        calibrated_on = max(len(self.validation_loader.split), FAMILIAR_IMAGES)
         scored = AveragingModel([(self.scaler, model)], spec.data.test_augment, task).eval()
         with torch.no_grad(), self.device.exact_kernels(autotune=False):
             time_limit.keep_time_for_scoring(
                 lambda images: scored(loader.take(np.arange(images))[0]).sum().item(),
                 min(self.device.evaluation_batch_size(self.plan.widest), len(loader.split)),
                 self.plan.parameters,
+                passes=0 if is_cached else validation * calibrated_on,
             )
-        last_epoch = max(self.span.last_epoch, epoch)
-        training, validation = forward_passes(spec, self.plan, last_epoch)
         time_limit.expect(
             passes_per_step=training * spec.train.batch_size,
             passes_per_validation=validation * len(self.validation_loader.split),

@@ -12,6 +12,7 @@ from orchestrator.data.shard_decoding import Cluster
 from orchestrator.errors import SpecError
 from orchestrator.models.plan import ModelPlan, plan_model
 from orchestrator.runs.earlier import earlier_card
+from orchestrator.runs.operating_point import require_possible
 from orchestrator.runs.records.data import DataSummary, TargetScaling
 from orchestrator.runs.records.run import ModelCard, RunPlan
 from orchestrator.spec.base import suggest
@@ -29,6 +30,8 @@ _COST_OF_A_HEAD = 0.005
 LEAST_IMAGES_FOR_BATCH_NORM = 32
 """With fewer images in a pass, GPUs pool the statistics of batch norm."""
 _MOST_RESCALED = 4
+FAMILIAR_IMAGES = 200
+"""`unfamiliar` is fitted to at least so many images: the validation set, and then training ones."""
 
 
 def decode_data(
@@ -102,6 +105,7 @@ def _require_fit_for_task(train: TrainSpec, data: DataSummary) -> None:
     for key in ("class_weights", "label_smoothing") if data.task == "regression" else ():
         if getattr(train, key):
             raise SpecError(f"train.{key}", "is for classes and tags, and not for regression")
+    require_possible(train.operating_point, data)
     weights = train.class_weights
     if isinstance(weights, dict) and (unknown := min(weights.keys() - data.classes, default=None)):
         hint = suggest(unknown, data.classes)

@@ -32,14 +32,17 @@ class TimeLimit(Callback):
         """The time of one image's forward pass in fp32."""
 
     def keep_time_for_scoring(
-        self, score: Callable[[int], object], batch_size: int, parameters: int
+        self, score: Callable[[int], object], batch_size: int, parameters: int, passes: float = 0
     ) -> None:
-        """Time `score` on some images once, and end early enough to store and test the model."""
+        """Time `score` on some images once, and end early enough to store and test the model.
+
+        Calibrating it takes so many more forward `passes` of one image.
+        """
         if self.pass_seconds:
             return
         seconds = min((self.end - time.time()) * _TIMING_FRACTION, _MOST_TIMING_SECONDS)
         self.pass_seconds = self.context.broadcast(seconds_per_image(score, batch_size, seconds))
-        self.end -= self.deadline.images_to_score * self.pass_seconds
+        self.end -= (self.deadline.images_to_score + passes) * self.pass_seconds
         self.end -= _STORING_SECONDS + _STORING_SECONDS_PER_PARAMETER * parameters
         self.end -= max(self.end - self.started, 0) * (1 - self.deadline.fraction)
 

@@ -28,6 +28,9 @@ def deadline_for(
     images = plan.data.count("test") * spec.data.test
     if spec.ensemble > 1:
         images += plan.data.count("validation")  # The ensemble is validated as a whole too.
+    elif plan.auto and spec.train.operating_point:
+        held_out = plan.data.count("validation")  # Its threshold takes all, unlike the trials.
+        images += held_out * (plan.auto.validation_images < held_out)
     return Deadline(time=started + seconds, images_to_score=spec.ensemble * images)
 
 

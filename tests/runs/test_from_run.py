@@ -90,7 +90,7 @@ def test_a_backbone_is_fine_tuned_from_the_run_without_its_pretrained_file(pretr
     spec = continuing(first, {"data.path": "few", "model.trainable_blocks": 0, "train.epochs": 1})
     second = submit(spec)
     before, after = (load_file(each.path / "model.safetensors") for each in (first, second))
-    assert [name for name in after if not after[name].equal(before[name])] == [
+    assert [name for name in after if name[0] == "0" and not after[name].equal(before[name])] == [
         "0.backbone.head.bias",
         "0.backbone.head.weight",
     ]

@@ -6,7 +6,7 @@ from typing import Literal
 from orchestrator.runs.records.base import Record
 from orchestrator.runs.records.data import DataSummary, TargetScaling
 from orchestrator.runs.records.search import AutoPlan, TrialSummary
-from orchestrator.runs.records.training import Epoch, Finding, Scores
+from orchestrator.runs.records.training import Calibration, Epoch, Finding, Scores, Threshold
 from orchestrator.spec.data import Resize, Scaling, TaskName, WrittenView
 from orchestrator.spec.model import ModelSpec, Shape
 from orchestrator.spec.train import Metric, Precision
@@ -139,6 +139,8 @@ class ModelCard(Record):
     classes: list[str]
     thresholds: list[float] | None = None
     """For each tag, the probability from which an image gets it."""
+    calibration: Calibration | None = None
+    operating_point: Threshold | None = None
     target_scaling: TargetScaling | None = None
     mean: list[float]
     std: list[float]
