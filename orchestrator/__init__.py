@@ -36,6 +36,7 @@ __all__ = [
     "resume",
     "resume_job",
     "schema",
+    "set_threshold",
     "submit",
     "submit_job",
 ]

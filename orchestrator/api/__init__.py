@@ -16,6 +16,7 @@ from orchestrator.api.runs import (
 )
 from orchestrator.api.specs import init, schema
 from orchestrator.api.sweeps import Sweep, SweepFailedError, SweepInterrupted, load_sweep
+from orchestrator.api.threshold import set_threshold
 from orchestrator.api.training import check, clear_cache, doctor, list_cache, resume, submit
 from orchestrator.spec.loading import example, list_examples
 from orchestrator.training.user_callbacks import Callback, TrainingState
@@ -46,6 +47,7 @@ __all__ = [
     "resume",
     "resume_job",
     "schema",
+    "set_threshold",
     "submit",
     "submit_job",
 ]

@@ -23,7 +23,7 @@ from orchestrator.storage.files import read_record
 from orchestrator.storage.locations import locate
 
 _SHORT_NAMES = {"mean_average_precision": "mAP", "r2": "R²"} | {
-    name: name.upper() for name in ("f1", "auc", "mae", "rmse")
+    name: name.upper() for name in ("f1", "auc", "ece", "mae", "rmse")
 }
 _MIXED_METRICS = (
     "The runs differ in train.metric ({metrics}), so they are ranked by validation {main}. Each "

@@ -15,7 +15,7 @@ from orchestrator.spec.train import Constant, Metric
 from orchestrator.storage.locations import Location, read_chunks
 from orchestrator.storage.locks import has_writer
 
-_DERIVED_FILES = ("model.onnx", "model.pt2", "report.html")
+DERIVED_FILES = ("model.onnx", "model.pt2", "report.html")
 _MODEL_FIELDS = ("best_trial", "members", "best_epoch", "validation", "history", "parameters")
 # A safetensors file begins with the length of its JSON header, which the format limits.
 _LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000
@@ -65,7 +65,7 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
         times = "once" if restarts == 1 else f"{restarts} times"
         notes.append(f"A worker was lost {times}; training went on from the last checkpoint.")
     if status == "finished" and len(manifest.attempts) > 1:
-        made = (name for name in _DERIVED_FILES if (folder.path / name).exists())
+        made = (name for name in DERIVED_FILES if (folder.path / name).exists())
         notes += [f"{name} is from before the run was resumed; write it again." for name in made]
     networks_per_trial = spec.ensemble // spec.winners if status == "finished" else 1
     parameters = networks_per_trial * sum(each.parameters or 0 for each in winners)
@@ -169,6 +169,13 @@ def _search_notes(folder: RunFolder, trials: list[Trial], winners: list[Trial]) 
     if len(winners) < spec.winners:
         size = f"{len(winners)} of {spec.ensemble} members"
         yield f"The ensemble has {size}; the rest failed or made it worse."
+    if spec.is_ensemble_of_folds:
+        yield "The validation scores are out-of-fold: one member of the ensemble scored each image."
+    elif spec.folds_per_trial > 1:
+        yield (
+            "The trials were ranked by their mean over the folds. The model and its scores are "
+            f"those of fold 1; ensemble: {spec.folds_per_trial} would keep the models of all folds."
+        )
     if auto := (plan := folder.manifest().outline).auto:
         yield from (f"A candidate was left out: {why}" for why in auto.missing_weights)
         if auto.validation_images < (held_out := plan.data.count("validation")):

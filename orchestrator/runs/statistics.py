@@ -8,6 +8,8 @@ from orchestrator.runs.records.training import Scores, as_objective
 from orchestrator.spec.train import LOWER_IS_BETTER, Metric
 
 Z_95 = 1.96
+# A recall is poor this far below the accuracy, and classes are imbalanced from this ratio on.
+_POOR_RECALL_GAP, _IMBALANCE = 0.1, 3
 
 
 class ClassScore(NamedTuple):
@@ -31,6 +33,18 @@ def class_scores(scores: Scores, classes: list[str]) -> list[ClassScore]:
 def weakest_first(scores: list[ClassScore]) -> list[ClassScore]:
     """Sorts classes by rising recall. Those without images come last."""
     return sorted(scores, key=lambda each: 2 if each.recall is None else each.recall)
+
+
+def telling_classes(scores: Scores) -> list[int]:
+    """Returns the classes whose recall the accuracy may hide: both of two, or else the weakest."""
+    images, correct = scores.images_per_class(), scores.correct_per_class()
+    recalls = {index: correct[index] / count for index, count in enumerate(images) if count}
+    weakest = sorted(recalls, key=recalls.__getitem__)
+    if len(images) == 2:
+        return weakest
+    is_imbalanced = max(images) >= _IMBALANCE * min(filter(None, images))
+    is_poor = recalls[weakest[0]] < (scores.accuracy or 0) - _POOR_RECALL_GAP
+    return weakest[:1] if is_imbalanced or is_poor else []
 
 
 def commonest_confusions(scores: Scores, names: list[str], most: int) -> list[tuple[str, str, int]]:
@@ -72,6 +86,11 @@ def interval_around(
     return _wilson_interval(
         value, variance / standard_error**2 if variance * margin > 0 else images
     )
+
+
+def proportion_interval(part: int, whole: int) -> tuple[float, float] | None:
+    """Gives the 95% interval for a recall or a precision, or None if it counts no images."""
+    return _wilson_interval(part / whole, whole) if whole else None
 
 
 def standard_error(scores: Scores, metric: Metric) -> float | None:

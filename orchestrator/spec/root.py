@@ -86,6 +86,11 @@ class Spec(Section):
         return self.data.open_folds if self.tune else 1
 
     @property
+    def is_ensemble_of_folds(self) -> bool:
+        """Says whether the run's model has one network for each fold."""
+        return self.ensemble > 1 and self.data.open_folds > 1
+
+    @property
     def winners(self) -> int:
         """Counts the trials whose weights make up the run's model."""
         return 1 if self.folds_per_trial > 1 else self.ensemble

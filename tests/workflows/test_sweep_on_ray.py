@@ -44,6 +44,7 @@ def swept(tmp_path_factory):
         tiny({"name": "plain", "repeats": 2}),
         tiny({"name": "dies_once", "model": {"module": f"{folder}/net.py:Net"}}),
         tiny({"name": "search", "data.folds": 3, "tune": SEARCH, "ensemble": 3}),
+        tiny({"name": "folds", "data.folds": 2, "ensemble": 2}),
     ]
     with pytest.MonkeyPatch.context() as patch:
         # Runs as short as these would otherwise not repay Ray's start.
@@ -98,3 +99,12 @@ def test_the_ensemble_of_folds_is_validated_out_of_fold(swept):
     assert run.result.validation.count == 600
     assert run.result.validation.accuracy == pytest.approx(right / 600, abs=2 / 600)
     assert run.result.parameters == 3 * winner.parameters
+    assert orchestrator.set_threshold(run, "3", recall=0.5).result.validation.count == 600
+
+
+def test_an_ensemble_of_folds_needs_no_search(swept):
+    run = swept[0]["folds"]
+    trials = RunFolder(run.path).trials()
+    assert [each.params for each in trials] == [{"data.fold": 1}, {"data.fold": 2}]
+    mean = fmean(each.history.validation.accuracy for each in trials)
+    assert run.result.validation.accuracy == pytest.approx(mean, abs=2 / 600)

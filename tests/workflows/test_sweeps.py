@@ -86,6 +86,9 @@ def test_repeats_give_means_and_a_paired_verdict():
     assert best.validation.std > 0
     assert (other.gap.is_real, other.gap.paired_by, other.gap.pairs) == (True, "seeds", 3)
     assert set(other.values) == {"train.epochs", "train.optimizer.lr"}
+    for run in sweep.runs:
+        wrong, scores = json.loads((run.path / "mistakes.json").read_text()), run.result.validation
+        assert len(wrong["positions"]) == round(scores.count * (1 - scores.accuracy))
     assert "real: " in orchestrator.report(sweep.path).read_text()
     assert len(orchestrator.list_runs()[0]) == 6
 
