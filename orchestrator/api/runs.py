@@ -1,6 +1,5 @@
 """Opens, compares and reports on stored runs, and uses their models."""
 
-import mmap
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,31 +8,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from orchestrator.api.batch_prediction import start_prediction
+from orchestrator.api.output_files import require_replaceable, require_replaceable_page
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.comparison import Comparison, compare_runs
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run
+from orchestrator.runs.per_image import ImageResult, SplitChoice
 from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.search import TrialSummary
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import models_of, trust
-from orchestrator.storage.locations import Location, RemotePath, locate, on_disk
+from orchestrator.storage.files import write_text
+from orchestrator.storage.locations import Location, RemotePath, locate
 
 if TYPE_CHECKING:
     from orchestrator.inference.chunks import Input
     from orchestrator.inference.predictor import Predictor
 
 PathOrUrl = str | os.PathLike[str] | RemotePath
-
-# Every release has written these bytes into its files, and neither export format compresses them.
-# Looking for them avoids loading the file, which for .pt2 could execute code.
-_SIGNATURES = {
-    "a report": (
-        b"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\n<title>"
-    ),
-    "an export": b"float32 (batch, channel, height, width); ",
-}
 
 
 @dataclass(frozen=True)
@@ -90,19 +83,51 @@ class Run:
         return self._predictor.predict(inputs, top, overrides)
 
     def evaluate(
-        self, data: PathOrUrl | None = None, *, overrides: Mapping[str, Any] = {}
+        self,
+        data: PathOrUrl | None = None,
+        *,
+        split: SplitChoice | None = None,
+        per_image: PathOrUrl | None = None,
+        overrides: Mapping[str, Any] = {},
     ) -> Scores:
-        """Scores the model on the run's test set, or on other labelled data.
+        """Scores the model on the run's test set, on another split, or on other labelled data.
 
         Args:
             data: Labelled images in any form that a spec takes. Those that the run trained or
                 validated on are left out, and the result is an `Evaluation`, which counts them.
+            split: "train", "validation", "test" or "all", of the run's data or of `data`.
+            per_image: A CSV file to write, with a row for each image that is scored.
             overrides: Settings for reading the data, such as `{"data.label_column": "kind"}`.
+        """
+        from orchestrator.inference.evaluation import evaluate
+        from orchestrator.reporting.per_image import results_as_csv
+
+        if target := locate(per_image) if per_image else None:
+            require_replaceable(target, "a per-image file", "--per-image")
+        source = locate(data) if data else None
+        scores, images = evaluate(self._predictor, source, overrides, split, per_image=bool(target))
+        if target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            write_text(target, results_as_csv(images))
+        return scores
+
+    def per_image(
+        self,
+        data: PathOrUrl | None = None,
+        *,
+        split: SplitChoice | None = None,
+        overrides: Mapping[str, Any] = {},
+    ) -> list[ImageResult]:
+        """Returns the label and the model's prediction for each image that `evaluate` scores.
+
+        Example:
+            >>> [each.path for each in run.per_image() if each.prediction != each.label]
+            ['rose/17.jpg', 'tulip/4.jpg']
         """
         from orchestrator.inference.evaluation import evaluate
 
         source = locate(data) if data else None
-        return evaluate(self._predictor, source, overrides)
+        return evaluate(self._predictor, source, overrides, split, per_image=True).images
 
     def export(
         self, out: PathOrUrl | None = None, *, format: Literal["onnx", "pt2"] | None = None
@@ -116,7 +141,7 @@ class Run:
         from orchestrator.inference.export import export
 
         target = locate(out) if out else self.path / f"model.{format or 'onnx'}"
-        _require_replaceable(target, "an export")
+        require_replaceable(target, "an export")
         export(RunFolder(self.path), target, format)
         return target
 
@@ -223,9 +248,7 @@ def report(runs: Runs, out: PathOrUrl | None = None, *, trust_code: bool = False
     folders = _open_folders(runs, "report on", trust_code)
     target = folders[0].path / "report.html" if len(folders) == 1 else Path("comparison.html")
     target = locate(out) if out else target
-    if not target.name.lower().endswith((".html", ".htm")):
-        raise InputError(f"a report's name ends in .html, unlike {target}")
-    _require_replaceable(target, "a report")
+    require_replaceable_page(target, "a report")
     gallery = None
     if len(folders) == 1:
         from orchestrator.inference.gallery import make_gallery
@@ -240,22 +263,3 @@ def _open_folders(runs: Runs, verb: str, trust_code: bool = False) -> list[RunFo
     if not several:
         raise InputError(f"there are no runs to {verb}; name at least one")
     return [open_folder(run, trust_code) for run in several]
-
-
-def _require_replaceable(target: Location, kind: str) -> None:
-    """Refuses a target that exists, unless it is empty or is our own output of this kind."""
-    try:
-        if not target.exists():
-            return
-        with on_disk(target) as file:
-            if file.is_file() and (not file.stat().st_size or _holds(file, _SIGNATURES[kind])):
-                return
-    except OSError as error:
-        raise InputError(f"cannot read {target}: {error.strerror or error}") from None
-    advice = "move it, or choose another name with --out"
-    raise InputError(f"{target} exists and is not {kind} that orchestrator wrote; {advice}")
-
-
-def _holds(file: Path, signature: bytes) -> bool:
-    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(signature) >= 0

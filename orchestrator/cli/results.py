@@ -24,10 +24,12 @@ from orchestrator.reporting.console import (
     print_text,
     stdout,
 )
+from orchestrator.reporting.per_image import show_audit
 from orchestrator.reporting.scores import show_evaluation
 from orchestrator.reporting.summary import describe_unfinished, show_run
 from orchestrator.reporting.tables import runs_table, show_comparison
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.runs.per_image import SplitChoice
 from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.storage.locations import is_url
 
@@ -97,17 +99,46 @@ def evaluate(
     data: Annotated[
         str | None, Argument(help="Labelled images. Default: the run's test set.")
     ] = None,
+    split: Annotated[SplitChoice | None, Option(help="Which images to score.")] = None,
+    per_image: Annotated[
+        str | None, Option(metavar="FILE", help="Write a CSV with a row for each image.")
+    ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Score a run's model."""
     found = _load_for_use(run, trust_code)
-    scores = found.evaluate(data, overrides=parse_settings(settings))
+    scores = found.evaluate(
+        data, split=split, per_image=per_image, overrides=parse_settings(settings)
+    )
     if as_json:
         print_json(scores.model_dump(mode="json"))
-    else:
-        show_evaluation(stdout(), scores, found.result)
+        return
+    show_evaluation(stdout(), scores, found.result, split or "test")
+    if per_image:
+        stdout().say("Wrote ", (per_image, "bold"))
+
+
+def audit(
+    data: Annotated[
+        str, Argument(metavar="DATA_OR_SPEC", help="Data such as a folder of photos, or a spec.")
+    ],
+    settings: Settings = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="FILE", help="The review page. Default: audit.html, or none with --json."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find likely label errors, and near duplicates across splits."""
+    page = out or (None if as_json else "audit.html")
+    result = api.audit(data, overrides=parse_settings(settings), out=page, progress=sys.stderr)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+        return
+    show_audit(stdout(), result)
+    stdout().say("Wrote ", (str(page), "bold"), ". Open it to tick the pictures to leave out.")
 
 
 def predict(

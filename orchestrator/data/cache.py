@@ -50,6 +50,7 @@ _LATER = {
     "test_share",
     "split_seed",
     "limit",
+    "leave_out",
     "test",
     "scaling",
     "augment",

@@ -1,5 +1,6 @@
 """Defines the forms that data takes: as a source gives it, and decoded."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -136,6 +137,8 @@ class DecodedData:
     reading: ReadOptions | None = None
     source_digest: str | None = None
     task: TaskName = "multiclass"
+    left_out: dict[str, int] = field(default_factory=dict)
+    """Once it is split, the number of images that `data.leave_out` has taken from each split."""
 
     def rows(self, split: SplitName) -> Indices:
         """Returns the rows that the source itself puts into a split."""
@@ -144,6 +147,15 @@ class DecodedData:
     def names(self) -> list[str]:
         """Returns the name by which the user would find each image."""
         return (self.folder / "names").read_text("utf-8", "replace").split("\0")
+
+    def distinct_names(self) -> list[str]:
+        """Returns the names, after their split wherever two splits use one for different images.
+
+        That happens where `data.path` and `data.test_path` each have a cat/1.jpg.
+        """
+        pairs = list(zip(self.names(), self.splits.tolist(), strict=True))
+        uses = Counter(name for name, split in set(pairs) if split != LEFT_OUT)
+        return [f"{SPLITS[max(at, 0)]}/{name}" if uses[name] > 1 else name for name, at in pairs]
 
 
 def numbered(what: object, count: int) -> list[str]:

@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from orchestrator.data.images import (
     TrainingReadOptions,
 )
 from orchestrator.errors import AmbiguousError, InputError, SpecError, some_of
+from orchestrator.runs.per_image import LabelValue
 from orchestrator.spec.data import DataSpec, TaskName
 
 MAX_CLASSES = 5_000
@@ -37,6 +39,15 @@ def class_name(label: str) -> str:
 def values_of(label: Label) -> tuple[str, ...]:
     """Returns a label's class, tags or numbers as a tuple."""
     return (label,) if isinstance(label, str) else label
+
+
+def label_value(label: Labels, classes: Sequence[str]) -> LabelValue:
+    """Turns one image's encoded label back into its class, its tags or its numbers."""
+    if label.ndim == 0:
+        return classes[int(label)]
+    if label.dtype == bool:
+        return list(compress(classes, label))
+    return dict(zip(classes, label.tolist(), strict=True)) if len(label) > 1 else float(label[0])
 
 
 def distinct_values(labels: Iterable[Label]) -> set[str]:

@@ -1,29 +1,31 @@
-"""Scores a stored model on labelled images, but never on one that it has seen."""
+"""Scores a stored model on a split of its own data, or on other images that it has not seen."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.audit import DuplicateGroups
 from orchestrator.data.cache_folder import cache_root
-from orchestrator.data.dataset import Split
+from orchestrator.data.dataset import DataSplits, Split
 from orchestrator.data.decoding import decode, map_pixels, survey, write_pixels
 from orchestrator.data.duplicates import Identities, find_copies, identify
 from orchestrator.data.familiarity import are_unfamiliar
 from orchestrator.data.images import (
     LEFT_OUT,
     SPLITS,
+    Indices,
     LabelledImages,
     Labels,
     SourceContents,
     SourcePart,
 )
-from orchestrator.data.labels import encode_labels, label_ids
+from orchestrator.data.labels import class_name, encode_labels, label_ids
 from orchestrator.data.pictures import ImageHeader
 from orchestrator.data.run_images import dataset_of, images_of
 from orchestrator.data.seen_images import seen_before
@@ -31,8 +33,10 @@ from orchestrator.data.sources.kinds import guess_data
 from orchestrator.data.sources.reading import read_own, source_digest
 from orchestrator.errors import InputError, UnreadableError, some_of
 from orchestrator.inference.inputs import InputReader
+from orchestrator.inference.per_image import score_each_image
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.per_image import ImageResult, SplitChoice
 from orchestrator.runs.predictions import Evaluation
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.training import Scores
@@ -42,17 +46,41 @@ from orchestrator.storage.locations import Location
 _SEEN_SPLITS = [SPLITS.index("train"), SPLITS.index("validation")]
 _BLOCK_IMAGES = 256
 _LEAST_CONTRADICTED = 4
+_NOT_HELD_OUT = {
+    "train": "The model was trained on these images, so new ones will score worse.",
+    "validation": "The model was chosen on these images, so this score is a little optimistic.",
+    "all": "The model was trained or chosen on most of these images, so new ones will score worse.",
+}
 
 
-def evaluate(model: Predictor, path: Location | None, overrides: Mapping[str, Any]) -> Scores:
-    """Score the run's own test set, or else give an `Evaluation` of the data at `path`."""
+class Evaluated(NamedTuple):
+    """The scores of some images and, if they were asked for, the result of each."""
+
+    scores: Scores
+    images: list[ImageResult]
+
+
+def evaluate(
+    model: Predictor,
+    path: Location | None,
+    overrides: Mapping[str, Any],
+    split: SplitChoice | None = None,
+    *,
+    per_image: bool = False,
+) -> Evaluated:
+    """Score a split of the run's own data, or else give an `Evaluation` of the data at `path`."""
     folder = model.folder
+    if split not in (None, *get_args(SplitChoice)):
+        raise InputError(f"the split is one of {', '.join(get_args(SplitChoice))}; not {split}")
     if not isinstance(path, Path | None):
         raise InputError(f"copy {path} to this machine to evaluate on it")
+    if "data.leave_out" in overrides:
+        raise InputError("data.leave_out is for submit and audit; evaluate scores every image")
+    on_own_data = partial(_evaluate_own, model, split or "test", per_image)
     if path is None:
         if overrides:
             raise InputError("--set says how other data is read; name that data after the run")
-        return model.evaluate(dataset_of(folder).test)
+        return on_own_data(dataset_of(folder))
     reader = model.reader
     trained_on, summary = reader.trained_on, reader.summary
     data = reader.data_spec(guess_data(path), overrides)
@@ -60,11 +88,11 @@ def evaluate(model: Predictor, path: Location | None, overrides: Mapping[str, An
     contents = read_own(data, reader.earlier)
     if _is_own_data(summary, contents):
         with suppress(InputError):
-            return model.evaluate(dataset_of(folder).test)
-        return model.evaluate(dataset_of(folder, moved).test)
+            return on_own_data(dataset_of(folder))
+        return on_own_data(dataset_of(folder, moved))
 
-    parts, notes = _held_out(contents)
-    with _decoded(reader, parts, data, notes) as (pool, identities):
+    parts, notes = _chosen_parts(contents, split, path)
+    with _decoded(reader, parts, data, notes) as (pool, identities, kept):
         is_repeat = np.zeros(len(identities), bool)
         if summary.task == "multilabel":
             groups = DuplicateGroups(find_copies(identities, near=data.near_copies), [])
@@ -76,17 +104,47 @@ def evaluate(model: Predictor, path: Location | None, overrides: Mapping[str, An
             is_seen |= np.isin(copies[: len(identities)], copies[len(identities) :])
         if not len(rows := np.flatnonzero(~is_seen & ~is_repeat)):
             if data.path == trained_on.path:
-                return model.evaluate(dataset_of(folder).test)
+                return on_own_data(dataset_of(folder))
             raise InputError(
                 f"the run has trained or validated on all {len(is_seen):,} images of {path}, so "
                 f"none is left to score"
             )
-        scores = model.evaluate(Split(pool, rows))
+        has_splits = any(part.split != "train" for part in contents.parts)
+        names = [class_name(name) for part in parts for name in part.names]
+        in_splits = [p.split if has_splits else "other" for p in parts for _ in p.names]
+        listed = [names[at] for at in kept[rows]], [in_splits[at] for at in kept[rows]]
+        scores, images = _scored(model, Split(pool, rows), listed if per_image else None)
         blocks = np.array_split(rows, len(rows) // _BLOCK_IMAGES + 1)
         unfamiliar = sum(int(are_unfamiliar(pool.images[each], summary).sum()) for each in blocks)
-    return Evaluation(
-        **dict(scores), left_out=int(is_seen.sum()), unfamiliar=unfamiliar, notes=notes
+    seen = int(is_seen.sum())
+    return Evaluated(
+        Evaluation(**dict(scores), left_out=seen, unfamiliar=unfamiliar, notes=notes), images
     )
+
+
+def _evaluate_own(
+    model: Predictor, split: SplitChoice, per_image: bool, dataset: DataSplits
+) -> Evaluated:
+    """Score the run's own images. Where the score is not an honest one, its notes say why."""
+    chosen = ["train", "validation", "test"] if split == "all" else [split]
+    rows, listed = np.concatenate([getattr(dataset, each).rows for each in chosen]), None
+    if per_image:
+        names, splits = dataset.decoded.distinct_names(), dataset.splits()
+        listed = [names[row] for row in rows], [str(SPLITS[at]) for at in splits[rows]]
+    scores, images = _scored(model, Split(dataset.decoded.pool, rows), listed)
+    notes = [_NOT_HELD_OUT[split]] if split in _NOT_HELD_OUT else []
+    if notes := notes + model.reader.summary.left_out_notes(*chosen):
+        scores = Evaluation(**dict(scores), left_out=0, unfamiliar=0, notes=notes)
+    return Evaluated(scores, images)
+
+
+def _scored(
+    model: Predictor, split: Split, listed: tuple[Sequence[str], Sequence[str]] | None
+) -> Evaluated:
+    """With each image's path and split in `listed`, the result of each image is kept too."""
+    if listed:
+        return Evaluated(*score_each_image(model, split, *listed))
+    return Evaluated(model.evaluate(split), [])
 
 
 def _is_own_data(summary: DataSummary, contents: SourceContents) -> bool:
@@ -96,8 +154,14 @@ def _is_own_data(summary: DataSummary, contents: SourceContents) -> bool:
     return is_enough and source_digest(contents) == summary.source_digest
 
 
-def _held_out(contents: SourceContents) -> tuple[list[SourcePart], list[str]]:
-    """Return the test split, or else the validation split, or else all the data, with notes."""
+def _chosen_parts(
+    contents: SourceContents, wanted: SplitChoice | None, path: Path
+) -> tuple[list[SourcePart], list[str]]:
+    """Unless a split is wanted, choose the test split, or else validation, or else all the data."""
+    if wanted:
+        if not (parts := [part for part in contents.parts if wanted in (part.split, "all")]):
+            raise InputError(f"{path} has no {wanted} split; --split all scores all its images")
+        return parts, list(contents.notes)
     for split in ("test", "validation"):
         if parts := [part for part in contents.parts if part.split == split]:
             is_part = len(parts) < len(contents.parts)
@@ -108,8 +172,11 @@ def _held_out(contents: SourceContents) -> tuple[list[SourcePart], list[str]]:
 @contextmanager
 def _decoded(
     reader: InputReader, parts: list[SourcePart], data: DataSpec, notes: list[str]
-) -> Iterator[tuple[LabelledImages, Identities]]:
-    """Decode to a file, since all images must be known before any is scored, and may be many."""
+) -> Iterator[tuple[LabelledImages, Identities, Indices]]:
+    """Decode to a file, since all images must be known before any is scored, and may be many.
+
+    It yields the images that could be read, their identities, and their positions in the parts.
+    """
     summary, names = reader.summary, [name for p in parts for name in p.names]
     labels = encode_labels(parts, summary.classes, summary.task)
     cache_root().mkdir(parents=True, exist_ok=True)
@@ -123,7 +190,7 @@ def _decoded(
             notes.append(f"Skipped as unreadable: {some_of(list(problems))}.")
         pixels, surveyed = map_pixels(Path(scratch.name), len(kept), summary.shape), survey(parts)
         headers = [each for row in kept.tolist() if isinstance(each := surveyed[row], ImageHeader)]
-        yield LabelledImages(pixels, labels[kept]), identify(pixels, headers)
+        yield LabelledImages(pixels, labels[kept]), identify(pixels, headers), kept
 
 
 def _are_seen(

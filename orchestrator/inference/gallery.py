@@ -1,12 +1,9 @@
 """Makes the pictures of a run's report: samples, augmented samples, answers and mistakes."""
 
-import io
-from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 
 from orchestrator.data.dataset import DataSplits, Split
 from orchestrator.data.images import Indices
@@ -14,13 +11,15 @@ from orchestrator.data.loader import BatchLoader, BatchRecipe
 from orchestrator.data.run_images import dataset_of
 from orchestrator.data.sampling import shuffled, strata, stratified_split
 from orchestrator.data.scaling import PixelScaler
-from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.data.thumbnails import thumbnail
 from orchestrator.devices.hardware import best_device
-from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import InputError
+from orchestrator.inference.mistakes import mistakes_by_class, precision_recall_curves
+from orchestrator.inference.per_image import score_each_image
 from orchestrator.inference.predictor import Predictor
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.predictions import Gallery, GalleryImage, TargetFit
+from orchestrator.runs.gallery import Gallery, GalleryImage, TargetFit
+from orchestrator.runs.per_image import ImageResult, LabelValue, describe_label
 from orchestrator.runs.results import read_result
 from orchestrator.runs.trust import UntrustedCodeError
 from orchestrator.spec.root import Spec
@@ -30,7 +29,6 @@ from orchestrator.tasks.base import Task
 _COUNT = 24
 # A regression is plotted with this many images, for this many of its targets.
 _POINTS, _MOST_FITS = 300, 4
-_LARGEST_SIDE = 160
 _CPU = torch.device("cpu")
 
 
@@ -56,51 +54,56 @@ def make_gallery(folder: RunFolder) -> Gallery:
             raise
         return gallery._replace(absence=f"The model's answers are left out, because {error}.")
     # A test set that was not scored is not looked at.
-    split = dataset.test if result.test else dataset.validation
-    return _with_answers(gallery, model, dataset, split)
+    return _with_answers(gallery, model, dataset, "test" if result.test else "validation")
 
 
-@limited_threads()
-@keep_freed_memory()
-def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, split: Split) -> Gallery:
-    task, names, loader = model.task, model.card.classes, BatchLoader(split, model.device)
-    # A small tensor for each batch would fragment the heap, so the array is made beforehand.
-    errors, seen = np.empty(len(split)), 0
-    for pixels, labels in loader.in_order(model.batch_size):
-        first, seen = seen, seen + len(pixels)
-        errors[first:seen] = task.errors(model(pixels), labels).cpu().numpy()
+def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, name: str) -> Gallery:
+    split: Split = getattr(dataset, name)
+    names = dataset.decoded.distinct_names()
+    paths, is_regression = [names[row] for row in split.rows], model.card.task == "regression"
+    _, results = score_each_image(model, split, paths, [name] * len(split))
 
-    def values_at(positions: Indices) -> Tensor:
-        blocks = np.array_split(positions, len(positions) // model.batch_size + 1)
-        return torch.cat([model(loader.take(each)[0]).cpu() for each in blocks if len(each)])
-
-    def answered(positions: Indices) -> Iterator[GalleryImage]:
-        values, pictures = values_at(positions), _shown(dataset, split.rows[positions], task)
-        for picture, at, row, answer in zip(
-            pictures, positions, values, task.decide(values), strict=True
-        ):
-            yield picture._replace(
-                answer=task.describe(answer, names),
-                confidence=float(row.max()) if task.has_accuracy else None,
-                is_wrong=errors[at] > 0 and model.card.task != "regression",
+    def shown(positions: list[int]) -> list[GalleryImage]:
+        images = split.pool.images[split.rows[positions]]
+        return [
+            GalleryImage(
+                thumbnail(image),
+                describe_label(each.label),
+                each.path,
+                describe_label(each.prediction),
+                each.confidence if model.task.has_accuracy else None,
+                is_wrong=each.label != each.prediction and not is_regression,
             )
+            for image, each in zip(images, (results[at] for at in positions), strict=True)
+        ]
 
-    order, worst = shuffled(len(split), 0), np.argsort(-errors)[:_COUNT]
-    if len(worst := worst[errors[worst] > 0]):
-        gallery = gallery._replace(mistakes=list(answered(worst)))
-    if model.card.task == "regression":
-        true = split.pool.labels[split.rows[order[:_POINTS]]].T.tolist()
-        fits = map(TargetFit, names[:_MOST_FITS], true, values_at(order[:_POINTS]).T.tolist())
-        gallery = gallery._replace(fits=list(fits))
-    return gallery._replace(answers=list(answered(order[:_COUNT])))
+    order = shuffled(len(split), 0).tolist()
+    wrong = [at for at, each in enumerate(results) if each.label != each.prediction]
+    worst = sorted(wrong, key=lambda at: -results[at].error)[:_COUNT]
+    points = [results[at] for at in order[:_POINTS]]
+    return gallery._replace(
+        answers=shown(order[:_COUNT]),
+        mistakes=shown(worst) if worst else [],
+        mistakes_by_class=mistakes_by_class(results, shown),
+        curves=precision_recall_curves(results),
+        fits=[_fit(each, points) for each in model.card.classes[:_MOST_FITS] if is_regression],
+    )
+
+
+def _fit(target: str, results: list[ImageResult]) -> TargetFit:
+    def number(value: LabelValue) -> float:
+        return value[target] if isinstance(value, dict) else cast("float", value)
+
+    true = [number(each.label) for each in results]
+    return TargetFit(target, true, [number(each.prediction) for each in results])
 
 
 def _shown(dataset: DataSplits, rows: Indices, task: Task) -> list[GalleryImage]:
-    pool, classes, names = dataset.decoded.pool, dataset.decoded.classes, dataset.decoded.names()
-    images = torch.from_numpy(np.array(pool.images[rows])).permute(0, 3, 1, 2)
+    pool, classes = dataset.decoded.pool, dataset.decoded.classes
+    names, labels = dataset.decoded.distinct_names(), torch.from_numpy(pool.labels[rows])
     return [
-        GalleryImage(_encoded(image), task.describe(label, classes), names[row])
-        for image, label, row in zip(images, torch.from_numpy(pool.labels[rows]), rows, strict=True)
+        GalleryImage(thumbnail(image), task.describe(label, classes), names[row])
+        for image, label, row in zip(pool.images[rows], labels, rows, strict=True)
     ]
 
 
@@ -110,17 +113,8 @@ def _augmented(spec: Spec, dataset: DataSplits, sample: Split, task: Task) -> li
     classes, unit = dataset.decoded.classes, PixelScaler("unit", [0], [1])
     preparation = BatchRecipe(len(sample), spec.data.augment, unit, torch.float32, task.encode)
     (batch,) = BatchLoader(sample, _CPU).shuffled(preparation, (spec.seed,))
+    images = (batch.images * 255).round().clamp(0, 255).byte().permute(0, 2, 3, 1).numpy()
     return [
-        GalleryImage(_encoded(batch.images[at] * 255), task.describe(batch.labels[at], classes), "")
+        GalleryImage(thumbnail(images[at]), task.describe(batch.labels[at], classes), "")
         for at in np.argsort(strata(batch.labels.numpy()), kind="stable")
     ]
-
-
-def _encoded(image: Tensor) -> bytes:
-    if len(image) not in (1, 3):  # Of several bands, the first three are shown as RGB.
-        image = image[[0, 1, min(2, len(image) - 1)]]
-    pixels = image.float().round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2).numpy()
-    picture = Image.fromarray(pixels)
-    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    picture.save(content := io.BytesIO(), "WEBP", lossless=max(picture.size) <= 64, quality=85)
-    return content.getvalue()

@@ -16,7 +16,7 @@ from orchestrator.errors import printable
 from orchestrator.reporting.console import setting
 from orchestrator.reporting.scores import curves, heading
 from orchestrator.runs.comparison import metric_name
-from orchestrator.runs.predictions import TargetFit
+from orchestrator.runs.gallery import PrecisionRecall, TargetFit
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch, Scores
 from orchestrator.spec.train import Metric
@@ -139,6 +139,24 @@ def target_fit(fit: TargetFit) -> bytes:
     with (chart := _Chart()).drawn(f"True {name}", "Predicted") as axes:
         axes.scatter(fit.true, fit.predicted, c=BLUE, s=14, alpha=0.45, linewidths=0)
         axes.axline((fit.true[0], fit.true[0]), slope=1, color=GREY, linestyle=":")
+    return chart.svg
+
+
+def precision_recall(curves: Sequence[PrecisionRecall]) -> bytes:
+    """Plots each class's or tag's curve, with a dot where the model's own answers lie."""
+    with (chart := _Chart()).drawn("Recall", "Precision") as axes:
+        lines = []
+        for curve in curves:
+            points = [0, *curve.recall], [curve.precision[0], *curve.precision]
+            lines += axes.plot(*points, drawstyle="steps-pre")
+            if curve.operating_point:
+                axes.plot(*curve.operating_point, "o", color=lines[-1].get_color())
+        axes.set(xlim=(0, 1.02), ylim=(0, 1.02))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        # Names that are passed here are shown even if they begin with an underscore.
+        names = [printable(curve.name)[:24] for curve in curves]
+        axes.legend(lines, names, loc="lower left", ncols=1 + len(curves) // 6)
     return chart.svg
 
 

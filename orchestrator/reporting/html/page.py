@@ -1,6 +1,8 @@
-"""Fills the report's templates from run folders."""
+"""Fills the templates of a run's report, a comparison and an audit's review page."""
 
 import base64
+import hashlib
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -12,7 +14,8 @@ from orchestrator.reporting.scores import describe_interval, heading, output_row
 from orchestrator.runs import statistics
 from orchestrator.runs.comparison import compare_runs, metric_name
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.predictions import Gallery
+from orchestrator.runs.gallery import Gallery
+from orchestrator.runs.per_image import AuditResult, Review, describe_label
 from orchestrator.runs.records.base import format_shape
 from orchestrator.runs.records.training import MAX_MATRIX_CLASSES
 from orchestrator.runs.results import rank_trials, read_result
@@ -23,6 +26,19 @@ from orchestrator.storage.locations import Location
 
 def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Location) -> None:
     """Writes the report of one run, with its `gallery`, or else a comparison of the runs."""
+    if gallery is None:
+        _write_page("comparison.html", _comparison(folders), target)
+    else:
+        _write_page("run.html", _run(folders[0]) | {"gallery": gallery}, target)
+
+
+def write_review(result: AuditResult, review: Review, target: Location) -> None:
+    """Writes the page on which the findings of an audit are reviewed."""
+    script = (Path(__file__).parent / "templates" / "review.js").read_text(encoding="utf-8")
+    _write_page("review.html", {"result": result, "review": review, "script": script}, target)
+
+
+def _write_page(template: str, values: dict[str, Any], target: Location) -> None:
     environment = Environment(
         loader=PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -36,6 +52,9 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
         "data_url": lambda content, kind: (
             f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
         ),
+        "sha256": lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),
+        "counted": console.counted,
+        "label": describe_label,
         "duration": console.duration,
         "interval": lambda scores, metric: describe_interval(
             statistics.interval(scores, metric), metric
@@ -49,10 +68,7 @@ def write_report(folders: list[RunFolder], gallery: Gallery | None, target: Loca
         "setting": console.setting,
         "shape": format_shape,
     }
-    if gallery is None:
-        page = environment.get_template("comparison.html").render(_comparison(folders))
-    else:
-        page = environment.get_template("run.html").render(_run(folders[0]), gallery=gallery)
+    page = environment.get_template(template).render(values)
     target.parent.mkdir(parents=True, exist_ok=True)
     write_text(target, printable(page))
 

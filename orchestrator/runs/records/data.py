@@ -117,7 +117,19 @@ class DataSummary(Record):
     reading: ReadOptions | None = None
     usual_brightness: list[tuple[float, float]] | None = None
     """The limits, from 0 to 255, of the mean of a familiar image and of the mean of its border."""
+    left_out: dict[str, int] = {}
+    """The number of images that `data.leave_out` took from each split that lost any."""
 
     def count(self, split: str) -> int:
         """Counts the images in the split "train", "validation" or "test"."""
         return self.image_counts[split] if self.image_counts else sum(self.class_counts[split])
+
+    def left_out_notes(self, *splits: str) -> list[str]:
+        """Warns for each of these held-out splits that `data.leave_out` has taken images from."""
+        return [
+            f"data.leave_out took {count:,} of the {count + self.count(split):,} {split} images "
+            f"out of the score. If they were picked because a model disagreed with them, as those "
+            f"of audit are, the {split} score is too optimistic."
+            for split in splits
+            if split != "train" and (count := self.left_out.get(split))
+        ]

@@ -55,7 +55,8 @@ class _FolderReader:
     def __init__(self, root: Path, data: DataSpec, earlier: TrainingReadOptions | None) -> None:
         self.root, self.data, self.earlier = root, data, earlier
         self.prefix = os.path.join(root, "")  # noqa: PTH118
-        files = [path[len(self.prefix) :] for path in walk(str(root))]
+        # A list of pictures to leave out would look like a list of labels or of a split.
+        files = [path[len(self.prefix) :] for path in walk(str(root)) if path != data.leave_out]
         kept, self.notes = without_excluded(root, files, data.exclude, must_match=not earlier)
         self.excluded = set(files) - set(kept)
         pictures = list(filter(is_picture, kept))

@@ -1,0 +1,44 @@
+"""Keeps a command from writing its output over a file that is not an earlier such output."""
+
+import mmap
+from pathlib import Path
+
+from orchestrator.errors import InputError
+from orchestrator.storage.locations import Location, on_disk
+
+# Every release has written these bytes into its files, and neither export format compresses them.
+# Looking for them avoids loading the file, which for .pt2 could execute code.
+_SIGNATURES = {
+    "a report": (
+        b"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\n<title>"
+    ),
+    "an export": b"float32 (batch, channel, height, width); ",
+    "a review page": b"<p>Tick the pictures to leave out",
+    "a per-image file": b"path,split,label,prediction,confidence",
+}
+
+
+def require_replaceable_page(target: Location, kind: str) -> None:
+    """Does what `require_replaceable` does, for a file that must be named as HTML."""
+    if not target.name.lower().endswith((".html", ".htm")):
+        raise InputError(f"{kind}'s name ends in .html, unlike {target}")
+    require_replaceable(target, kind)
+
+
+def require_replaceable(target: Location, kind: str, option: str = "--out") -> None:
+    """Refuses a target that exists, unless it is empty or is our own output of this kind."""
+    try:
+        if not target.exists():
+            return
+        with on_disk(target) as file:
+            if file.is_file() and (not file.stat().st_size or _holds(file, _SIGNATURES[kind])):
+                return
+    except OSError as error:
+        raise InputError(f"cannot read {target}: {error.strerror or error}") from None
+    advice = f"move it, or choose another name with {option}"
+    raise InputError(f"{target} exists and is not {kind} that orchestrator wrote; {advice}")
+
+
+def _holds(file: Path, signature: bytes) -> bool:
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(signature) >= 0

@@ -1,0 +1,1 @@
+"""Finds wrong labels and near duplicates in a dataset, from features of its images."""
