@@ -9,7 +9,7 @@ import pytest
 from helpers import digits, tiny
 from painted import dataset_at, paint, rows_of, spec_for, write_table
 
-from orchestrator import InputError, check, resume, submit
+from orchestrator import InputError, check, compare, resume, submit
 from orchestrator.data.decoding import quietly
 from orchestrator.launchers.job_package import pack_submission
 from orchestrator.launchers.jobs import REQUEST_FILE, JobRequest
@@ -103,6 +103,16 @@ def test_the_result_says_that_test_images_are_left_out_and_the_run_outlives_its_
     scores = run.evaluate()
     assert (run.result.test.count, scores.count, scores.notes) == (9998, 9998, [note])
     assert resume(run, epochs=2).result.test.count == 9998
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_a_run_compares_with_one_without_the_list_if_it_validates_on_the_same_images(split):
+    paint("data/{}", 15)
+    name = next(name for name, (own, _) in rows_of(dataset_at()).items() if own == split)
+    Path("list.txt").write_text(name)
+    runs = [submit(spec_for()), submit(spec_for(leave_out="list.txt"))]
+    assert compare(runs).entries[1].is_comparable == (split == "train")
+    assert bool(runs[1].result.notes) == (split == "validation")
 
 
 def test_a_job_carries_its_list():

@@ -73,7 +73,7 @@ def test_the_report_names_the_mistakes_by_class_and_confusion(run):
     page = run.report("report.html").read_text()
     assert "<b>red</b>: 2 mistakes, and 6 images" in page
     assert "Taken for green: 2 images" in page
-    assert "<small>test/red/&lt;i&gt;.png</small>" in page
+    assert "<small>test/<wbr>red/<wbr>&lt;i&gt;.png</small>" in page
     assert 'alt="Precision against recall"' in page
 
 

@@ -113,6 +113,8 @@ class DataSummary(Record):
     """A hash of the files and labels before decoding, so it is the same at every `data.size`."""
     split_digest: str | None = None
     """A hash of which images are in which split. Runs without it were split by an earlier rule."""
+    held_out_digest: str | None = None
+    """A hash of which images are validated and tested on, whichever others are trained on."""
 
     reading: ReadOptions | None = None
     usual_brightness: list[tuple[float, float]] | None = None
