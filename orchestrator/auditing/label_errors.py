@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from orchestrator.auditing.out_of_fold import assign_folds, predict_out_of_fold
@@ -46,7 +45,7 @@ def score_labels(
     given = torch.from_numpy(labels)
     if task == "regression":
         return _score_numbers(given, predict)
-    flags = given if task == "multilabel" else F.one_hot(given.long()).bool()
+    flags = given if task == "multilabel" else given[:, None] == torch.arange(labels.max() + 1)
     spread = sum(flags[folds == fold].any(dim=0).long() for fold in np.unique(folds))
     is_unchecked = torch.as_tensor(spread == 1)
     score = _score_tags if task == "multilabel" else _score_classes

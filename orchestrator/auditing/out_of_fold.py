@@ -18,8 +18,8 @@ from orchestrator.data.sampling import random_bits, shuffled, strata
 _FOLDS = 10
 _MOST_LANDMARKS = 3_000
 _PENALTIES = (0.03, 0.3, 1.0, 3.0)
-# It keeps the kernel matrix positive definite in fp32, also where landmarks are copies.
-_JITTER = 1e-3
+# These keep the matrices positive definite despite rounding, also where landmarks are copies.
+_JITTER, _LEAST_PENALTY_PER_IMAGE = 1e-3, 4e-7
 _BLOCK_IMAGES = 2_048
 
 
@@ -57,7 +57,8 @@ def predict_out_of_fold(
 def _fits(grams: Tensor, moments: Tensor) -> Iterator[tuple[float, list[Tensor]]]:
     """Yield each penalty's held-out squared error, less a constant, and the folds' weights."""
     all_grams, all_moments = grams.sum(dim=0), moments.sum(dim=0)
-    for penalty in _PENALTIES:
+    least = _LEAST_PENALTY_PER_IMAGE * float(all_grams.trace())
+    for penalty in {max(each, least) for each in _PENALTIES}:
         error, weights = 0.0, []
         for gram, moment in zip(grams, moments, strict=True):
             system = all_grams - gram
@@ -79,7 +80,7 @@ class _Kernel:
         # The kernel's width is the mean squared distance between two images.
         self.width = (2 * self.landmarks.square().sum(dim=1).mean()).clamp(min=1e-12)
         matrix = self.similarities(landmarks) + _JITTER * torch.eye(self.size)
-        self.root = torch.linalg.cholesky(matrix, upper=True)
+        self.root = torch.linalg.cholesky(matrix.double(), upper=True).float()
 
     def similarities(self, features: Tensor) -> Tensor:
         """Return the kernel's value for each image and each landmark."""
