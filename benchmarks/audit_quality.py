@@ -13,8 +13,10 @@ import orchestrator
 from orchestrator.api.specs import load_spec_or_data
 from orchestrator.auditing.features import backbone_features
 from orchestrator.auditing.near_duplicates import find_pairs
+from orchestrator.data.dataset import load_dataset
 from orchestrator.data.decoding import quietly
 from orchestrator.data.images import LEFT_OUT
+from orchestrator.spec.data import DataSpec
 from orchestrator.workflows.audit import AuditWorkflow
 
 NOISE, PLANTED_OF_EACH_KIND = 0.05, 30
@@ -67,7 +69,9 @@ def planted_label_errors(workflow):
 def planted_near_duplicates(workflow, folder, scratch):
     """The changed pictures are a dataset of their own, so the others' features stay cached."""
     random, rows = np.random.default_rng(1), np.flatnonzero(workflow.splits != LEFT_OUT)
-    chosen = random.choice(len(rows), (len(CHANGES), PLANTED_OF_EACH_KIND), replace=False)
+    chosen = random.choice(
+        len(rows), (len(CHANGES), min(PLANTED_OF_EACH_KIND, len(rows) // 10)), replace=False
+    )
     for kind, change in enumerate(CHANGES.values()):
         (scratch / f"kind{kind}").mkdir()
         for at in chosen[kind]:
@@ -88,7 +92,7 @@ def planted_near_duplicates(workflow, folder, scratch):
         print(f"{name}: {found} of {len(originals)} found")
 
 
-def photos(folder):
+def photos(folder, scratch):
     started = time.perf_counter()
     result = orchestrator.audit(folder)
     print(
@@ -97,14 +101,14 @@ def photos(folder):
         f"{time.perf_counter() - started:.0f} s. {' '.join(result.notes)}"
     )
     planted_label_errors(workflow := AuditWorkflow(load_spec_or_data(folder, {})[0], quietly))
-    with tempfile.TemporaryDirectory() as scratch:
-        planted_near_duplicates(workflow, folder, Path(scratch))
+    planted_near_duplicates(workflow, folder, scratch)
 
 
-def mnist():
-    test_file = Path(orchestrator.__file__).parent / "data/mnist/t10k-images-idx3-ubyte.gz"
+def mnist(scratch):
+    test, test_file = load_dataset(DataSpec(source="mnist")).test, scratch / "digits.npz"
+    np.savez(test_file, x=test.pool.images[test.rows], y=test.pool.labels[test.rows])
     whole = {"data": {"source": "mnist"}, "model": "auto"}
-    for name, data in (("MNIST", whole), ("MNIST's test file alone", test_file)):
+    for name, data in (("MNIST's test set alone", test_file), ("All of MNIST", whole)):
         started = time.perf_counter()
         result = orchestrator.audit(data)
         suspects = [x.index for x in result.label_errors if data is test_file or x.split == "test"]
@@ -120,4 +124,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+", help="Folders of photos in class folders, or mnist.")
     for each in parser.parse_args().data:
-        mnist() if each == "mnist" else photos(Path(each))
+        with tempfile.TemporaryDirectory() as name:
+            mnist(Path(name)) if each == "mnist" else photos(Path(each), Path(name))

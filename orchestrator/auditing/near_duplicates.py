@@ -16,6 +16,8 @@ from orchestrator.data.sampling import strata
 
 # A pair's distance must be under this fraction of their distances to their 32nd neighbours.
 _MOST_RELATIVE_DISTANCE, _NEIGHBOURS = 0.65, 32
+# Small grey images have few details, so different ones come closer to each other than photos do.
+_MOST_FOR_DIGITS = 0.45
 _LEAST_NEIGHBOURS = 4
 _MOST_DIMENSIONS = 384
 # Equal images may be this far apart in fp32.
@@ -23,7 +25,9 @@ _ROUNDING = 0.01
 _BLOCK_VALUES = 1 << 23
 
 
-def find_pairs(features: Tensor, labels: Labels, on_progress: OnProgress) -> Indices:
+def find_pairs(
+    features: Tensor, labels: Labels, on_progress: OnProgress, *, like_digits: bool = False
+) -> Indices:
     """Return the two images of each pair of near duplicates as a column, the closest first."""
     points, count = _whitened(features), len(features)
     distances = torch.empty(count, max(1, min(_NEIGHBOURS, count // 2)))
@@ -39,7 +43,7 @@ def find_pairs(features: Tensor, labels: Labels, on_progress: OnProgress) -> Ind
     ranks = (np.bincount(classes)[classes] // 2).clip(_LEAST_NEIGHBOURS, distances.shape[1])
     radii = distances[np.arange(count), ranks - 1].clamp(min=_ROUNDING)
     relative = 2 * distances / (radii[:, None] + radii[neighbours])
-    is_near = relative < _MOST_RELATIVE_DISTANCE
+    is_near = relative < (_MOST_FOR_DIGITS if like_digits else _MOST_RELATIVE_DISTANCE)
     pairs = torch.stack([is_near.nonzero()[:, 0], neighbours[is_near]])
     return pairs[:, relative[is_near].argsort(stable=True)].numpy()
 

@@ -52,7 +52,8 @@ class AuditWorkflow:
         """Return the findings, and the pictures of as many as a page can show."""
         rows = np.flatnonzero(self.splits != LEFT_OUT)
         features = self._features(rows)
-        pairs = find_pairs(features, self.decoded.pool.labels[rows], self.on_progress)
+        labels = self.decoded.pool.labels[rows]
+        pairs = find_pairs(features, labels, self.on_progress, like_digits=not self.input_size)
         sets = [rows[each].tolist() for each in sets_across_splits(pairs, self.splits[rows])]
         # Near duplicates with the same wrong label would otherwise vouch for each other.
         errors = self._label_errors(rows, features, joined_groups(self.decoded.groups[rows], pairs))
