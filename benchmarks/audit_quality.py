@@ -32,7 +32,7 @@ MNIST_ERRORS = {
 
 def cropped(picture, side, random):
     left, top = random.uniform(0, 1 - side, 2)
-    return picture.crop(np.array([left, top, left + side, top + side]) * (picture.size * 2))
+    return picture.crop(tuple(np.array([left, top, left + side, top + side]) * (picture.size * 2)))
 
 
 def turned(picture, random):
