@@ -15,6 +15,7 @@ __all__ = [
     "RunFailedError",
     "RunInterrupted",
     "UnreadableError",
+    "audit",
     "check",
     "clear_cache",
     "compare",

@@ -4,6 +4,7 @@ Its modules import NumPy, PyTorch and Ray inside the functions that need them, s
 spec is reported, and a stored run is shown, at once.
 """
 
+from orchestrator.api.auditing import audit
 from orchestrator.api.jobs import Job, list_jobs, resume_job, submit_job
 from orchestrator.api.runs import (
     Run,
@@ -23,6 +24,7 @@ __all__ = [
     "Run",
     "RunFailedError",
     "RunInterrupted",
+    "audit",
     "check",
     "clear_cache",
     "compare",

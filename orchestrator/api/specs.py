@@ -47,12 +47,7 @@ def load_trusted_spec(
     """
     from orchestrator.workflows.defaults import with_defaults
 
-    if not isinstance(source, Mapping) and _is_data(path := locate(source)):
-        from orchestrator.api.starter import starter_spec
-
-        spec, origin = starter_spec(path, overrides)
-    else:
-        spec, origin = load_spec(source, overrides)
+    spec, origin = load_spec_or_data(source, overrides)
     stated_module = spec.model.module
     with origin.locating():
         spec = with_defaults(spec)
@@ -61,6 +56,15 @@ def load_trusted_spec(
     elif spec.model.module != stated_module or comes_from_a_run(spec.model, origin):
         require_trusted([spec.model])
     return spec, origin
+
+
+def load_spec_or_data(source: SpecSource, overrides: Mapping[str, Any]) -> tuple[Spec, SpecOrigin]:
+    """Loads a spec or, given the path of data, makes the one that `init` would write."""
+    if not isinstance(source, Mapping) and _is_data(path := locate(source)):
+        from orchestrator.api.starter import starter_spec
+
+        return starter_spec(path, overrides)
+    return load_spec(source, overrides)
 
 
 def _is_data(path: Location) -> TypeGuard[Path]:

@@ -50,7 +50,7 @@ def write_starter(source: Location, overrides: Mapping[str, Any], out: Location 
         shape, _ = plan_decoding(contents, survey(contents.parts), checked.data, USUAL_SIDE)
     for path, value in overrides.items():
         assign(document, path, value)
-    for key in (key for key in DATA_PATHS if key in document["data"]):
+    for key in (key for key in (*DATA_PATHS, "leave_out") if key in document["data"]):
         document["data"][key] = os.path.relpath(getattr(checked.data, key), file.parent.resolve())
     if checked.model.from_run:
         document["model"]["from_run"] = os.path.relpath(

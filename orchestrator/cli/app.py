@@ -69,7 +69,7 @@ app = Typer(
 for command in (
     *(training.init, training.check, training.submit, training.resume),
     *(results.list_runs, results.show, results.compare, results.report),
-    *(results.evaluate, results.predict, results.export),
+    *(results.evaluate, results.audit, results.predict, results.export),
     *(training.attach, training.stop, results.fetch),
     *(doctor, examples, cache, schema),
 ):

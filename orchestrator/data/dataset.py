@@ -11,6 +11,7 @@ import numpy as np
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.familiarity import usual_brightness
 from orchestrator.data.images import LEFT_OUT, SPLITS, DecodedData, Indices, LabelledImages
+from orchestrator.data.leave_out import without_listed
 from orchestrator.data.sampling import (
     keys_by_name,
     random_bits,
@@ -111,13 +112,19 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None
         train = train[divide(train, data.limit, None)[1]]
     if not len(validation):
         train, validation = hold_out(train, data.validation, "data.validation")
-    splits = (Split(decoded.pool, rows) for rows in (train, validation, test))
-    return DataSplits(data.source, decoded, *splits)
+    decoded, kept = without_listed(decoded, data, (train, validation, test))
+    return DataSplits(data.source, decoded, *(Split(decoded.pool, rows) for rows in kept))
 
 
 def split_digest(dataset: DataSplits) -> str:
     """Returns a hash that two datasets of one source share only if they are split alike."""
     return hashlib.sha256(dataset.splits().astype(np.int8).data).hexdigest()
+
+
+def _held_out_digest(dataset: DataSplits) -> str:
+    splits = dataset.splits().astype(np.int8)
+    splits[dataset.train.rows] = LEFT_OUT
+    return hashlib.sha256(splits.data).hexdigest()
 
 
 def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummary:
@@ -142,7 +149,9 @@ def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummar
         std=std,
         source_digest=dataset.decoded.source_digest,
         split_digest=split_digest(dataset),
+        held_out_digest=_held_out_digest(dataset),
         reading=dataset.decoded.reading,
+        left_out=dataset.decoded.left_out,
         usual_brightness=usual_brightness(dataset.train.pool.images, dataset.train.rows),
     )
 

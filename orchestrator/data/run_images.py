@@ -68,7 +68,7 @@ class RunImageTable(NamedTuple):
 
 def record_images(folder: RunFolder, dataset: DataSplits, model: ModelSpec) -> None:
     """Writes `images.npz` into a new run, unless the spec alone says how the images are split."""
-    if dataset.decoded.audit or model.from_run:
+    if dataset.decoded.audit or dataset.decoded.left_out or model.from_run:
         arrays = {
             name: each for name, each in _images_in(dataset)._asdict().items() if each is not None
         }
@@ -120,6 +120,8 @@ def dataset_of(
     decoded = replace(decoded, pool=pool)
     if recorded:
         return DataSplits.of(data.source, decoded, recorded.splits)
+    # A run without a record has left no image out, and its list may have changed since.
+    data = data.model_copy(update={"leave_out": None})
     if summary.split_digest is None:
         return split_up(decoded, data, _first_stratified_split)
     dataset = split_up(decoded, data)
@@ -156,7 +158,8 @@ def _images_in(dataset: DataSplits) -> RunImageTable:
 
 def _recorded(folder: RunFolder) -> RunImageTable | None:
     is_computed = folder.spec.data.is_built_in and not folder.spec.model.from_run
-    if is_computed or not folder.manifest().outline.data.split_digest:
+    summary = folder.manifest().outline.data
+    if (is_computed and not summary.left_out) or not summary.split_digest:
         return None
     try:
         return RunImageTable(**read_arrays(file := folder.path / _IMAGES_FILE))

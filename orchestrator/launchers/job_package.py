@@ -9,6 +9,7 @@ from orchestrator.data.dataset import split_up
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.entry import entry_files
 from orchestrator.data.images import DecodedData
+from orchestrator.data.leave_out import read_list
 from orchestrator.data.shards import ShardedImages
 from orchestrator.data.sources.reading import source_files
 from orchestrator.launchers.jobs import DATA_ARCHIVE, REQUEST_FILE, JobRequest, Submission
@@ -36,6 +37,9 @@ def pack_submission(
 
         files[f"code/{PurePath(spec.model.module_file).name}"] = read_code(spec.model)
         document["model"]["module"] = f"code/{PurePath(spec.model.module).name}"
+    if spec.data.leave_out:
+        document["data"]["leave_out"] = name = f"lists/{PurePath(spec.data.leave_out).name}"
+        files[name] = read_list(spec.data)
     if spec.data.path and isinstance(path := locate(spec.data.path), Path) and path.exists():
         why_not = (
             f"it is too big to send with the job, which takes {_MOST_CARRIED_BYTES // 10**6} MB"

@@ -156,6 +156,9 @@ def data_warnings(data: DataSummary) -> Iterator[str]:
         )
     if max(data.std) < _FLAT_PIXELS:
         yield "The pixels hardly vary. Do the images use only a small part of their range?"
+    if data.left_out:
+        counts_by_split = ", ".join(f"{count:,} {split}" for split, count in data.left_out.items())
+        yield f"Images that data.leave_out names are not used: {counts_by_split}."
     if data.audit:
         yield from _audit_warnings(data.audit)
 

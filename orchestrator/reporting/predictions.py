@@ -37,9 +37,9 @@ def describe_unfamiliar(count: int, total: int) -> str:
 def as_csv(predictions: Sequence[AnyPrediction]) -> str:
     """Formats one or more predictions as CSV that is safe to open in a spreadsheet."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["path", *(_as_text(header) for header, _ in _csv_cells(predictions[0]))])
+    writer.writerow(["path", *(as_text(header) for header, _ in _csv_cells(predictions[0]))])
     for each in predictions:
-        writer.writerow([_as_text(each.path), *(cell for _, cell in _csv_cells(each))])
+        writer.writerow([as_text(each.path), *(cell for _, cell in _csv_cells(each))])
     return text.getvalue()
 
 
@@ -69,10 +69,10 @@ def _csv_cells(prediction: AnyPrediction) -> Iterator[tuple[str, str]]:
         case Prediction():
             for rank, (label, confidence) in enumerate(prediction.top, start=1):
                 end = f"_{rank}" if rank > 1 else ""
-                yield f"label{end}", _as_text(label)
+                yield f"label{end}", as_text(label)
                 yield f"confidence{end}", f"{confidence:.6f}"
         case TagPrediction(_, labels, confidences):
-            yield "labels", _as_text(";".join(labels))
+            yield "labels", as_text(";".join(labels))
             yield from ((f"confidence_{tag}", f"{x:.6f}") for tag, x in confidences.items())
         case ValuePrediction():
             yield from ((name, f"{x:.8g}") for name, x in _values(prediction).items())
@@ -82,6 +82,7 @@ def _values(prediction: ValuePrediction) -> dict[str, float]:
     return prediction.value if isinstance(prediction.value, dict) else {"value": prediction.value}
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
+    """Keeps a CSV's cell on one line, and keeps a spreadsheet from running it as a formula."""
     cell = one_line(cell)
     return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -69,9 +69,9 @@ def heading(metric: str) -> str:
     return name.capitalize() if name.islower() else name
 
 
-def show_evaluation(console: TextConsole, scores: Scores, result: Result) -> None:
+def show_evaluation(console: TextConsole, scores: Scores, result: Result, split: str) -> None:
     """Prints what `evaluate` found for the model of the run that has this `result`."""
-    show_classes(console, scores, result.classes, "test")
+    show_classes(console, scores, result.classes, split)
     title = "Accuracy  " if result.task == "multiclass" else "Scored    "
     show_scores(console, title, scores, result.metric)
     if not isinstance(scores, Evaluation):

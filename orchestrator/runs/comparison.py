@@ -137,6 +137,8 @@ def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | N
     has_same_files = ours.source_digest and ours.source_digest == theirs.source_digest
     if not (is_built_in or has_same_files or ours.digest == theirs.digest):
         return False
+    if (ours.left_out or theirs.left_out) and ours.held_out_digest and theirs.held_out_digest:
+        return ours.held_out_digest == theirs.held_out_digest
     if ours.split_digest and theirs.split_digest:
         return ours.split_digest == theirs.split_digest
     # Runs of earlier releases have no digest of their split, so the settings must tell.

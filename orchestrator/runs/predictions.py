@@ -1,6 +1,5 @@
 """Defines what using a model returns. None of it is stored in the run."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.runs.records.training import Scores
@@ -56,34 +55,3 @@ class Evaluation(Scores):
     unfamiliar: int
     """The scored images that are unlike the training images."""
     notes: list[str]
-
-
-class GalleryImage(NamedTuple):
-    """A picture in a report, with its true `label` and the model's `answer`."""
-
-    webp: bytes
-    label: str
-    name: str
-    answer: str | None = None
-    confidence: float | None = None
-    is_wrong: bool = False
-
-
-class TargetFit(NamedTuple):
-    """Some true values of one regression target, and the values that the model predicts."""
-
-    name: str
-    true: list[float]
-    predicted: list[float]
-
-
-class Gallery(NamedTuple):
-    """The pictures in a run's report, by section."""
-
-    samples: Sequence[GalleryImage] = ()
-    augmented: Sequence[GalleryImage] = ()
-    answers: Sequence[GalleryImage] = ()
-    mistakes: Sequence[GalleryImage] = ()
-    fits: Sequence[TargetFit] = ()
-    absence: str | None = None
-    """Why some or all of the pictures are left out."""

@@ -59,6 +59,8 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
             f"The test set was scored more than once ({times}), as the run was extended. If an "
             f"earlier test score led you to extend it, this one may be too optimistic."
         )
+    scored = ["validation", "test"] if spec.data.test else ["validation"]
+    notes += manifest.outline.data.left_out_notes(*scored)
     if restarts := sum(attempt.restarts for attempt in manifest.attempts):
         times = "once" if restarts == 1 else f"{restarts} times"
         notes.append(f"A worker was lost {times}; training went on from the last checkpoint.")

@@ -199,6 +199,7 @@ class DataSpec(Section):
     validation: float = option(0.1, "The fraction of training images held out.", gt=0, lt=1)
     split_seed: Whole = option(0, "Seeds the split, so that runs with any `seed` share it.")
     limit: Count | None = option(None, "Use only this many training images, validation included.")
+    leave_out: Text | None = option(None, "A file that lists images to drop after splitting.")
     test: bool = option(True, "Whether the final model is scored on the test set.")
     scaling: Scaling = option("auto", "auto is a pretrained backbone's own, or else standardize.")
     augment: list[WrittenAugmentation] = option([], "Random changes to the training images.")

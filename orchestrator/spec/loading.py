@@ -20,7 +20,7 @@ from orchestrator.storage.locations import Location, RemotePath, is_url, locate,
 SpecSource = str | os.PathLike[str] | RemotePath | Mapping[str, Any]
 
 _MOST_PROBLEMS = 4
-_PATHS = (*(f"data.{key}" for key in DATA_PATHS), "model.module", "model.from_run")
+_PATHS = (*(f"data.{key}" for key in (*DATA_PATHS, "leave_out")), "model.module", "model.from_run")
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package, and a checkout beside it.
 _EXAMPLES = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"

@@ -23,7 +23,7 @@ _TEXT = "tag:yaml.org,2002:str"
 # These values are names, which YAML would change by reading 2024_05, 007 or 1.10 as a number.
 _NAMES = re.compile(
     r"name|model\.module"
-    r"|data\.(\w*path|picture_folder|layout|label_(file|pattern)|\w+_column)"
+    r"|data\.(\w*path|picture_folder|leave_out|layout|label_(file|pattern)|\w+_column)"
     r"|data\.(exclude|class_names|label_column)\..+"
 )
 _KEYWORDS = re.compile(r"data\.(group|split)_column=(false|False)|.*=(null|~|)")
