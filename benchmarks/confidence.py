@@ -23,10 +23,10 @@ import orchestrator
 from orchestrator.data.run_images import dataset_of
 from orchestrator.inference.calibration import calibrate, score_outputs
 from orchestrator.inference.predictor import Predictor
-from orchestrator.inference.validation import familiarity_weights, outputs_of
+from orchestrator.inference.validation import familiarity_weights
 from orchestrator.runs.folder import RunFolder
 from orchestrator.tasks import task_for_prediction
-from orchestrator.workflows.finalize import cached_layers, calibration_images
+from orchestrator.workflows.finalize import cached_layers, validation_outputs
 
 
 def own_test_set(run, model, test):
@@ -77,7 +77,7 @@ def exported(run, predictions):
 def cost(run, model, dataset):
     started, spec = time.perf_counter(), model.folder.spec
     frozen = cached_layers(model, run.result.best_epoch, dataset)
-    found = outputs_of(model, calibration_images(spec, dataset, model.folder), frozen)
+    found = validation_outputs(model, spec, dataset, frozen)
     calibrate(model.card, found.outputs, found.labels)
     familiarity_weights(model, dataset.train, found.features, frozen)
     print(f"Fitting takes {time.perf_counter() - started:.2f} s of {run.result.seconds:.1f} s")

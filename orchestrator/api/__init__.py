@@ -4,6 +4,7 @@ Its modules import NumPy, PyTorch and Ray inside the functions that need them, s
 spec is reported, and a stored run is shown, at once.
 """
 
+from orchestrator.api.auditing import audit
 from orchestrator.api.jobs import Job, list_jobs, resume_job, submit_job
 from orchestrator.api.runs import (
     Run,
@@ -14,6 +15,7 @@ from orchestrator.api.runs import (
     load_run,
     report,
 )
+from orchestrator.api.serving import create_app, serve
 from orchestrator.api.specs import init, schema
 from orchestrator.api.sweeps import Sweep, SweepFailedError, SweepInterrupted, load_sweep
 from orchestrator.api.threshold import set_threshold
@@ -31,9 +33,11 @@ __all__ = [
     "SweepFailedError",
     "SweepInterrupted",
     "TrainingState",
+    "audit",
     "check",
     "clear_cache",
     "compare",
+    "create_app",
     "doctor",
     "example",
     "init",
@@ -47,6 +51,7 @@ __all__ = [
     "resume",
     "resume_job",
     "schema",
+    "serve",
     "set_threshold",
     "submit",
     "submit_job",

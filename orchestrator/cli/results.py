@@ -25,11 +25,13 @@ from orchestrator.reporting.console import (
     print_text,
     stdout,
 )
+from orchestrator.reporting.per_image import show_audit
 from orchestrator.reporting.scores import show_evaluation
 from orchestrator.reporting.summary import describe_unfinished, show_run
 from orchestrator.reporting.sweep import show_sweep
 from orchestrator.reporting.tables import runs_table
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder
+from orchestrator.runs.per_image import SplitChoice
 from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.runs.sweep import SweepFolder
 from orchestrator.storage.locations import is_url, locate
@@ -102,17 +104,46 @@ def evaluate(
     data: Annotated[
         str | None, Argument(help="Labelled images. Default: the run's test set.")
     ] = None,
+    split: Annotated[SplitChoice | None, Option(help="Which images to score.")] = None,
+    per_image: Annotated[
+        str | None, Option(metavar="FILE", help="Write a CSV with a row for each image.")
+    ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Score a run's model."""
-    found = _load_for_use(run, trust_code)
-    scores = found.evaluate(data, overrides=parse_settings(settings))
+    found = load_for_use(run, trust_code)
+    scores = found.evaluate(
+        data, split=split, per_image=per_image, overrides=parse_settings(settings)
+    )
     if as_json:
         print_json(scores.model_dump(mode="json"))
-    else:
-        show_evaluation(stdout(), scores, found.result)
+        return
+    show_evaluation(stdout(), scores, found.result, split or "test")
+    if per_image:
+        stdout().say("Wrote ", (per_image, "bold"))
+
+
+def audit(
+    data: Annotated[
+        str, Argument(metavar="DATA_OR_SPEC", help="Data such as a folder of photos, or a spec.")
+    ],
+    settings: Settings = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="FILE", help="The review page. Default: audit.html, or none with --json."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find likely label errors, and near duplicates across splits."""
+    page = out or (None if as_json else "audit.html")
+    result = api.audit(data, overrides=parse_settings(settings), out=page, progress=sys.stderr)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+        return
+    show_audit(stdout(), result)
+    stdout().say("Wrote ", (str(page), "bold"), ". Open it to tick the pictures to leave out.")
 
 
 def predict(
@@ -150,7 +181,7 @@ def predict(
             job = _prediction_job(run, paths, address, top, overrides, trust_code)
             print_predictions(job.predictions(progress=sys.stderr))
         elif paths:
-            loaded = _load_for_use(run, trust_code)
+            loaded = load_for_use(run, trust_code)
             print_predictions(loaded.predict(paths, top=top, overrides=overrides))
         else:
             raise InputError("name the pictures to label after the run")
@@ -169,7 +200,7 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write the model as ONNX or for torch.export, and check that file against the run."""
-    file = _load_for_use(run, trust_code).export(out, format=format, answers=answers)
+    file = load_for_use(run, trust_code).export(out, format=format, answers=answers)
     stdout().say("Wrote ", (str(file), "bold"), ". Loaded back, it answers as the run does.")
 
 
@@ -178,7 +209,7 @@ def _load_run_or_sweep(path: str) -> api.Run | api.Sweep:
     return api.load_sweep(path) if is_sweep else api.load_run(path)
 
 
-def _load_for_use(path: str, trust_code: bool) -> api.Run:
+def load_for_use(path: str, trust_code: bool) -> api.Run:
     """Opens a run whose model is about to be used, and says so if that model is not final."""
     run = api.load_run(path, trust_code=trust_code)
     if warning := describe_unfinished(run.path, run.result):
@@ -200,7 +231,7 @@ def _prediction_job(
             raise InputError("--top and --set are for a new job; name its pictures after the run")
         return find_prediction(run, address)
     if folder := local_run(run):
-        _load_for_use(str(folder), trust_code)
+        load_for_use(str(folder), trust_code)
     job = start_prediction(run, paths, address, top=top, overrides=overrides, trust_code=trust_code)
     console, again = TextConsole(sys.stderr), command("predict", job.name, "--address", address)
     console.say("Job ", (job.name, "bold"), " is on the cluster. Ctrl-C stops it.")

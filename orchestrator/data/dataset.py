@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.familiarity import usual_brightness
 from orchestrator.data.images import LEFT_OUT, SPLITS, DecodedData, Indices, LabelledImages
+from orchestrator.data.leave_out import without_listed
 from orchestrator.data.sampling import (
     keys_by_name,
     random_bits,
@@ -124,7 +125,13 @@ def split_up(decoded: DecodedData, data: DataSpec, rule: SplitRule | None = None
         train, validation = hold_out(train, data.validation, "data.validation")
     part = partial(Split, decoded.pool)
     dataset = DataSplits(data.source, decoded, part(train), part(validation), part(test))
-    return with_folds(dataset, data)
+    dataset = with_folds(dataset, data)
+    # This comes last, so that the list moves no other image to another split or fold.
+    rows = dataset.train.rows, dataset.validation.rows, dataset.test.rows
+    decoded, (train, validation, test) = without_listed(decoded, data, rows)
+    return DataSplits(
+        data.source, decoded, part(train), part(validation), part(test), dataset.folds
+    )
 
 
 def with_folds(
@@ -157,6 +164,12 @@ def split_digest(dataset: DataSplits) -> str:
     return hashlib.sha256(dataset.splits().astype(np.int8).data).hexdigest()
 
 
+def _held_out_digest(dataset: DataSplits) -> str:
+    splits = dataset.splits().astype(np.int8)
+    splits[dataset.train.rows] = LEFT_OUT
+    return hashlib.sha256(splits.data).hexdigest()
+
+
 def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummary:
     """Gathers the facts about the data that a model is planned with, and a run records."""
     _, height, width, channels = dataset.train.pool.images.shape
@@ -177,7 +190,9 @@ def summarise(dataset: DataSplits, largest_side: int = USUAL_SIDE) -> DataSummar
         std=std,
         source_digest=dataset.decoded.source_digest,
         split_digest=split_digest(dataset),
+        held_out_digest=_held_out_digest(dataset),
         reading=dataset.decoded.reading,
+        left_out=dataset.decoded.left_out,
         usual_brightness=usual_brightness(dataset.train.pool.images, dataset.train.rows),
     )
 

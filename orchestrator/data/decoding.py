@@ -99,20 +99,33 @@ def decode(
 
     `reading` has the decisions about the training data. What `data` states goes before them.
     """
-    fourth_channel = "band" if shape[0] == 4 else data.fourth_channel or reading.fourth_channel
-    data = data.model_copy(update={"fourth_channel": fourth_channel})
-
-    def read(path: Picture) -> Pixels:
-        picture = read_picture(path, shape, data.resize, data.bits or reading.bits, fourth_channel)
-        if isinstance(picture, StoredValues):
-            return next(_decode_array(picture.values[np.newaxis], shape, data, reading, "it"))
-        return picture[np.newaxis]
-
+    data = _with_fourth_channel(data, shape, reading)
+    read = picture_reader(shape, data, reading)
     for part in parts:
         if isinstance(part.images, list):
             yield from read_each(read, part.images)
         else:
             yield from _decode_array(part.images, shape, data, reading, _name_of(part))
+
+
+def picture_reader(
+    shape: Shape, data: DataSpec, reading: ReadOptions
+) -> Callable[[Picture], Pixels]:
+    """Returns the function with which `decode` turns one picture into a block of one image."""
+    data, bits = _with_fourth_channel(data, shape, reading), data.bits or reading.bits
+
+    def read(path: Picture) -> Pixels:
+        picture = read_picture(path, shape, data.resize, bits, data.fourth_channel)
+        if isinstance(picture, StoredValues):
+            return next(_decode_array(picture.values[np.newaxis], shape, data, reading, "it"))
+        return picture[np.newaxis]
+
+    return read
+
+
+def _with_fourth_channel(data: DataSpec, shape: Shape, reading: ReadOptions) -> DataSpec:
+    fourth_channel = "band" if shape[0] == 4 else data.fourth_channel or reading.fourth_channel
+    return data.model_copy(update={"fourth_channel": fourth_channel})
 
 
 def _decode_array(

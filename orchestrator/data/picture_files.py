@@ -31,8 +31,8 @@ class PackedPicture(NamedTuple):
             return os.pread(file.fileno(), self.size, self.offset)
 
 
-Picture = str | PackedPicture | Image.Image
-"""A file's path, a part of a file or, from Python, an image that is open already."""
+Picture = str | PackedPicture | bytes | Image.Image
+"""A file's path, a part of a file, a file's content or, from Python, an image that is open already."""
 
 
 @contextmanager
@@ -102,16 +102,16 @@ def loaded(picture: Image.Image, path: Picture, least_size: tuple[int, int]) -> 
     return picture
 
 
-def binary_file(path: str | PackedPicture) -> IO[bytes]:
+def binary_file(path: str | PackedPicture | bytes) -> IO[bytes]:
     """Opens the bytes of a picture, wherever they are."""
     content = _content(path)
     return Path(str(path)).open("rb") if content is None else BytesIO(content)
 
 
-def _content(path: str | PackedPicture) -> bytes | None:
+def _content(path: str | PackedPicture | bytes) -> bytes | None:
     """Returns None for a large file of its own. For a small one, `open` would be a large cost."""
-    if isinstance(path, PackedPicture):
-        return path.read()
+    if isinstance(path, PackedPicture | bytes):
+        return path if isinstance(path, bytes) else path.read()
     descriptor = os.open(path, os.O_RDONLY)
     try:
         size = os.fstat(descriptor).st_size

@@ -208,6 +208,12 @@ def read_each(
             yield from ahead.popleft().result()
 
 
+def read_one(read: Callable[[Picture], Answer], picture: Picture) -> Answer | UnreadablePicture:
+    """Applies `read` to one local picture, in this thread."""
+    with _pillow_settings():
+        return _or_reason(read, picture)
+
+
 @contextmanager
 def _pillow_settings() -> Iterator[None]:
     """Sets Pillow's size limit and silences its warnings, for as long as any thread is reading.
@@ -236,6 +242,8 @@ def _are_large(paths: Sequence[Picture]) -> bool:
 def _file_size(picture: Picture) -> int:
     if isinstance(picture, str):
         return Path(picture).stat().st_size if Path(picture).is_file() else 0
+    if isinstance(picture, bytes):
+        return len(picture)
     return picture.size if isinstance(picture, PackedPicture) else 0
 
 
@@ -243,7 +251,7 @@ def _or_reason(read: Callable[[Picture], Answer], path: Picture) -> Answer | Unr
     try:
         return read(path)
     except UnidentifiedImageError:
-        if str(path).lower().endswith(tuple(_UNREADABLE.split())):
+        if isinstance(path, str) and path.lower().endswith(tuple(_UNREADABLE.split())):
             return UnreadablePicture("this format cannot be read; convert it to JPEG or PNG")
         return UnreadablePicture("not a picture" if _file_size(path) else "the file is empty")
     except Image.DecompressionBombError:

@@ -16,19 +16,28 @@ from orchestrator.runs.earlier import earlier_run
 from orchestrator.runs.folder import RunFolder
 from orchestrator.spec.data import DataSpec
 from orchestrator.spec.model import ModelSpec
+from orchestrator.spec.root import Spec
 from orchestrator.storage.files import atomic_write
 
 _FILE = "earlier_images.npz"
 _TRAIN, _TEST, _VALIDATION = (SPLITS.index(each) for each in ("train", "test", "validation"))
 
 
-def split_like_earlier_run(decoded: DecodedData, data: DataSpec, model: ModelSpec) -> DataSplits:
+def split_for_new_run(decoded: DecodedData, spec: Spec) -> DataSplits:
+    """Splits the data as the spec says, and as any run that it starts from requires."""
+    if spec.model.from_run:
+        return _split_like_earlier_run(decoded, spec.data, spec.model)
+    return split_up(decoded, spec.data)
+
+
+def _split_like_earlier_run(decoded: DecodedData, data: DataSpec, model: ModelSpec) -> DataSplits:
     """Puts each image that the earlier run knows into the split that it had there.
 
     Where the source itself holds an image out and the earlier run has used it, it is left out.
     Under `data.folds`, the images that it trained on are training images in every fold.
     """
-    splits = split_up(decoded, data.model_copy(update={"folds": None})).splits()
+    plain = split_up(decoded, data.model_copy(update={"folds": None}))
+    decoded, splits = plain.decoded, plain.splits()
     known, known_splits = _known_to(model)
     copies = find_copies(np.concatenate([read_identities(decoded), known]))
     own, theirs = np.split(copies, [len(splits)])

@@ -1,7 +1,7 @@
 """Decodes the files, pictures and arrays that a user hands to a model, just as training would."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.conversion import are_bands
-from orchestrator.data.decoding import decode
+from orchestrator.data.decoding import decode, picture_reader
 from orchestrator.data.images import Pixels, SourcePart, numbered
+from orchestrator.data.picture_files import Picture
 from orchestrator.data.pictures import UnreadablePicture
 from orchestrator.data.run_images import read_options_of
 from orchestrator.data.sources.kinds import read_unlabelled
@@ -25,6 +26,7 @@ from orchestrator.spec.loading import load_spec
 # These settings of the training data hold for more data of its kind. The run's `ReadOptions` has
 # the rest, which later data follows only where it fits.
 _INHERITED = {"size", "resize", "exclude", "near_copies"}
+_PICTURE_FILES = {"source": "folder", "path": "."}
 
 
 class InputReader:
@@ -51,6 +53,11 @@ class InputReader:
         document = {"data": inherited | new, "model": {"layers": ["flatten"]}}
         return load_spec(document, overrides)[0].data
 
+    def picture_reader(self) -> Callable[[Picture], Pixels]:
+        """Return a function that decodes one picture as `read` does."""
+        data = self.data_spec(_PICTURE_FILES, {})
+        return picture_reader(self.summary.shape, data, self.earlier.reading)
+
     def read(
         self, chunk: Chunk, overrides: Mapping[str, Any], problems: dict[str, str]
     ) -> Iterator[tuple[list[str], Pixels]]:
@@ -69,7 +76,7 @@ class InputReader:
         self, chunk: Chunk, overrides: Mapping[str, Any]
     ) -> Iterator[tuple[SourcePart, DataSpec]]:
         if chunk.kind == "pictures":
-            data = self.data_spec({"source": "folder", "path": "."}, overrides)
+            data = self.data_spec(_PICTURE_FILES, overrides)
             yield SourcePart("test", chunk.items, [], chunk.names), data
         elif chunk.kind == "arrays":
             data = self.data_spec({"source": "npz", "path": "."}, overrides)

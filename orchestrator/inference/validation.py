@@ -78,12 +78,8 @@ def outputs_of(
 
 def out_of_fold_outputs(model: Predictor, dataset: DataSplits) -> Outputs:
     """Give each image to the one member of an ensemble of folds that did not train on it."""
-    parts = [
-        outputs_of(
-            model, dataset.for_fold(member.fold or 1).validation, None, slice(index, index + 1)
-        )
-        for index, member in enumerate(model.card.members)
-    ]
+    folds = (dataset.for_fold(member.fold or 1).validation for member in model.card.members)
+    parts = [outputs_of(model, each, None, slice(at, at + 1)) for at, each in enumerate(folds)]
     outputs, labels, _, _ = zip(*parts, strict=True)
     return parts[0]._replace(outputs=torch.cat(outputs), labels=torch.cat(labels))
 

@@ -9,6 +9,7 @@ from orchestrator.data.dataset import split_up
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.entry import entry_files
 from orchestrator.data.images import DecodedData
+from orchestrator.data.leave_out import read_list
 from orchestrator.data.shards import ShardedImages
 from orchestrator.data.sources.reading import source_files
 from orchestrator.launchers.jobs import REQUEST_FILE, JobRequest, SubmittedSpec, data_archive
@@ -37,6 +38,9 @@ def pack_spec(
         folder = f"code/{len(files)}"  # The files of two specs may have the same name.
         files[f"{folder}/{PurePath(spec.model.module_file).name}"] = read_code(spec.model)
         document["model"]["module"] = f"{folder}/{PurePath(spec.model.module).name}"
+    if spec.data.leave_out:
+        name = f"lists/{len(files)}/{PurePath(spec.data.leave_out).name}"
+        files[name], document["data"]["leave_out"] = read_list(spec.data), name
     path = spec.data.path and locate(spec.data.path)
     if with_data and isinstance(path, Path) and path.exists():
         why_not = (

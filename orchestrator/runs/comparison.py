@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from statistics import fmean, stdev
 from typing import Any
 
@@ -17,7 +18,7 @@ from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import Result, ValidationMistakes
 from orchestrator.runs.results import read_result
 from orchestrator.runs.statistics import interval, is_within_noise
-from orchestrator.spec.data import TaskName
+from orchestrator.spec.data import DATA_PATHS, TaskName
 from orchestrator.spec.train import METRICS, Metric
 from orchestrator.storage.files import read_record
 from orchestrator.storage.locations import locate
@@ -131,25 +132,25 @@ class _Run:
     @cached_property
     def experiment(self) -> str:
         """What this run has in common with those that repeat it with other seeds or folds."""
-        spec, varied = (
-            self.folder.spec,
-            dict[str, Any](seed=True, repeats=True, loggers=True, data={"fold"}),
-        )
+        spec, data = self.folder.spec, self.data
+        # Files may move between two runs, so they count by their names or their content.
+        varied = dict[str, Any](seed=True, repeats=True, loggers=True)
+        varied["data"] = {"fold", "leave_out", *DATA_PATHS}
         plain = spec.model_copy(update={"model": self.folder.relative(spec.model)})
         file = locate(spec.model.module_file) if spec.model.module else None
         code = file.read_bytes() if file and file.exists() else None
+        left_out = PurePath(spec.data.leave_out or "").name, sum(data.left_out.values())
         extensions = self.folder.manifest().schedules[1:]
-        return repr((plain.model_dump(exclude=varied), self.data.digest, code, extensions))
+        return repr((plain.model_dump(exclude=varied), data.digest, left_out, code, extensions))
 
-    @cached_property
-    def observation(self) -> Observation:
+    def observation(self, split: int) -> Observation:
+        """Describes the run for a paired test. Equal values of `split` mean the same images."""
         assert self.result.validation
         record = read_record(self.folder.mistakes_file, ValidationMistakes)
         mistakes = record.positions if record and self.result.status == "finished" else None
-        split = f"{self.data.source_digest or self.data.source}/{self.data.split_digest}"
-        split += f"/{self.result.validation.count}"  # Some runs score only a part of it.
-        seed, images = self.folder.spec.seed, self.data.count("train")
-        return Observation(self.result.validation, seed, split, images, mistakes)
+        images = f"{split}/{self.result.validation.count}"  # Some runs score only a part of it.
+        seed, trained = self.folder.spec.seed, self.data.count("train")
+        return Observation(self.result.validation, seed, images, trained, mistakes)
 
 
 def compare_runs(folders: list[RunFolder]) -> Comparison:
@@ -176,12 +177,12 @@ def _run_rows(
     remarks: dict[str, list[str]] = defaultdict(list)
     for run, values in zip(runs, differences([run.folder for run in runs]), strict=True):
         folder, result = run.folder, run.result
-        is_comparable, is_close = _has_same_validation_images(first.folder, folder), None
+        is_comparable, is_close = _has_same_validation_images(first, run), None
         if not is_comparable:
             remark = _OTHER_DATA if is_comparable is False else _UNKNOWN_SPLIT
             remarks[remark].append(str(folder.path))
         elif entries and first.result.validation and result.validation:
-            is_close = _is_close(first.observation, run.observation, metric)
+            is_close = _is_close(first.observation(0), run.observation(0), metric)
             if is_close is not False:
                 remarks[_WITHIN_NOISE if is_close else _UNKNOWN_NOISE].append(str(folder.path))
         validation, test = result.validation, result.test
@@ -228,9 +229,20 @@ def _spec_rows(runs: list[_Run], metric: Metric, main: Metric) -> list[SpecRow]:
     finished = ([r for r in g.values() if r.result.status == "finished"] for g in by_spec.values())
     groups = sorted(filter(None, finished), key=lambda g: -fmean(r.objective(metric) for r in g))
 
+    splits: list[_Run] = []
+
+    def split_of(run: _Run) -> int:
+        for index, earlier in enumerate(splits):
+            if _has_same_validation_images(earlier, run):
+                return index
+        splits.append(run)
+        return len(splits) - 1
+
+    observed = {id(g): [run.observation(split_of(run)) for run in g] for g in groups}
+
     def row(group: list[_Run], values: dict[str, Any]) -> SpecRow:
         results = [run.result for run in group]
-        best, own = ([run.observation for run in each] for each in (groups[0], group))
+        best, own = observed[id(groups[0])], observed[id(group)]
         return SpecRow(
             name=results[0].name,
             paths=sorted(str(run.folder.path) for run in group),
@@ -253,16 +265,18 @@ def _notes_on_specs(rows: list[SpecRow], runs: list[_Run]) -> Iterator[str]:
         yield _OTHER_DATA.format(first=rows[0].name, others=", ".join(unpaired))
 
 
-def _has_same_validation_images(first: RunFolder, second: RunFolder) -> bool | None:
+def _has_same_validation_images(first: _Run, second: _Run) -> bool | None:
     """Tells whether two runs have the same images and split, or gives None if that is unknown."""
-    ours, theirs = first.manifest().outline.data, second.manifest().outline.data
-    specs = first.spec.data, second.spec.data
+    ours, theirs = first.data, second.data
+    specs = first.folder.spec.data, second.folder.spec.data
     is_built_in = ours.source == theirs.source and all(
         each.is_built_in and not each.path for each in specs
     )
     has_same_files = ours.source_digest and ours.source_digest == theirs.source_digest
     if not (is_built_in or has_same_files or ours.digest == theirs.digest):
         return False
+    if (ours.left_out or theirs.left_out) and ours.held_out_digest and theirs.held_out_digest:
+        return ours.held_out_digest == theirs.held_out_digest
     if ours.split_digest and theirs.split_digest:
         return ours.split_digest == theirs.split_digest
     # Runs of earlier releases have no digest of their split, so the settings must tell.

@@ -203,6 +203,7 @@ class DataSpec(Section):
     fold: Count | None = option(None, "Train only on this one of the folds, counted from 1.")
     split_seed: Whole = option(0, "Seeds the split, so that runs with any `seed` share it.")
     limit: Count | None = option(None, "Use only this many training images, validation included.")
+    leave_out: Text | None = option(None, "A file that lists images to drop after splitting.")
     test: bool = option(True, "Whether the final model is scored on the test set.")
     scaling: Scaling = option("auto", "auto is a pretrained backbone's own, or else standardize.")
     augment: list[WrittenAugmentation] = option([], "Random changes to the training images.")

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from itertools import chain, count
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from orchestrator.data.cache import load_entry
@@ -29,7 +29,7 @@ from orchestrator.runs.trust import trust
 from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.spec.root import Spec
 from orchestrator.spec.space import searched_models
-from orchestrator.storage.files import write_record
+from orchestrator.storage.files import write_copy, write_record
 from orchestrator.storage.locations import Location, absolute, locate
 from orchestrator.storage.locks import writer_lock
 from orchestrator.workflows import packing
@@ -313,7 +313,7 @@ def _start_sweep(
     specs = []
     for key, each in checked.items():
         (folder := sweep.spec_folder(key)).path.mkdir(parents=True)
-        folder.write_spec(each.spec)
+        folder.write_spec(_with_own_list(each.spec, folder))
         trust([folder.spec.model])
         data = {"cache_key": each.decoded.folder.name, "digest": each.decoded.digest}
         specs.append(SweepSpec(name=key, origin=asdict(each.origin), **data))
@@ -322,6 +322,15 @@ def _start_sweep(
         id=secrets.token_hex(8), name=name, started=started, specs=specs, members=members
     )
     write_record(sweep.manifest_file, manifest)
+
+
+def _with_own_list(spec: Spec, folder: RunFolder) -> Spec:
+    """Copy `data.leave_out`, so that an edit of the user's file cannot set the runs apart."""
+    if not spec.data.leave_out:
+        return spec
+    name = f"lists/{PurePath(spec.data.leave_out).name}"
+    write_copy(locate(spec.data.leave_out), folder.path / name)
+    return spec.model_copy(update={"data": spec.data.model_copy(update={"leave_out": name})})
 
 
 def _clear_aborted_start(folder: RunFolder) -> None:

@@ -13,11 +13,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.dataset import DataSplits, split_up
+from orchestrator.data.dataset import DataSplits
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import DecodedData
 from orchestrator.data.run_images import dataset_of, record_images
-from orchestrator.data.seen_images import record_earlier_images, split_like_earlier_run
+from orchestrator.data.seen_images import record_earlier_images, split_for_new_run
 from orchestrator.errors import InputError, RunError, explain
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
@@ -182,9 +182,7 @@ class TrainWorkflow:
             if earlier:
                 return dataset_of(earlier, spec.data, on_progress)
             decoded = self.decoded or self.launcher.load_data(spec, on_progress, parent)
-            if spec.model.from_run:
-                return split_like_earlier_run(decoded, spec.data, spec.model)
-            return split_up(decoded, spec.data)
+            return split_for_new_run(decoded, spec)
 
     def _amend(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         """Change the spec of a finished run, for instance because its data has moved."""

@@ -1,0 +1,77 @@
+"""Serves a run's model over HTTP. The web framework is an extra, so it is imported late."""
+
+import os
+from typing import TYPE_CHECKING, TextIO
+
+from orchestrator.api.runs import PathOrUrl, Run, load_run
+from orchestrator.errors import require_extra
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
+MAX_MEGABYTES, MAX_REQUESTS = 32, 256
+
+
+def create_app(
+    run: PathOrUrl | Run,
+    *,
+    token: str | None = None,
+    max_megabytes: int = MAX_MEGABYTES,
+    max_requests: int = MAX_REQUESTS,
+    trust_code: bool = False,
+) -> "FastAPI":
+    """Returns the FastAPI application that `serve` runs, to mount in your own or to test.
+
+    The arguments are those of `serve`. Without a token, it answers only this machine.
+    """
+    require_extra("fastapi", "serve", "serving a model")
+    from orchestrator.serving.app import make_app
+    from orchestrator.serving.uploads import Limits
+
+    predictor = load_run(run, trust_code=trust_code)._predictor
+    return make_app(predictor, _token(token), Limits(max_megabytes, max_requests))
+
+
+def serve(
+    run: PathOrUrl | Run,
+    *,
+    host: str = DEFAULT_HOST,
+    port: int = DEFAULT_PORT,
+    token: str | None = None,
+    max_megabytes: int = MAX_MEGABYTES,
+    max_requests: int = MAX_REQUESTS,
+    progress: TextIO | None = None,
+    trust_code: bool = False,
+) -> None:
+    """Answers `POST /predict` with a run's model, until the process is interrupted.
+
+    Args:
+        run: The run or its folder.
+        host: The address to listen on. Any but this machine's loopback needs a token.
+        port: With 0, the system chooses a free one.
+        token: What requests must send as a bearer token. The default is ORCHESTRATOR_TOKEN.
+        max_megabytes: A larger picture is refused.
+        max_requests: While this many are under way, further ones are refused.
+        progress: A stream on which to say where the server listens.
+        trust_code: See `load_run`.
+    """
+    for module in ("fastapi", "uvicorn"):
+        require_extra(module, "serve", "serving a model")
+    from orchestrator.reporting.live import line_printer
+    from orchestrator.serving.access import require_safe_binding
+    from orchestrator.serving.server import listen, run_server
+
+    require_safe_binding(host, token := _token(token))
+    found, say = load_run(run, trust_code=trust_code), line_printer(progress)
+    with listen(host, port) as listener:
+        app = create_app(found, token=token, max_megabytes=max_megabytes, max_requests=max_requests)
+        run_server(
+            app, listener, lambda url: say(f"Serving {found.path} at {url}; Ctrl-C stops it.")
+        )
+
+
+def _token(given: str | None) -> str | None:
+    from orchestrator.serving.access import TOKEN_VARIABLE
+
+    return given or os.environ.get(TOKEN_VARIABLE) or None

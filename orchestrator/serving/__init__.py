@@ -1,0 +1,1 @@
+"""Serves a run's model over HTTP, with FastAPI and Uvicorn."""
