@@ -27,7 +27,8 @@ function request()
 end
 function done(summary, latency)
   local failed = summary.errors.status + summary.errors.timeout + summary.errors.read
-  print(string.format("= %d %d %d %d", summary.requests, summary.duration, latency:percentile(99), failed))
+  local slowest = latency:percentile(99)
+  print(string.format("= %d %d %d %d", summary.requests, summary.duration, slowest, failed))
 end
 """
 

@@ -32,7 +32,7 @@ class PackedPicture(NamedTuple):
 
 
 Picture = str | PackedPicture | bytes | Image.Image
-"""A file's path, a part of a file, a file's content or, from Python, an image that is open already."""
+"""A file's path, a part of a file, a file's content, or a Pillow image that is open already."""
 
 
 @contextmanager
