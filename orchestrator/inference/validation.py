@@ -56,7 +56,7 @@ def frozen_layers(
 def outputs_of(
     model: Predictor, split: Split, frozen: FrozenLayers | None = None, members: slice = _ALL
 ) -> Outputs:
-    """Run the model, or some of its `members`, from the `frozen` features if those are all cached."""
+    """Run the model, or some of its `members`, from the `frozen` features if all are cached."""
     loader = BatchLoader(split, model.device)
     parts: Sequence[tuple[nn.Module, nn.Module]] = model.members[members]
     if frozen and frozen.has(loader, np.arange(len(split))):
