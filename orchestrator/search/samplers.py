@@ -15,7 +15,7 @@ _REDRAWS, _REDRAWS_A_POINT = 1000, 50
 
 
 class Sampler:
-    """Goes through the grid, and draws the other values at random or with Optuna's TPE."""
+    """Goes through the grid, and draws the other values at random or by what it has learnt."""
 
     def __init__(self, spec: Spec, tune: TuneSpec, earlier: Collection[Trial]) -> None:
         self.spec, self.tune, self.own = spec, tune, own_sample(spec, tune)
@@ -33,10 +33,7 @@ class Sampler:
         """Draw a sample, which repeats an earlier one only if others are hard to find."""
         space, random = self.tune.space, Random(f"{self.spec.seed}/{trial_id}")
         point = self.points[(trial_id - 2) % len(self.points)]
-        if self._can_learn_from(trials):
-            from orchestrator.search.optuna_study import next_sample  # Optuna loads slowly.
-
-            suggested = next_sample(self.tune, self.spec.train.chosen_metric, trials, point, random)
+        for suggested in self._suggestions(trials, point, random):
             if repr(suggested) not in self.seen:
                 return suggested
         for attempt in range(_REDRAWS):
@@ -47,7 +44,20 @@ class Sampler:
                 break
         return sample
 
-    def _can_learn_from(self, trials: Collection[Trial]) -> bool:
-        if self.tune.searcher != "tpe" or len(self.tune.grid) == len(self.tune.space):
-            return False
-        return sum(trial.status != "running" for trial in trials) >= _RANDOM_TRIALS
+    def _suggestions(
+        self, trials: Collection[Trial], point: Sample, random: Random
+    ) -> list[Sample]:
+        """Ask the searcher, if it learns. It is imported late, as SciPy and Optuna load slowly."""
+        tune, metric = self.tune, self.spec.train.chosen_metric
+        if len(tune.grid) == len(tune.space):
+            return []
+        if tune.searcher == "gp":
+            from orchestrator.search.bayesian import promising_samples
+
+            return promising_samples(tune, metric, trials, point, random)
+        ended = sum(trial.status != "running" for trial in trials)
+        if tune.searcher == "tpe" and ended >= _RANDOM_TRIALS:
+            from orchestrator.search.optuna_study import next_sample
+
+            return [next_sample(tune, metric, trials, point, random)]
+        return []

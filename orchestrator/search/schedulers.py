@@ -8,9 +8,8 @@ from typing import Any, Protocol
 from orchestrator.runs.records.search import PbtStage, Trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.train import TrainSpec
-from orchestrator.spec.tune import Asha, Choice, Distribution, Integer, Pbt, TuneSpec
+from orchestrator.spec.tune import Asha, Choice, Distribution, GroupedAsha, Integer, Pbt, TuneSpec
 
-_GRACE_FRACTION = 1 / 8
 _GENERATIONS = 5
 _RESAMPLE_CHANCE = 0.25
 _FACTORS = (0.8, 1.25)
@@ -31,10 +30,14 @@ class AshaScheduler:
     """Says after which epochs a trial is judged, and holds the pruner that judges it."""
 
     def __init__(
-        self, options: Asha, train: TrainSpec, earlier: Iterable[Trial], make_pruner: PrunerFactory
+        self,
+        options: Asha | GroupedAsha,
+        train: TrainSpec,
+        earlier: Iterable[Trial],
+        make_pruner: PrunerFactory,
     ) -> None:
-        self.epochs, self.reduction, grace = train.epochs, options.reduction, options.grace_epochs
-        self.grace = math.ceil(train.epochs * _GRACE_FRACTION) if grace == "auto" else grace
+        self.epochs, self.reduction = train.epochs, options.reduction
+        self.grace = options.first_rung(train.epochs)
         self.pruner = make_pruner(self.grace, self.reduction)
         # A resumed search replays its records, as `Tuner.restore` would forget the rungs.
         for trial in earlier:
@@ -93,6 +96,13 @@ class PbtScheduler:
             lineage = [*ancestry, PbtStage(epoch=epoch + 1, trial=loser.id, params=params)]
             inherited = {"history": parent.history, "saved": parent.saved}
             yield loser.model_copy(update={**inherited, "params": params, "lineage": lineage})
+
+
+def stopped_as_behind(trial: Trial, train: TrainSpec) -> Trial:
+    """Return the record of a trial that has lost the comparison at its latest epoch."""
+    epoch = len(trial.history.epochs)
+    reason, saved = f"behind the others after epoch {epoch}", train.epochs - epoch
+    return trial.model_copy(update={"status": "stopped", "reason": reason, "epochs_saved": saved})
 
 
 def saved_epochs(trial: Trial) -> int:

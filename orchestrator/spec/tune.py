@@ -104,6 +104,9 @@ Distribution = Uniform | LogUniform | Integer | Choice
 WrittenDistribution = Annotated[Distribution, *one_of(Distribution, "distribution")]
 
 
+Reduction = Annotated[float, Field(description="One trial in this many passes each rung.", ge=1.1)]
+
+
 class Asha(NamedVariant):
     """Stops the weaker trials early, by asynchronous successive halving."""
 
@@ -111,7 +114,23 @@ class Asha(NamedVariant):
     grace_epochs: Literal["auto"] | Count = option(
         "auto", "The first rung. auto: an eighth of train.epochs."
     )
-    reduction: float = option(2, "One trial in this many passes each rung.", ge=1.1)
+    reduction: Reduction = 2
+
+    def first_rung(self, epochs: int) -> int:
+        return math.ceil(epochs / 8) if self.grace_epochs == "auto" else self.grace_epochs
+
+
+class GroupedAsha(NamedVariant):
+    """Is ASHA whose first trials wait at the first rung, until the best of each group is known."""
+
+    name: Literal["grouped_asha"] = "grouped_asha"
+    grace_epochs: Literal["auto"] | Count = option(
+        "auto", "The first rung. auto: a tenth of train.epochs, rounded down."
+    )
+    reduction: Reduction = 2
+
+    def first_rung(self, epochs: int) -> int:
+        return max(1, epochs // 10) if self.grace_epochs == "auto" else self.grace_epochs
 
 
 class Pbt(NamedVariant):
@@ -130,7 +149,7 @@ class NoScheduler(NamedVariant):
     name: Literal["none"] = "none"
 
 
-Scheduler = Asha | Pbt | NoScheduler
+Scheduler = GroupedAsha | Asha | Pbt | NoScheduler
 
 
 class TuneSpec(Section):
@@ -141,8 +160,8 @@ class TuneSpec(Section):
     )
     time: Duration | None = option(None, "A limit: seconds, or such as 10m or 2h.")
     target: Positive | None = option(None, "End once train.metric reaches this on validation data.")
-    searcher: Literal["tpe", "random", "grid"] = "tpe"
-    scheduler: Annotated[Scheduler, *one_of(Scheduler, "scheduler", "asha")] = Asha()
+    searcher: Literal["gp", "tpe", "random", "grid"] = "gp"
+    scheduler: Annotated[Scheduler, *one_of(Scheduler, "scheduler", "grouped_asha")] = GroupedAsha()
     space: dict[str, WrittenDistribution] = Field(min_length=1)
 
     @property

@@ -5,19 +5,29 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import NOISY_LAYERS, make_trainer, stored_validation, tiny, trained, untimed
+from helpers import (
+    NOISY_LAYERS,
+    epoch_values,
+    make_trainer,
+    stored_validation,
+    tiny,
+    trained,
+    untimed,
+)
 
 from orchestrator import check
 from orchestrator.launchers.placement import choose_placement, local_machine
 from orchestrator.launchers.ray.tune import TuneAsha
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.search import CheckpointRef
+from orchestrator.runs.records.training import Epoch, History
 from orchestrator.runs.results import spec_of_trial
 from orchestrator.search import runner
 from orchestrator.search.controller import SearchController
 from orchestrator.search.executor import RetryPolicy, SlotPool, TrialResult, trials_per_gpu
 from orchestrator.search.schedulers import AshaScheduler
 from orchestrator.spec.loading import load_spec
-from orchestrator.spec.tune import Asha
+from orchestrator.spec.tune import Asha, GroupedAsha
 from orchestrator.training.averaged_score import AveragedWeightsScore
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.workflows.finalize import finalize
@@ -85,10 +95,12 @@ def test_the_specs_own_values_run_to_the_end_however_they_fare():
     assert folder.trials([1])[0].status == "finished"
 
 
-@pytest.mark.parametrize("searcher", ["tpe", "random"])
-def test_a_search_that_is_dropped_again_and_again_ends_as_an_unbroken_one(searcher, monkeypatch):
+@pytest.mark.parametrize(("searcher", "scheduler"), [("gp", "grouped_asha"), ("tpe", "asha")])
+def test_a_search_that_is_dropped_again_and_again_ends_as_an_unbroken_one(
+    searcher, scheduler, monkeypatch
+):
     monkeypatch.setattr(runner, "_SECONDS_BETWEEN_SAVES", 0)
-    tune = {"trials": 14, "searcher": searcher, "space": LR_SPACE}
+    tune = {"trials": 14, "searcher": searcher, "scheduler": scheduler, "space": LR_SPACE}
     whole, broken = (new_search({"train.epochs": 4, "tune": tune}, name) for name in "ab")
     result = work(whole)
     while not work(broken, epochs=3):
@@ -96,6 +108,60 @@ def test_a_search_that_is_dropped_again_and_again_ends_as_an_unbroken_one(search
     assert outcomes(broken) == outcomes(whole)
     assert result.epochs_saved == 14 * 4 - sum(trial.epochs for trial in result.trials) > 0
     assert len(list(broken.path.glob("trials/*/*.safetensors"))) == 1
+
+
+def finished_trials(score, trials, slots=1, changes=None):
+    """Runs a search whose scores come from `score(trial)`, and lists the trials that finish."""
+    tune = {"trials": trials, "searcher": "random", "space": LR_SPACE}
+    folder = new_search({"train.epochs": 3, "tune": tune, **(changes or {})})
+    controller, active = new_controller(folder, slots), []
+    while active := [*active, *iter(controller.next_request, None)]:
+        request = active.pop(0)
+        count = len(controller.store.trials[request.trial].history.epochs) + 1
+        epochs = [Epoch(**epoch_values(score(request.trial)))] * count
+        pauses = count == request.pause_at
+        result = TrialResult(
+            outcome="finished" if count == 3 else "paused" if pauses else "running",
+            history=History(epochs=epochs, best_epoch=1),
+            rung_objective=score(request.trial) if count in request.rungs else None,
+            saved=CheckpointRef(trial=request.trial, epoch=count) if pauses else None,
+        )
+        if controller.receive(request.trial, result):
+            active.append(request)
+    assert controller.is_over
+    assert all(len(t.history.epochs) + t.epochs_saved == 3 for t in folder.trials())
+    return [trial.id for trial in folder.trials() if trial.status == "finished"]
+
+
+@pytest.mark.parametrize(
+    ("trials", "slots", "changes", "expected"),
+    [
+        (25, 1, {}, [1, 9, *range(17, 26)]),
+        (25, 3, {}, [1, 9, *range(17, 26)]),
+        (13, 1, {}, [1, 7, 8, 9, 11, 12, 13]),
+        (9, 1, {"ensemble": 5}, [1, 5, 6, 7, 8, 9]),
+        (9, 1, {"tune.scheduler": "asha"}, list(range(1, 10))),
+        (5, 8, {}, [1, 2, 3, 4, 5]),
+    ],
+)
+def test_only_the_best_of_a_group_go_on_though_each_trial_beats_those_before_it(
+    trials, slots, changes, expected
+):
+    assert finished_trials(lambda trial: trial / 100, trials, slots, changes) == expected
+
+
+def test_trials_that_tie_all_go_on():
+    assert finished_trials(lambda trial: 1.0, trials=9) == list(range(1, 10))
+
+
+def test_a_search_that_runs_out_of_time_leaves_no_trial_waiting_for_its_group():
+    folder = new_search({LR: 1e-5, "tune": {"time": "1h", "space": LR_SPACE}})
+    work(folder, epochs=5)
+    assert any(trial.saved for trial in folder.trials())
+    folder.search_file.write_text('{"seconds": 3600}')
+    result = work(folder)
+    assert "running" not in {trial.status for trial in result.trials}
+    assert stored_validation(folder).confusion == result.validation.confusion
 
 
 def test_a_population_copies_its_best_and_best_yaml_trains_the_winner_again():
@@ -213,6 +279,8 @@ def test_rungs_lie_at_fractions_of_each_trials_schedule_and_after_its_warm_up():
     assert asha.rungs(train(epochs=16)) == {2: 2, 4: 4, 8: 8}
     assert asha.rungs(train(epochs=32)) == {4: 2, 8: 4, 16: 8}
     assert asha.rungs(train(epochs=16, schedule="one_cycle")) == {8: 8}
+    grouped = AshaScheduler(GroupedAsha(), train(epochs=25), [], TuneAsha)
+    assert list(grouped.rungs(train(epochs=25))) == [2, 4, 8, 16]
 
 
 def test_a_high_lr_is_judged_by_where_it_would_settle_and_its_training_is_untouched():

@@ -1,15 +1,19 @@
+import math
 import re
 
+import numpy as np
 import pytest
 from helpers import epoch_values, tiny
 
 from orchestrator import InputError
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.records.training import Epoch, History
+from orchestrator.search.bayesian import gaps_to_the_best
+from orchestrator.search.gaussian_process import GaussianProcess
 from orchestrator.search.optuna_study import importances
 from orchestrator.search.samplers import Sampler
 from orchestrator.spec.loading import load_spec
-from orchestrator.spec.space import own_sample, planned_trials, trial_spec
+from orchestrator.spec.space import lies_in_space, own_sample, planned_trials, trial_spec
 
 OPTIMIZERS = {"train.optimizer.name": {"choice": ["adam", "sgd"]}}
 RATE, SMOOTHING = "train.optimizer.lr", "train.label_smoothing"
@@ -127,9 +131,10 @@ def near_a_peak(params):
     return 1 / (1 + abs(params[SMOOTHING] - 0.7))
 
 
-def test_tpe_closes_in_on_a_peak_and_goes_on_from_the_records_as_if_unbroken():
+@pytest.mark.parametrize("searcher", ["gp", "tpe"])
+def test_a_searcher_closes_in_on_a_peak_and_goes_on_from_the_records_as_if_unbroken(searcher):
     space = {SMOOTHING: {"uniform": [0, 0.9]}, **OPTIMIZERS, **RATES}
-    spec = search(space, trials=50)
+    spec = search(space, trials=50, searcher=searcher)
     trials, blind = (
         sampled(each, near_a_peak) for each in (spec, search(space, trials=50, searcher="random"))
     )
@@ -142,6 +147,39 @@ def test_tpe_closes_in_on_a_peak_and_goes_on_from_the_records_as_if_unbroken():
     for each in (trials, blind):
         shares = importances(spec.tune, "accuracy", each)
         assert max(shares, key=shares.get) == SMOOTHING
+
+
+def test_a_gaussian_process_learns_which_coordinate_matters_and_where_it_is_unsure():
+    points = np.random.default_rng(0).random((60, 2))
+    model = GaussianProcess(points[:30], np.sin(6 * points[:30, 0]), [False, False])
+    assert model.predict(points[30:])[0] == pytest.approx(np.sin(6 * points[30:, 0]), abs=0.1)
+    mean, deviation = model.predict(far := np.array([[2.0, 0.5]]))
+    model.expect(far)
+    assert model.predict(far)[0] == pytest.approx(mean)
+    assert model.predict(far)[1] < deviation / 5
+
+
+def test_a_stopped_trial_is_compared_with_the_others_at_its_rung_and_a_failed_one_is_last():
+    trials = [
+        scored(1, {}, 0.9).model_copy(update={"standings": [(1, 0.5)]}),
+        scored(2, {}, 0.7).model_copy(update={"standings": [(1, 0.6)]}),
+        Trial(id=3, status="stopped", params={}, standings=[(1, 0.55)]),
+        Trial(id=4, status="failed", params={}, standings=[(1, 0.99)]),
+        Trial(id=5, status="stopped", params={}, standings=[(1, math.nan)]),
+        Trial(id=6, status="running", params={}),
+    ]
+    expected = {1: 0, 2: 0.2, 3: 0.05, 4: math.inf, 5: math.inf}
+    assert gaps_to_the_best(trials, "accuracy") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("score", [near_a_peak, lambda params: 1.0])
+def test_the_gaussian_process_proposes_only_new_values_that_the_space_holds(score):
+    space = {SMOOTHING: {"uniform": [0.1, 0.7]}, "train.epochs": {"integer": [1, 10**6]}, **RATES}
+    space |= {"train.batch_size": {"choice": [64, 8, 16]}, "train.clip_norm": {"choice": [None, 1]}}
+    spec = search(space)
+    _, *trials = sampled(spec, score)
+    assert all(lies_in_space(trial.params, spec.tune) for trial in trials)
+    assert len({repr(trial.params) for trial in trials}) == 15
 
 
 def test_each_optimizer_gets_its_own_defaults_also_after_saving():
