@@ -1,4 +1,5 @@
-# A small search on MNIST. ASHA stops the weak trials, and the best one is scored on the test set.
+# A small search on MNIST, which starts from the default optimizer. Weak trials are stopped early,
+# and the best one is scored on the test set.
 data:
   source: mnist
 model:
@@ -12,13 +13,13 @@ model:
 train:
   epochs: 3
   batch_size: 128
-  optimizer: muon
+  optimizer: {name: adamw, lr: 1e-3}
   schedule: linear
   label_smoothing: 0.1
 tune:
   trials: 8
-  scheduler: asha
   space:
+    train.optimizer.name: {choice: [adamw, muon]}
     train.optimizer.lr: {loguniform: [3e-4, 3e-2]}
     train.batch_size: {choice: [128, 256]}
     model.layers.4.dropout: {uniform: [0, 0.4]}
