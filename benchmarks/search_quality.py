@@ -34,7 +34,10 @@ from orchestrator.workflows.train import start_run
 SPACES = Path(__file__).with_name("search_spaces")
 CONTEXT = DistributedContext(torch.device("cpu"))
 RANDOM_TRIALS, QUANTILE, MOST_EPOCHS = 100, 0.95, 300
-OUR_SIDES = {"ours": {}, "tpe and asha": {"tune.searcher": "tpe", "tune.scheduler": "asha"}}
+OUR_SIDES = {
+    "defaults": {},
+    "gp, grouped_asha": {"tune.searcher": "gp", "tune.scheduler": "grouped_asha"},
+}
 # Tune's PyTorch guide halves at each rung, and the class's own default keeps a quarter.
 TUNE_REDUCTIONS = {"Tune, reduction 2": 2, "Tune, reduction 4": 4}
 
@@ -134,6 +137,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--sides", nargs="+", default=[*OUR_SIDES, *TUNE_REDUCTIONS])
     parser.add_argument("--trials", type=int, help="Compare the winners of so many trials instead.")
+    parser.add_argument("--target", type=float, help="One space's target, from an earlier run.")
     parser.add_argument("--fashion-path", help="A folder that has Fashion-MNIST's files already.")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -143,7 +147,7 @@ def main():
         is_fashion = load_spec(file)[0].data.source == "fashion_mnist"
         overrides = {"data.path": arguments.fashion_path} if is_fashion else {}
         problems = [Problem(file, seed, overrides) for seed in arguments.seeds]
-        target = None if arguments.trials else find_target(problems)
+        target = None if arguments.trials else arguments.target or find_target(problems)
         for side in arguments.sides:
             if arguments.trials:
                 runs = [list(problem.search(side, arguments.trials)) for problem in problems]

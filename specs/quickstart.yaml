@@ -18,6 +18,8 @@ train:
   label_smoothing: 0.1
 tune:
   trials: 8
+  searcher: gp
+  scheduler: grouped_asha
   space:
     train.optimizer.name: {choice: [adamw, muon]}
     train.optimizer.lr: {loguniform: [3e-4, 3e-2]}

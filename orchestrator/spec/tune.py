@@ -149,7 +149,7 @@ class NoScheduler(NamedVariant):
     name: Literal["none"] = "none"
 
 
-Scheduler = GroupedAsha | Asha | Pbt | NoScheduler
+Scheduler = Asha | GroupedAsha | Pbt | NoScheduler
 
 
 class TuneSpec(Section):
@@ -160,8 +160,8 @@ class TuneSpec(Section):
     )
     time: Duration | None = option(None, "A limit: seconds, or such as 10m or 2h.")
     target: Positive | None = option(None, "End once train.metric reaches this on validation data.")
-    searcher: Literal["gp", "tpe", "random", "grid"] = "gp"
-    scheduler: Annotated[Scheduler, *one_of(Scheduler, "scheduler", "grouped_asha")] = GroupedAsha()
+    searcher: Literal["tpe", "gp", "random", "grid"] = "tpe"
+    scheduler: Annotated[Scheduler, *one_of(Scheduler, "scheduler", "asha")] = Asha()
     space: dict[str, WrittenDistribution] = Field(min_length=1)
 
     @property

@@ -95,7 +95,7 @@ def test_the_specs_own_values_run_to_the_end_however_they_fare():
     assert folder.trials([1])[0].status == "finished"
 
 
-@pytest.mark.parametrize(("searcher", "scheduler"), [("gp", "grouped_asha"), ("tpe", "asha")])
+@pytest.mark.parametrize(("searcher", "scheduler"), [("tpe", "asha"), ("gp", "grouped_asha")])
 def test_a_search_that_is_dropped_again_and_again_ends_as_an_unbroken_one(
     searcher, scheduler, monkeypatch
 ):
@@ -112,7 +112,7 @@ def test_a_search_that_is_dropped_again_and_again_ends_as_an_unbroken_one(
 
 def finished_trials(score, trials, slots=1, changes=None):
     """Runs a search whose scores come from `score(trial)`, and lists the trials that finish."""
-    tune = {"trials": trials, "searcher": "random", "space": LR_SPACE}
+    tune = {"trials": trials, "searcher": "random", "scheduler": "grouped_asha", "space": LR_SPACE}
     folder = new_search({"train.epochs": 3, "tune": tune, **(changes or {})})
     controller, active = new_controller(folder, slots), []
     while active := [*active, *iter(controller.next_request, None)]:
@@ -155,7 +155,8 @@ def test_trials_that_tie_all_go_on():
 
 
 def test_a_search_that_runs_out_of_time_leaves_no_trial_waiting_for_its_group():
-    folder = new_search({LR: 1e-5, "tune": {"time": "1h", "space": LR_SPACE}})
+    tune = {"time": "1h", "scheduler": "grouped_asha", "space": LR_SPACE}
+    folder = new_search({LR: 1e-5, "tune": tune})
     work(folder, epochs=5)
     assert any(trial.saved for trial in folder.trials())
     folder.search_file.write_text('{"seconds": 3600}')

@@ -176,7 +176,7 @@ def test_a_stopped_trial_is_compared_with_the_others_at_its_rung_and_a_failed_on
 def test_the_gaussian_process_proposes_only_new_values_that_the_space_holds(score):
     space = {SMOOTHING: {"uniform": [0.1, 0.7]}, "train.epochs": {"integer": [1, 10**6]}, **RATES}
     space |= {"train.batch_size": {"choice": [64, 8, 16]}, "train.clip_norm": {"choice": [None, 1]}}
-    spec = search(space)
+    spec = search(space, searcher="gp")
     _, *trials = sampled(spec, score)
     assert all(lies_in_space(trial.params, spec.tune) for trial in trials)
     assert len({repr(trial.params) for trial in trials}) == 15
