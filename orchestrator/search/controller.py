@@ -9,12 +9,19 @@ from orchestrator.runs.records.run import Deadline
 from orchestrator.runs.records.search import Trial
 from orchestrator.runs.results import spec_of_trial
 from orchestrator.search.executor import RetryPolicy, SlotPool, TrialRequest, TrialResult
+from orchestrator.search.groups import TrialGroups
 from orchestrator.search.samplers import Sampler
-from orchestrator.search.schedulers import AshaScheduler, PbtScheduler, PrunerFactory, saved_epochs
+from orchestrator.search.schedulers import (
+    AshaScheduler,
+    PbtScheduler,
+    PrunerFactory,
+    saved_epochs,
+    stopped_as_behind,
+)
 from orchestrator.search.store import Budget, TrialStore
 from orchestrator.spec.space import planned_trials
 from orchestrator.spec.train import TrainSpec
-from orchestrator.spec.tune import Asha, Pbt
+from orchestrator.spec.tune import Asha, GroupedAsha, Pbt
 from orchestrator.training.plan import (
     images_per_pass,
     least_bytes,
@@ -45,8 +52,11 @@ class SearchController:
         self.unused_ids = (number for number in count(1) if number not in self.store.trials)
         self.asha: AshaScheduler | None = None
         self.pbt: PbtScheduler | None = None
-        if tune and make_pruner and isinstance(tune.scheduler, Asha):
+        self.groups: TrialGroups | None = None
+        if tune and make_pruner and isinstance(tune.scheduler, Asha | GroupedAsha):
             self.asha = AshaScheduler(tune.scheduler, self.spec.train, earlier, make_pruner)
+            if isinstance(tune.scheduler, GroupedAsha):
+                self.groups = TrialGroups(self.spec, self.asha, self.store.trials)
         elif tune and isinstance(tune.scheduler, Pbt):
             self.pbt = PbtScheduler(self.spec, tune, tune.scheduler)
         self.active: dict[int, tuple[TrialRequest, TrainSpec]] = {}
@@ -113,12 +123,13 @@ class SearchController:
         return started < self.planned and not (started and self.budget.is_spent())
 
     def _waiting(self) -> list[Trial]:
-        """List the open trials without a worker, except those that are a generation ahead."""
+        """List the open trials without a worker, except those that wait for other trials."""
         trials = self.store.open_trials()
         if self.pbt:
             epoch = 0 if self._wants_more_trials() else min(map(saved_epochs, trials), default=0)
             trials = [trial for trial in trials if saved_epochs(trial) == epoch]
-        return [trial for trial in trials if trial.id not in self.active]
+        trials = [trial for trial in trials if trial.id not in self.active]
+        return self.groups.ready(trials, self._wants_more_trials()) if self.groups else trials
 
     def _settle_paused_trials(self) -> None:
         if self.budget.is_spent():
@@ -130,6 +141,11 @@ class SearchController:
             for successor in list(self.pbt.successors(self.store.trials.values())):
                 self.paused.discard(successor.id)
                 self.store.record(successor)
+        if self.groups:
+            for trial in self.store.open_trials():
+                if trial.id not in self.active and (stopped := self.groups.stopped(trial)):
+                    self.paused.discard(trial.id)
+                    self.store.record(stopped)
 
     def _add_trial(self) -> None:
         number, trials = next(self.unused_ids), self.store.trials.values()
@@ -154,12 +170,12 @@ class SearchController:
         self.store.record(trial.model_copy(update=sizes))
 
     def _request(self, trial: Trial, slots: int) -> TrialRequest:
-        spec = spec_of_trial(self.spec, trial)
+        spec, pausing = spec_of_trial(self.spec, trial), self.pbt or self.groups
         request = TrialRequest(
             trial=trial.id,
             spec=spec.to_document(),
             start=trial.saved,
-            pause_at=self.pbt.pause_at(trial) if self.pbt else None,
+            pause_at=pausing.pause_at(trial) if pausing else None,
             rungs=list(self.asha.rungs(spec.train)) if self.asha else [],
             slots=slots,
             device_fraction=self.pool.fraction(slots),
@@ -183,15 +199,14 @@ class SearchController:
 
     def _judged(self, trial: Trial, result: TrialResult, train: TrainSpec) -> Trial:
         epoch = len(trial.history.epochs)
-        saved = {"epochs_saved": train.epochs - epoch}
         if result.outcome == "finished":
+            saved = {"epochs_saved": train.epochs - epoch}
             return trial.model_copy(update={"status": "finished", **saved})
         if self.asha and result.rung_objective is not None:
             standing = self.asha.rungs(train)[epoch], result.rung_objective
             trial = trial.model_copy(update={"standings": [*trial.standings, standing]})
             if not self.asha.pruner.keeps(trial.id, *standing) and not trial.is_own:
-                reason = f"behind the others after epoch {epoch}"
-                return trial.model_copy(update={"status": "stopped", "reason": reason, **saved})
+                return stopped_as_behind(trial, train)
         return self._out_of_budget(trial) if self.budget.is_spent() and not trial.is_own else trial
 
     def _out_of_budget(self, trial: Trial) -> Trial:

@@ -110,7 +110,9 @@ class TrialRunner:
             metadata = {"history": trainer.history.model_dump_json()}
             write_tensors(trial_folder.weights_file, trainer.best_weights, metadata)
         is_due = time.monotonic() > self.checkpointer.saved_at + _SECONDS_BETWEEN_SAVES
-        if trainer.is_done or not (pauses or (is_due and not request.pause_at)):
+        # A population's checkpoints mark its generations, so it saves at no other time.
+        is_in_population = request.pause_at and not request.rungs
+        if trainer.is_done or not (pauses or (is_due and not is_in_population)):
             return None
         self.checkpointer.save(trainer)
         self.checkpointer.wait()  # The controller may hand the file to another worker at once.
