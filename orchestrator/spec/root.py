@@ -11,7 +11,7 @@ from orchestrator.spec.loggers import TrackerList
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.paths import assign, evaluate_variable, find_variables, variable_name
 from orchestrator.spec.train import ResourcesSpec, TrainSpec
-from orchestrator.spec.tune import Pbt, TuneSpec
+from orchestrator.spec.tune import GroupedAsha, Pbt, TuneSpec
 
 # Trials must share one validation split, or their scores would not compare.
 VARIABLE_PARTS = ("model", "train", "data.augment", "data.scaling")
@@ -74,8 +74,8 @@ class Spec(Section):
             return self
         if self.ensemble not in (1, folds):
             raise problem(f"under data.folds it has each fold's model; write {folds}", "ensemble")
-        if self.tune and isinstance(self.tune.scheduler, Pbt):
-            raise problem("pbt cannot judge its trials by data.folds; use asha", "tune")
+        if self.tune and isinstance(self.tune.scheduler, Pbt | GroupedAsha):
+            raise problem("a search over data.folds needs the scheduler asha or none", "tune")
         if self.tune and self.train.time:
             raise problem("a search over data.folds takes tune.time, and no train.time", "tune")
         return self
