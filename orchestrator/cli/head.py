@@ -19,6 +19,7 @@ from orchestrator.launchers import jobs
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.jobs import BatchPrediction, JobRequest, JobStatus, Submission
 from orchestrator.launchers.ray.runtime import JOBS_FOLDER, SCRATCH_VARIABLE
+from orchestrator.loggers.trackers.sender_client import WORKING_FOLDER_VARIABLE
 from orchestrator.reporting.console import TextConsole
 from orchestrator.reporting.summary import describe_unfinished, show_closing
 from orchestrator.reporting.sweep import show_sweep, watching_either
@@ -28,7 +29,7 @@ from orchestrator.runs.results import read_result
 from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, open_run_or_sweep
 from orchestrator.runs.trust import models_of, require_trusted
 from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import Location, files_under, locate
+from orchestrator.storage.locations import Location, absolute, files_under, locate
 from orchestrator.workflows.sweep import SweepWorkflow
 from orchestrator.workflows.train import TrainWorkflow
 
@@ -44,6 +45,7 @@ class HeadJob:
 
     def execute(self, request: JobRequest) -> int:
         """Carry out any request, tell the client what went wrong, and return the exit status."""
+        os.environ[WORKING_FOLDER_VARIABLE] = str(self.base_folder)  # The job's own is deleted.
         try:
             with self.workers_for(request):
                 if isinstance(request.task, BatchPrediction):
@@ -103,7 +105,7 @@ class HeadJob:
         several = SweepWorkflow(single, self._watching)
         if isinstance(task, Submission):
             out, specs = (
-                task.folder(self.name, self.base_folder),
+                absolute(task.folder(self.name, self.base_folder)),
                 [each.load() for each in task.specs],
             )
             if task.is_sweep:
@@ -153,7 +155,7 @@ class HeadJob:
         """Return an earlier job's folder, or the folder of that name."""
         earlier = read_record(jobs.status_file(self.jobs_folder, Path(run).name), JobStatus)
         path = earlier.run if earlier and earlier.run and "/" not in run else run
-        return locate(path)
+        return absolute(locate(path))
 
 
 def _show_end(folder: RunOrSweepFolder) -> Status:

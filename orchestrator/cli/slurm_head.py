@@ -39,7 +39,7 @@ class SlurmHeadJob(HeadJob):
             run=self.status.run,
             epochs=None,
             trials=None,
-            overrides={},
+            overrides=request.task.overrides if isinstance(request.task, Resumption) else {},
             trusted_digests=trusted_digests(),
             trust_code=isinstance(request.task, Resumption) and request.task.trust_code,
         )

@@ -38,6 +38,13 @@ def read_list(data: DataSpec) -> bytes:
     return content
 
 
+def is_the_list(file: str, data: DataSpec) -> bool:
+    """Tells whether a file is the spec's list, or the original of a job's or a sweep's copy."""
+    if not data.leave_out or not file.endswith("/" + posixpath.basename(data.leave_out)):
+        return False
+    return file == data.leave_out or Path(file).read_bytes() == read_list(data)
+
+
 def listed_rows(decoded: DecodedData, data: DataSpec) -> Indices:
     """Returns the rows of the images that the list names. Each entry must name one image."""
     if not data.leave_out:

@@ -20,14 +20,15 @@ from orchestrator.errors import InputError, RunError, SpecError, explain
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.launchers.ray.runtime import user_callbacks
-from orchestrator.loggers.trackers import mirroring_all
+from orchestrator.loggers.trackers import mirroring_all, require_installed
 from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder, folder_name
 from orchestrator.runs.records.run import Placement, Result, RunPlan
 from orchestrator.runs.records.sweep import SweepManifest, SweepMember, SweepSpec
 from orchestrator.runs.sweep import SPECS_FOLDER, SweepFolder, sweep_name
 from orchestrator.runs.trust import trust
+from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import SpecOrigin, load_spec
-from orchestrator.spec.root import Spec
+from orchestrator.spec.root import Spec, is_within
 from orchestrator.spec.space import searched_models
 from orchestrator.storage.files import write_copy, write_record
 from orchestrator.storage.locations import Location, absolute, locate
@@ -134,9 +135,9 @@ class SweepWorkflow:
         """Train every run that has not finished, which includes those that failed."""
         if epochs or trials:
             raise InputError(f"{sweep.path} is a sweep; to extend one of its runs, name that run")
-        require_resumable(overrides)
         with writer_lock(sweep.path):
             manifest, runs = sweep.manifest(), sweep.result().runs
+            require_resumable(overrides := {**manifest.overrides, **_anchored(overrides)})
             finished = {each.name for each in runs if each.status == "finished"}
             members = [each for each in manifest.members if each.name not in finished]
             checked = {
@@ -144,6 +145,8 @@ class SweepWorkflow:
                 for each in manifest.specs
                 if any(member.spec == each.name for member in members)
             }
+            _change_loggers(sweep, overrides)
+            sweep.update(overrides=overrides)
             # A run that takes the whole process down with it must not keep the others waiting.
             members.sort(key=lambda each: sweep.run(each).manifest_file.exists())
             self._execute(sweep, _schedule(members, checked), checked, overrides)
@@ -267,6 +270,22 @@ def _error_of(task: MemberTask, workflow: TrainWorkflow) -> str | None:
     if result.status == "interrupted":
         raise KeyboardInterrupt
     return result.error
+
+
+def _anchored(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Make the paths of moved data absolute, as a worker has another working folder."""
+    paths = (f"data.{key}" for key in DATA_PATHS)
+    moved = {key: str(absolute(locate(overrides[key]))) for key in paths if overrides.get(key)}
+    return {**overrides, **moved}
+
+
+def _change_loggers(sweep: SweepFolder, overrides: Mapping[str, Any]) -> None:
+    """The runs that have begun are mirrored from the start, so they cannot wait for their turn."""
+    changes = {path: value for path, value in overrides.items() if is_within(path, ("loggers",))}
+    for folder in sweep.begun() if changes else ():
+        require_installed(spec := load_spec(folder.spec_file, changes)[0])
+        with writer_lock(folder.path):
+            folder.write_spec(spec)
 
 
 def _unique_names(names: list[str]) -> list[str]:

@@ -202,7 +202,8 @@ def test_a_search_on_ray_has_a_run_for_each_trial(client):
 
 
 def test_a_sweeps_members_are_grouped(client):
-    sweep = submit(tiny({"name": "sweep", "repeats": 3, **BOTH}))
+    sweep = submit(tiny({"name": "sweep", "repeats": 3, "loggers": ["wandb"]}))
+    resume(sweep, overrides=BOTH)
     runs = mlflow_runs(client)
     (parent,) = (each for each in runs if each.info.run_name == "sweep")
     members = sorted((each for each in runs if each != parent), key=lambda each: each.info.run_name)

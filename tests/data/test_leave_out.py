@@ -1,6 +1,5 @@
 """`data.leave_out` drops the listed images, and nothing else changes."""
 
-import io
 import zipfile
 from pathlib import Path
 
@@ -11,8 +10,7 @@ from painted import dataset_at, paint, rows_of, spec_for, write_table
 
 from orchestrator import InputError, check, compare, resume, submit
 from orchestrator.data.decoding import quietly
-from orchestrator.launchers.job_package import pack_submission
-from orchestrator.launchers.jobs import REQUEST_FILE, JobRequest
+from orchestrator.launchers.job_package import pack_spec
 from orchestrator.spec.loading import load_spec
 
 
@@ -118,8 +116,9 @@ def test_a_run_compares_with_one_without_the_list_if_it_validates_on_the_same_im
 def test_a_job_carries_its_list():
     Path("list.txt").write_text("train[5]\n")
     spec, origin = load_spec(tiny({"data.leave_out": "list.txt"}))
-    package = pack_submission("job", spec, origin, None, None, quietly)
+    sent = pack_spec(spec, origin, files := {}, quietly, with_data=True)
     Path("list.txt").unlink()
-    zipfile.ZipFile(io.BytesIO(package)).extractall()
-    task = JobRequest.model_validate_json(Path(REQUEST_FILE).read_bytes()).task
-    assert Path(load_spec(task.spec)[0].data.leave_out).read_text() == "train[5]\n"
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_bytes(content)
+    assert Path(sent.load()[0].data.leave_out).read_text() == "train[5]\n"

@@ -15,6 +15,8 @@ from orchestrator.storage.locations import Location
 class AllocationLauncher(RayClusterLauncher):
     """Uses a cluster whose nodes neither come nor go, and which share the user's caches."""
 
+    has_users_environment = True
+
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
         placement, published = super().prepare(spec, plan, parent)
         advice = placement.advice

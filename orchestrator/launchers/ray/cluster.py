@@ -53,6 +53,7 @@ def join_cluster() -> Path:
 class RayClusterLauncher(Launcher):
     """Uses the cluster that this process has joined, and calls `announce` when it has to wait."""
 
+    has_users_environment = False
     storage: Location
     """The folder that holds the run or the sweep, as `prepare` was told."""
 
@@ -85,7 +86,8 @@ class RayClusterLauncher(Launcher):
         return decode_data(spec, on_progress, Cluster(parent / _DATA_FOLDER, run))
 
     def prepare(self, spec: Spec, plan: RunPlan, parent: Location) -> tuple[Placement, str | None]:
-        require_lasting_storage(spec)
+        if not self.has_users_environment:
+            require_lasting_storage(spec)
         self.storage = parent
         machine = cluster_machine(spec.resources.device, self.announce)
         # Only a live node can say which precisions it has, so the draft asks for none.

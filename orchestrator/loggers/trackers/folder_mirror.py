@@ -17,7 +17,7 @@ from orchestrator.runs.results import spec_of_trial
 from orchestrator.spec.root import Spec
 from orchestrator.spec.tune import Pbt
 from orchestrator.storage.files import read_record, write_record
-from orchestrator.storage.locations import copy
+from orchestrator.storage.locations import copy, stamp
 
 _FINAL = ("finished", "stopped", "failed")
 Announce = Callable[[int], None]
@@ -52,9 +52,13 @@ class FolderMirror:
         self.sent_file = folder.path / "trackers" / f"{kind}-{_digest(tracker.destination)}.json"
         self.sent = dict((read_record(self.sent_file, SentRuns) or SentRuns()).runs)
         self.open: dict[int, _OpenRun] = {}
+        self.ended_at: tuple[str | None, str | None] | None = None
 
     def update(self, *, is_last: bool) -> None:
         """Sends what is new. In the last update, a run without a result counts as interrupted."""
+        stamps = stamp(self.folder.result_file), stamp(self.folder.manifest_file)
+        if stamps == self.ended_at:  # A sweep's runs are followed until the whole sweep ends.
+            return
         folder = self.folder = RunFolder(self.folder.path)  # A resume may have changed the spec.
         # The result is written last, so whatever is read after it is complete.
         result, self.manifest = folder.stored_result(), folder.manifest()
@@ -70,6 +74,7 @@ class FolderMirror:
             ending = _ending_of_trial(trial) if is_over or trial.status != "running" else None
             if epochs or ending:
                 self._send(trial, epochs, ending)
+        self.ended_at = stamps if result and stamps[0] else None
 
     def _send(self, trial: Trial | None, epochs: list[Epoch], ending: Ending | None) -> None:
         number = trial.id if trial else 0
@@ -168,7 +173,7 @@ def _ending_of_trial(trial: Trial) -> Ending:
     if trial.status == "running":
         return Ending("interrupted", None, {}, 0)
     scores: dict[str, float] = {}
-    if best := trial.history.best:
+    if best := trial.score:
         values = curve_values(best).items()
         scores = {f"best_{name}": value for name, value in values if name.startswith("val_")}
         scores["best_epoch"] = best.epoch

@@ -13,7 +13,7 @@ def require_installed(spec: Spec) -> None:
 
 
 def require_lasting_storage(spec: Spec) -> None:
-    """Refuses a tracker that would write to a cluster job's working folder, which Ray deletes."""
+    """Refuses a tracker that would write to a head's own disk, where the user would not look."""
     kinds = {tracker.kind for tracker in spec.loggers}
     is_offline = os.environ.get("WANDB_MODE") in ("offline", "dryrun")
     for is_needed, variable in (

@@ -12,6 +12,8 @@ import psutil
 
 from orchestrator.loggers.trackers.messages import Activity, Outcome, Report, Request
 
+WORKING_FOLDER_VARIABLE = "ORCHESTRATOR_TRACKER_FOLDER"
+"""Where a tracker's relative paths start, if the process's own folder will not last."""
 # These are the seconds that the sender gets for one activity, counted from when that began. So a
 # tracker that began to hang during training costs no more time at its end.
 LOCAL_SECONDS, CALL_SECONDS, RETRY_SECONDS = 60, 10, 3
@@ -43,6 +45,7 @@ class SenderClient:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={**_DEFAULTS, **inherited, **_SETTINGS, "PYTHONPATH": import_paths},
+            cwd=os.environ.get(WORKING_FOLDER_VARIABLE),
             encoding="utf-8",
             start_new_session=True,  # It must outlive a Ctrl-C, to send that status.
         )

@@ -37,6 +37,8 @@ class SweepManifest(Record):
     started: datetime
     specs: list[SweepSpec]
     members: list[SweepMember]
+    overrides: dict[str, Any] = {}
+    """What `resume` has changed for all runs, some of which may not have had their turn yet."""
     errors: dict[str, str] = {}
     """Why a run failed, by its name, if the run could not record that itself."""
     seconds: float | None = None

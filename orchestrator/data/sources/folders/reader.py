@@ -10,6 +10,7 @@ from pathlib import Path
 from posixpath import basename, dirname, normpath
 
 from orchestrator.data.images import SourceContents, SourcePart, SplitName, TrainingReadOptions
+from orchestrator.data.leave_out import is_the_list
 from orchestrator.data.pictures import is_picture
 from orchestrator.data.sources.folders.exclusions import without_excluded
 from orchestrator.data.sources.folders.file_names import (
@@ -56,7 +57,9 @@ class _FolderReader:
         self.root, self.data, self.earlier = root, data, earlier
         self.prefix = os.path.join(root, "")  # noqa: PTH118
         # A list of pictures to leave out would look like a list of labels or of a split.
-        files = [path[len(self.prefix) :] for path in walk(str(root)) if path != data.leave_out]
+        files = [
+            path[len(self.prefix) :] for path in walk(str(root)) if not is_the_list(path, data)
+        ]
         kept, self.notes = without_excluded(root, files, data.exclude, must_match=not earlier)
         self.excluded = set(files) - set(kept)
         pictures = list(filter(is_picture, kept))
