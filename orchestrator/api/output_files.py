@@ -1,5 +1,7 @@
 """Keeps a command from writing its output over a file that is not an earlier such output."""
 
+import csv
+import io
 import mmap
 from pathlib import Path
 
@@ -37,6 +39,23 @@ def require_replaceable(target: Location, kind: str, option: str = "--out") -> N
         raise InputError(f"cannot read {target}: {error.strerror or error}") from None
     advice = f"move it, or choose another name with {option}"
     raise InputError(f"{target} exists and is not {kind} that orchestrator wrote; {advice}")
+
+
+def require_unedited(target: Location, new_table: str) -> None:
+    """Refuses to replace a per-image file whose columns, images or labels someone has changed."""
+
+    def given(table: str) -> list[list[str]]:
+        header, *rows = csv.reader(io.StringIO(table))
+        return [header, *(row[: header.index("prediction")] for row in rows)]
+
+    earlier = target.read_bytes().decode(errors="replace") if target.exists() else ""
+    if earlier and (
+        not earlier.startswith(new_table.partition("\n")[0]) or given(earlier) != given(new_table)
+    ):
+        raise InputError(
+            f"{target} has other images or columns, or has been edited; move it, or choose "
+            f"another name with --per-image"
+        )
 
 
 def _holds(file: Path, signature: bytes) -> bool:

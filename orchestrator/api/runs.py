@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from orchestrator.api.batch_prediction import start_prediction
-from orchestrator.api.output_files import require_replaceable, require_replaceable_page
+from orchestrator.api.output_files import (
+    require_replaceable,
+    require_replaceable_page,
+    require_unedited,
+)
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.comparison import Comparison, compare_runs
 from orchestrator.runs.folder import DEFAULT_PARENT, SWEEP_FILE, RunFolder, copy_run
@@ -108,8 +112,9 @@ class Run:
         source = locate(data) if data else None
         scores, images = evaluate(self._predictor, source, overrides, split, per_image=bool(target))
         if target:
+            require_unedited(target, table := results_as_csv(images))
             target.parent.mkdir(parents=True, exist_ok=True)
-            write_text(target, results_as_csv(images))
+            write_text(target, table)
         return scores
 
     def per_image(

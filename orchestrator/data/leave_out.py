@@ -73,11 +73,16 @@ def _entries(data: DataSpec) -> Iterator[tuple[int, str]]:
     except UnicodeDecodeError:
         raise SpecError(_KEY, f"{data.leave_out} is not UTF-8 text; save it as UTF-8") from None
     with on_disk(locate(str(data.leave_out))) as file:
-        if table := Table.by_header(file, lambda row: "path" in map(str.lower, row)):
+        if table := Table.by_header(file, _is_header):
             column = [name.lower() for name in table.header].index("path")
             yield from ((line, row[column]) for line, row in table.rows())
         else:
             yield from ((n, line.strip()) for n, line in enumerate(lines, start=1) if line.strip())
+
+
+def _is_header(row: Sequence[str]) -> bool:
+    is_comment = bool(row) and row[0].lstrip().startswith("#")
+    return "path" in map(str.lower, row) and not is_comment
 
 
 class _NameIndex:

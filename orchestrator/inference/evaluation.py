@@ -128,17 +128,20 @@ def _evaluate_own(
     """Score the run's own images. Where the score is not an honest one, its notes say why."""
     chosen = ["train", "validation", "test"] if split == "all" else [split]
     rows = np.concatenate([getattr(dataset, each).rows for each in chosen])
+    spec, part = model.folder.spec, Split(dataset.decoded.pool, rows)
+    # Of an ensemble of folds, all members but one have trained on the validation images.
+    is_trained = split == "validation" and spec.is_ensemble_of_folds
+    notes = [_NOT_HELD_OUT["train" if is_trained else split]] if split in _NOT_HELD_OUT else []
+    notes += model.reader.summary.left_out_notes(*chosen)
     if per_image:
         names, splits = dataset.decoded.distinct_names(), dataset.splits()
         listed = [names[row] for row in rows], [str(SPLITS[at]) for at in splits[rows]]
-        scores, images = score_each_image(model, Split(dataset.decoded.pool, rows), *listed)
+        scores, images = score_each_image(model, part, *listed)
+        marks = [each.unfamiliar for each in images]
     else:
-        scores, images = model.evaluate(Split(dataset.decoded.pool, rows)), []
-    # Of an ensemble of folds, all members but one have trained on the validation images.
-    is_trained = split == "validation" and model.folder.spec.is_ensemble_of_folds
-    notes = [_NOT_HELD_OUT["train" if is_trained else split]] if split in _NOT_HELD_OUT else []
-    if notes := notes + model.reader.summary.left_out_notes(*chosen):
-        scores = Evaluation(**dict(scores), left_out=0, unfamiliar=0, notes=notes)
+        images, (scores, marks) = [], model.evaluate_and_mark(part)
+    if notes:
+        scores = Evaluation(**dict(scores), left_out=0, unfamiliar=sum(marks), notes=notes)
     return Evaluated(scores, images)
 
 

@@ -1,7 +1,7 @@
 """Shows how well a model did: its metrics, its scores by output and its learning curves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import cast
 
@@ -63,6 +63,12 @@ def show_scores(console: TextConsole, title: str, scores: Scores, metric: Metric
 
 def show_recalls(console: TextConsole, indent: int, scores: Scores, classes: list[str]) -> None:
     """Prints the recall and precision at an operating point, and any that accuracy may hide."""
+    for name, text in describe_recalls(scores, classes):
+        console.say(" " * indent, (name, "bold"), f": {text}")
+
+
+def describe_recalls(scores: Scores, classes: list[str]) -> Iterator[tuple[str, str]]:
+    """Yields the name of each such class or tag, and its figures."""
     point = scores.operating_point
     rows = [(point.label, point.correct, point.images, point.answers)] if point else []
     if scores.accuracy is not None:
@@ -72,7 +78,7 @@ def show_recalls(console: TextConsole, indent: int, scores: Scores, classes: lis
     for name, correct, images, answers in rows:
         recall, precision = (_with_interval(correct, each) for each in (images, answers))
         end = f", at a threshold of {point.threshold:.3g}" if point and name == point.label else ""
-        console.say(" " * indent, (name, "bold"), f": recall {recall}, precision {precision}{end}")
+        yield name, f"recall {recall}, precision {precision}{end}"
 
 
 def _with_interval(part: int, whole: int) -> str:

@@ -62,7 +62,7 @@ def gather_result(folder: RunFolder, status: Status, members: int | None = None)
             f"earlier test score led you to extend it, this one may be too optimistic."
         )
     scored = ["validation", "test"] if spec.data.test else ["validation"]
-    notes += manifest.outline.data.left_out_notes(*scored)
+    notes += manifest.outline.data.left_out_notes(*scored, over_folds=spec.data.open_folds > 1)
     if restarts := sum(attempt.restarts for attempt in manifest.attempts):
         times = "once" if restarts == 1 else f"{restarts} times"
         notes.append(f"A worker was lost {times}; training went on from the last checkpoint.")

@@ -86,6 +86,12 @@ class AuditWorkflow:
         decoded, labels = self.decoded, self.decoded.pool.labels[rows]
         found = score_labels(decoded.task, features, labels, groups, self.on_progress)
         scores, suggested, errors = found.scores.numpy(), found.suggested.numpy(), {}
+        # Otherwise the test labels would help to choose which pictures a model trains on.
+        own = np.flatnonzero(self.splits[rows] != SPLITS.index("test"))
+        alone = score_labels(
+            decoded.task, features[own], labels[own], groups[own], self.on_progress
+        )
+        scores[own], suggested[own] = alone.scores.numpy(), alone.suggested.numpy()
         for at in np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > SUSPECT)]:
             row = int(rows[at])
             in_array = _ARRAY_INDEX.search(self.names[row])
@@ -97,7 +103,9 @@ class AuditWorkflow:
                 suggested=label_value(suggested[at], decoded.classes),
                 score=float(scores[at]),
             )
-        if unchecked := [decoded.classes[each] for each in found.unchecked]:
+        if unchecked := [
+            decoded.classes[each] for each in sorted({*found.unchecked, *alone.unchecked})
+        ]:
             self.notes.append(
                 f"These labels were not checked, as each has only one image or one group of "
                 f"images: {some_of(unchecked)}."

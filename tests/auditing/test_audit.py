@@ -53,6 +53,16 @@ def test_changed_digits_come_first_with_their_index_and_true_label():
     assert (result.images, result.notes) == (600, [])
 
 
+def test_the_test_labels_have_no_say_in_which_training_labels_are_suspect():
+    images, labels = digits(400)
+    found = []
+    for name, shift in (("a.npz", 0), ("b.npz", 1)):
+        test = {"x_test": images[200:], "y_test": (labels[200:] + shift) % 10}
+        np.savez(name, x_train=images[:200], y_train=labels[:200], **test)
+        found.append([(x.index, x.score) for x in audit(name).label_errors if x.split != "test"])
+    assert found[0] == found[1] != []
+
+
 def test_the_command_gives_a_table_json_and_a_page_and_changes_no_file():
     paint("data/{}", 20)
     save("data/red/<b>&[bold].png", swatch("green", 1))

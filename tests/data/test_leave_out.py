@@ -31,6 +31,8 @@ def left_out_by(text, path="data", file="list.txt", **data):
         "\ufeff# Blurred\r\n\r\n  green\\3.png \r\n./red/1.png\r\nred/1.png",
         'data/green/3.png\n"{cwd}/data/red/1.png"\n',
         "path,split,label\ngreen/3.png,train,green\nred/1.png,test,red\n",
+        "green/3.png\nred/1.png\n# blurred, path\n",
+        "# wrong label, path, and so on\ngreen/3.png\nred/1.png\n",
         "Note;Path\nblurred;green/3.png\n;red/1.png\n",
     ],
 )
@@ -55,6 +57,18 @@ def test_a_list_inside_the_folder_is_not_taken_for_labels_or_splits():
     paint("data/{}", 10)
     text = "path,split\n" + "".join(f"red/{index}.png,test\n" for index in range(3))
     assert len(left_out_by(text, file="data/test.csv")) == 3
+
+
+def test_a_copy_of_the_list_keeps_its_original_from_being_read_as_labels():
+    paint("data/{}", 10)
+    for file in ("data/fix.csv", "fix.csv"):
+        Path(file).write_text("path,label\nred/1.png,green\n")
+    assert sum(dataset_at("data", leave_out="fix.csv").decoded.left_out.values()) == 1
+
+
+def test_a_list_moves_no_image_to_another_fold():
+    paint("data/{}", 12)
+    assert left_out_by("red/1.png", folds=3, fold=2) == ["red/1.png"]
 
 
 def test_a_name_that_the_test_folder_has_too_must_say_which_is_meant():

@@ -8,7 +8,7 @@ import pytest
 from painted import measured_pictures, paint, save, spec_for, swatch, tagged_pictures, write_table
 from typer.testing import CliRunner
 
-from orchestrator import InputError, submit
+from orchestrator import InputError, set_threshold, submit
 from orchestrator.cli.app import app
 from orchestrator.inference.mistakes import mistakes_by_class, precision_recall_curves
 from orchestrator.runs.per_image import ImageResult
@@ -51,6 +51,28 @@ def test_any_split_is_scored_and_only_the_test_score_has_no_warning(run):
         assert hasattr(run.evaluate(split=split), "notes") == (split != "test")
     with pytest.raises(InputError, match="one of train, validation, test, all"):
         run.evaluate(split="val")
+
+
+def test_a_file_that_someone_has_edited_is_not_replaced(run):
+    for _ in range(2):
+        run.evaluate(per_image="rows.csv")
+    header, first, *others = Path("rows.csv").read_text().splitlines()
+    relabelled = first.replace(",test,", ",test,really ")
+    for lines in (
+        [f"{header},verdict", first, *others],
+        [header, first],
+        [header, relabelled, *others],
+    ):
+        Path("rows.csv").write_text(text := "\n".join(lines))
+        with pytest.raises(InputError, match="has been edited"):
+            run.evaluate(per_image="rows.csv")
+        assert Path("rows.csv").read_text() == text
+
+
+def test_the_report_states_the_operating_point(run):
+    changed = set_threshold(run.copy("copy"), "red", recall=0.9)
+    threshold = changed.result.test.operating_point.threshold
+    assert f"at a threshold of {threshold:.3g}" in changed.report().read_text()
 
 
 def test_other_data_has_rows_only_for_what_is_scored(run):

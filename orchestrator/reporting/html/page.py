@@ -11,7 +11,7 @@ from orchestrator.errors import printable
 from orchestrator.reporting import console, plan, tables
 from orchestrator.reporting.comparison import describe_published, difference_rows, rankings
 from orchestrator.reporting.html import charts
-from orchestrator.reporting.scores import describe_interval, heading, output_rows
+from orchestrator.reporting.scores import describe_interval, describe_recalls, heading, output_rows
 from orchestrator.runs import statistics
 from orchestrator.runs.comparison import compare_runs, metric_name
 from orchestrator.runs.folder import RunFolder
@@ -48,6 +48,7 @@ def _write_page(template: str, values: dict[str, Any], target: Location) -> None
         lstrip_blocks=True,
     )
     environment.globals.update(charts=charts, plan=plan, statistics=statistics, tables=tables)
+    environment.globals["describe_recalls"] = describe_recalls
     environment.globals["most_matrix_classes"] = MAX_MATRIX_CLASSES
     environment.filters |= {
         "data_url": lambda content, kind: (

@@ -126,12 +126,18 @@ class DataSummary(Record):
         """Counts the images in the split "train", "validation" or "test"."""
         return self.image_counts[split] if self.image_counts else sum(self.class_counts[split])
 
-    def left_out_notes(self, *splits: str) -> list[str]:
-        """Warns for each of these held-out splits that `data.leave_out` has taken images from."""
-        return [
-            f"data.leave_out took {count:,} of the {count + self.count(split):,} {split} images "
-            f"out of the score. If they were picked because a model disagreed with them, as those "
-            f"of audit are, the {split} score is too optimistic."
-            for split in splits
-            if split != "train" and (count := self.left_out.get(split))
-        ]
+    def left_out_notes(self, *splits: str, over_folds: bool = False) -> list[str]:
+        """Warns for each of these held-out splits that `data.leave_out` has taken images from.
+
+        A score `over_folds` validates on the training images too.
+        """
+        notes = []
+        for split in (each for each in splits if each != "train"):
+            parts = ("train", split) if over_folds and split == "validation" else (split,)
+            if count := sum(self.left_out.get(each, 0) for each in parts):
+                notes.append(
+                    f"data.leave_out took {count:,} of the {count + sum(map(self.count, parts)):,} "
+                    f"{split} images out of the score. If they were picked because a model "
+                    f"disagreed with them, as those of audit are, the {split} score is too optimistic."
+                )
+        return notes
