@@ -18,7 +18,8 @@ from orchestrator.spec.yaml_text import MAX_BYTES, read_yaml
 from orchestrator.storage.locations import Location, RemotePath, locate
 
 _DATA_SECTION = re.compile(rb'"data"\s*:\s*\{|^data:', re.MULTILINE)
-_SPEC_SECTION = re.compile(rb"^\W{0,4}(data|model)\W?\s*:", re.MULTILINE)
+# A key of the top level, which may follow a byte order mark or a quote.
+_SPEC_SECTION = re.compile(rb"^[^\w\s#-]{0,4}(data|model)\W?\s*:", re.MULTILINE)
 _YAML_SUFFIXES = (".yaml", ".yml")
 
 
@@ -77,7 +78,9 @@ def _specs_in(source: SpecSource) -> list[Path]:
     if RunFolder(folder).manifest_file.exists():
         return []
     files = (each for each in sorted(folder.glob("[!.]*.y*ml")) if each.suffix in _YAML_SUFFIXES)
-    specs = [each for each in files if each.is_file() and _SPEC_SECTION.search(_start_of(each))]
+    sections = {f: set(_SPEC_SECTION.findall(_start_of(f))) for f in files if f.is_file()}
+    # One whole spec must be there. Then a file that lacks a section is taken for a faulty spec.
+    specs = [file for file, found in sections.items() if found] * (2 in map(len, sections.values()))
     return [] if any(_reads_its_own_folder(each) for each in specs) else specs
 
 

@@ -49,6 +49,8 @@ _LATER = {
     "validation",
     "test_share",
     "split_seed",
+    "folds",
+    "fold",
     "limit",
     "leave_out",
     "test",

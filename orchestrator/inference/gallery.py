@@ -47,6 +47,9 @@ def make_gallery(folder: RunFolder) -> Gallery:
     result = read_result(folder)
     if result.validation is None:
         return gallery
+    if folder.spec.is_ensemble_of_folds and result.status == "finished" and not result.test:
+        reason = "the ensemble has trained on every image but those of the test set"
+        return gallery._replace(absence=f"The model's answers are left out, because {reason}.")
     try:
         model = Predictor(folder, best_device(spec.resources.device))
     except InputError as error:

@@ -13,9 +13,10 @@ from orchestrator.reporting.console import (
     setting,
 )
 from orchestrator.reporting.scores import describe_interval
-from orchestrator.runs.comparison import Comparison, ComparisonRow, SpecRow, Spread, metric_name
+from orchestrator.runs.comparison import Comparison, ComparisonRow, metric_name
 from orchestrator.runs.paired import Gap
 from orchestrator.runs.records.training import as_objective
+from orchestrator.runs.spec_rows import SpecRow, Spread
 from orchestrator.spec.train import METRICS, Metric
 
 Cells = tuple[str, ...]

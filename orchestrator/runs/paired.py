@@ -22,7 +22,7 @@ class Observation:
 
     scores: Scores
     seed: int
-    split: str
+    split: Hashable
     """Runs with the same value were validated on the same images."""
     training_images: int
     mistakes: Sequence[int] | None

@@ -4,7 +4,7 @@ import math
 
 from orchestrator.data.cache import USUAL_SIDE, load_decoded
 from orchestrator.data.conversion import are_bands
-from orchestrator.data.dataset import DataSplits, summarise
+from orchestrator.data.dataset import DataSplits, counts_of, summarise
 from orchestrator.data.decoding import OnProgress, quietly
 from orchestrator.data.images import DecodedData
 from orchestrator.data.sampling import batch_sizes
@@ -54,8 +54,15 @@ def plan_run(spec: Spec, dataset: DataSplits, *, is_new: bool = True) -> RunPlan
         channels = {card.shape[0], data.shape[0]}
         if len(channels) == 1 or not any(map(are_bands, channels)):
             data = data.model_copy(update={"mean": card.mean, "std": card.std})
+    _require_fit_for_task(spec.train, data)
+    for fold in range(2, spec.data.open_folds + 1) if is_new else ():
+        try:
+            _require_fit_for_task(
+                spec.train, data.model_copy(update=counts_of(dataset.for_fold(fold)))
+            )
+        except SpecError as error:
+            raise SpecError(error.path, f"in fold {fold}, {error.problem}") from None
     if spec.model.auto:
-        _require_fit_for_task(spec.train, data)
         return RunPlan(name=spec.name, data=data, layers=[], parameters=0)
     model_plan = plan_trainable_model(spec, data)
     if is_new and spec.model.from_run:

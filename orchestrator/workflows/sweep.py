@@ -5,24 +5,21 @@ Every spec is checked before the first run begins. From then on, a run that fail
 
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from itertools import chain, count
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from orchestrator.data.cache import load_entry
 from orchestrator.data.images import DecodedData
-from orchestrator.errors import InputError, RunError, SpecError, explain
+from orchestrator.errors import InputError, RunError, explain
 from orchestrator.launchers.base import Launcher
-from orchestrator.launchers.local import LocalLauncher
-from orchestrator.launchers.ray.runtime import user_callbacks
 from orchestrator.loggers.trackers import mirroring_all, require_installed
-from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder, folder_name
-from orchestrator.runs.records.run import Placement, Result, RunPlan
+from orchestrator.runs.folder import RunFolder, folder_name
+from orchestrator.runs.records.run import Placement
 from orchestrator.runs.records.sweep import SweepManifest, SweepMember, SweepSpec
 from orchestrator.runs.sweep import SPECS_FOLDER, SweepFolder, sweep_name
 from orchestrator.runs.trust import trust
@@ -33,64 +30,18 @@ from orchestrator.spec.space import searched_models
 from orchestrator.storage.files import write_copy, write_record
 from orchestrator.storage.locations import Location, absolute, locate
 from orchestrator.storage.locks import writer_lock
-from orchestrator.workflows import packing
 from orchestrator.workflows.auto import WeightFetcher
-from orchestrator.workflows.estimate import working_seconds
+from orchestrator.workflows.packing import (
+    CheckedSpec,
+    Schedule,
+    can_share_hardware,
+    schedule_runs,
+    with_time_divided,
+)
+from orchestrator.workflows.sweep_member import MemberTask
 from orchestrator.workflows.train import TrainWorkflow, require_resumable
 
 MAX_RUNS = 1000
-_LEAST_SECONDS = 2
-_WRITTEN_BEFORE_THE_MANIFEST = ("spec.yaml", "*images.npz", f"{CODE_FOLDER}/*", *TRANSIENTS)
-
-
-@dataclass(frozen=True)
-class _CheckedSpec:
-    """A spec that has been checked against its data and the hardware."""
-
-    spec: Spec
-    origin: SpecOrigin
-    decoded: DecodedData
-    plan: RunPlan
-    placement: Placement
-    """If its runs can share the hardware, this is the pool that would suit them."""
-    published: str | None
-
-
-@dataclass(frozen=True)
-class _Schedule:
-    """The runs that train side by side on the `pool`, and those that follow them one by one."""
-
-    shared: list[SweepMember]
-    alone: list[SweepMember]
-    pool: Placement | None
-
-
-@dataclass(frozen=True)
-class MemberTask:
-    """Trains one run of a sweep from wherever it stands, here or as the task of a worker."""
-
-    sweep: SweepFolder
-    member: SweepMember
-    overrides: Mapping[str, Any]
-    origin: SpecOrigin
-    cache_key: str
-    published: str | None
-
-    def __call__(self) -> None:
-        # A node may reach the same path in another way than the process that made the task.
-        here = replace(self, sweep=SweepFolder(locate(str(self.sweep.path))))
-        here.run(TrainWorkflow(LocalLauncher(user_callbacks())))
-
-    def run(self, workflow: TrainWorkflow) -> Result:
-        """Resume the run if it has begun, and otherwise start it."""
-        decoded = load_entry(self.cache_key, locate(self.published) if self.published else None)
-        workflow = replace(workflow, started=time.time(), sweep=self.sweep, decoded=decoded)
-        folder = self.sweep.run(self.member)
-        if folder.manifest_file.exists():
-            return workflow.resume(folder, None, None, self.overrides)
-        _clear_aborted_start(folder)
-        spec = self.sweep.spec_of(self.member, self.overrides)
-        return workflow.submit(spec, self.origin, folder.path, self.sweep.path)[1]
 
 
 @dataclass(frozen=True)
@@ -115,8 +66,8 @@ class SweepWorkflow:
             name: self._check(spec, origin, parent, len(members))
             for name, (spec, origin) in named.items()
         }
-        schedule = _schedule(members, checked)
-        members = self._with_time_divided(members, checked, schedule)
+        schedule = schedule_runs(members, checked)
+        members = with_time_divided(members, checked, schedule, self.single.started)
         name = sweep_name([spec for spec, _ in specs])
         sweep = SweepFolder(RunFolder.create(out, name, parent).path)
         with writer_lock(sweep.path):
@@ -149,7 +100,7 @@ class SweepWorkflow:
             sweep.update(overrides=overrides)
             # A run that takes the whole process down with it must not keep the others waiting.
             members.sort(key=lambda each: sweep.run(each).manifest_file.exists())
-            self._execute(sweep, _schedule(members, checked), checked, overrides)
+            self._execute(sweep, schedule_runs(members, checked), checked, overrides)
 
     def _check(
         self,
@@ -158,27 +109,30 @@ class SweepWorkflow:
         parent: Location,
         runs: int,
         decoded: DecodedData | None = None,
-    ) -> _CheckedSpec:
+    ) -> CheckedSpec:
         launcher = self.single.launcher
         with origin.locating(), self.single.decoding() as on_progress:
             decoded = decoded or launcher.load_data(spec, on_progress, parent)
             WeightFetcher(launcher, on_progress).fetch_all(searched_models(spec))
         plan = replace(self.single, decoded=decoded).plan(spec, origin)
-        is_shared = packing.can_share_hardware(spec)
+        is_shared = can_share_hardware(spec)
         # Runs that train side by side need the same workers as the seeds of an ensemble do.
         wanted = spec.model_copy(update={"ensemble": max(runs, 2)}) if is_shared else spec
         with origin.locating():
             placement, published = launcher.prepare(wanted, plan, parent)
         if is_shared:
             placement = placement.model_copy(update={"runner": "ray_tasks"})
-        return _CheckedSpec(spec, origin, decoded, plan, placement, published)
+        return CheckedSpec(spec, origin, decoded, plan, placement, published)
 
     def _check_again(
         self, sweep: SweepFolder, stored: SweepSpec, overrides: Mapping[str, Any], runs: int
-    ) -> _CheckedSpec:
+    ) -> CheckedSpec:
         spec, _ = load_spec(sweep.spec_folder(stored.name).spec_file, overrides)
+        # A new place is looked at, so that a wrong one is refused while the cache still helps.
+        has_moved = any(f"data.{key}" in overrides for key in DATA_PATHS)
+        cached = None if has_moved else load_entry(stored.cache_key)
         origin = SpecOrigin(**stored.origin)
-        checked = self._check(spec, origin, sweep.path.parent, runs, load_entry(stored.cache_key))
+        checked = self._check(spec, origin, sweep.path.parent, runs, cached)
         if checked.decoded.digest != stored.digest:
             raise InputError(
                 f"the data of {stored.name} has changed since {sweep.path} began, so its runs "
@@ -186,37 +140,11 @@ class SweepWorkflow:
             )
         return checked
 
-    def _with_time_divided(
-        self, members: list[SweepMember], checked: Mapping[str, _CheckedSpec], schedule: _Schedule
-    ) -> list[SweepMember]:
-        """A spec's `train.time` covers all its runs, and that of the command covers every run."""
-
-        def limit_of(member: SweepMember) -> str | None:
-            is_common = "train.time" in checked[member.spec].origin.overridden
-            return None if is_common else member.spec
-
-        alone, shared = (Counter(map(limit_of, each)) for each in (schedule.alone, schedule.shared))
-        spent = time.time() - self.single.started
-
-        def divided(member: SweepMember) -> SweepMember:
-            own, key = checked[member.spec], limit_of(member)
-            if not (limit := own.spec.train.time) or (runs := alone[key] + shared[key]) == 1:
-                return member
-            left = limit - spent * (not own.placement.is_cluster)
-            seconds = packing.time_for_each(left, alone[key], shared[key], schedule.pool)
-            if seconds < _LEAST_SECONDS:
-                with own.origin.locating():
-                    raise SpecError("train.time", f"is for all {runs} runs, and is too short")
-            overrides = {**member.overrides, "train.time": round(seconds, 1)}
-            return member.model_copy(update={"overrides": overrides})
-
-        return list(map(divided, members))
-
     def _execute(
         self,
         sweep: SweepFolder,
-        schedule: _Schedule,
-        checked: Mapping[str, _CheckedSpec],
+        schedule: Schedule,
+        checked: Mapping[str, CheckedSpec],
         overrides: Mapping[str, Any],
     ) -> None:
         stored = {each.name: each for each in sweep.manifest().members}
@@ -305,28 +233,8 @@ def _members(name: str, spec: Spec) -> Iterator[SweepMember]:
         yield SweepMember(name=name + suffix, spec=name, overrides={**values, "repeats": 1})
 
 
-def _schedule(members: list[SweepMember], checked: Mapping[str, _CheckedSpec]) -> _Schedule:
-    pools = {
-        name: each.placement
-        for name, each in checked.items()
-        if each.placement.runner == "ray_tasks"
-        and packing.gains_from_sharing(each.spec, each.placement)
-    }
-    # A pool has one kind of device, and only as many workers as its largest network allows.
-    device = max((each.device for each in pools.values()), default=None)
-    pools = {name: each for name, each in pools.items() if each.device == device}
-    pool = min(pools.values(), key=lambda each: each.workers, default=None)
-    if pool is None or pool.workers == 1:
-        return _Schedule([], members, None)
-    seconds = {name: working_seconds(checked[name].spec, checked[name].plan) for name in pools}
-    longest_first = sorted((m for m in members if m.spec in pools), key=lambda m: -seconds[m.spec])
-    sharing = packing.count_side_by_side([seconds[each.spec] for each in longest_first], pool)
-    shared = longest_first[len(longest_first) - sharing :]
-    return _Schedule(shared, [each for each in members if each not in shared], pool)
-
-
 def _start_sweep(
-    sweep: SweepFolder, name: str, members: list[SweepMember], checked: Mapping[str, _CheckedSpec]
+    sweep: SweepFolder, name: str, members: list[SweepMember], checked: Mapping[str, CheckedSpec]
 ) -> None:
     """Write the specs and the manifest, which turn an empty folder into a sweep."""
     specs = []
@@ -350,12 +258,3 @@ def _with_own_list(spec: Spec, folder: RunFolder) -> Spec:
     name = f"lists/{PurePath(spec.data.leave_out).name}"
     write_copy(locate(spec.data.leave_out), folder.path / name)
     return spec.model_copy(update={"data": spec.data.model_copy(update={"leave_out": name})})
-
-
-def _clear_aborted_start(folder: RunFolder) -> None:
-    """Remove what a run left if it was killed just before it had a manifest."""
-    for pattern in _WRITTEN_BEFORE_THE_MANIFEST:
-        for file in folder.path.glob(pattern):
-            file.unlink()
-    if isinstance(code := folder.path / CODE_FOLDER, Path) and code.is_dir():
-        code.rmdir()

@@ -108,3 +108,11 @@ def test_an_ensemble_of_folds_needs_no_search(swept):
     assert [each.params for each in trials] == [{"data.fold": 1}, {"data.fold": 2}]
     mean = fmean(each.history.validation.accuracy for each in trials)
     assert run.result.validation.accuracy == pytest.approx(mean, abs=2 / 600)
+
+
+def test_runs_that_span_folds_are_compared_fold_by_fold(swept):
+    twin = orchestrator.submit(tiny({"name": "twin", "data.folds": 3}))
+    rows = orchestrator.compare([swept[0]["search"], twin.path]).specs
+    assert (rows[1].gap.paired_by, rows[1].gap.pairs) == ("folds", 3)
+    assert rows[1].gap.size == pytest.approx(rows[0].validation.mean - rows[1].validation.mean)
+    assert "has trained on every image" in swept[0]["folds"].report().read_text()

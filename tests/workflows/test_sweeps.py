@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import CLI, tiny, tiny_file
+from painted import paint
 
 import orchestrator
 from orchestrator.launchers import worker
@@ -136,6 +137,8 @@ def test_the_runs_divide_the_time_of_the_command():
 def test_a_dataset_that_holds_its_own_spec_is_still_data():
     from orchestrator.api.specs import _specs_in
 
+    Path("camera.yaml").write_text("model: EOS\nlens:\n  data: 3\n# data: none\n")
+    assert _specs_in(".") == []
     tiny_file({"data": {"source": "folder", "path": "."}})
     assert _specs_in(".") == []
 
@@ -160,3 +163,23 @@ def test_each_run_gets_its_own_copy_of_a_callback():
 
     sweep = orchestrator.submit(tiny({"repeats": 2}), callbacks=[StopAfterOne()])
     assert [len(run.history) for run in sweep.runs] == [1, 1]
+
+
+def test_a_resumed_sweep_checks_its_changes_and_stays_one_spec(interrupt_second_run):
+    with pytest.raises(orchestrator.SweepInterrupted):
+        orchestrator.submit(tiny({**QUICK, "data.folds": 3}), out="all")
+    with pytest.raises(orchestrator.InputError, match="nowhere"):
+        orchestrator.resume("all", overrides={"data.path": "nowhere"})
+    sweep = orchestrator.resume("all", overrides={"train.accumulate": 2})
+    (row,) = sweep.compare().specs
+    assert len(row.paths) == 3
+    assert len({RunFolder(run.path).manifest().outline.data.cache_key for run in sweep.runs}) == 1
+    assert RunFolder(sweep.runs[2].path).spec.train.accumulate == 2
+
+
+def test_a_fold_that_cannot_be_scored_is_found_before_training():
+    paint("data/{}", 3)
+    data = {"source": "folder", "path": "data", "folds": 4}
+    point = {"label": "red", "recall": 0.9}
+    with pytest.raises(orchestrator.InputError, match=r"in fold \d"):
+        orchestrator.submit(tiny({"data": data, "train.operating_point": point}))

@@ -138,6 +138,7 @@ class DataSummary(Record):
                 notes.append(
                     f"data.leave_out took {count:,} of the {count + sum(map(self.count, parts)):,} "
                     f"{split} images out of the score. If they were picked because a model "
-                    f"disagreed with them, as those of audit are, the {split} score is too optimistic."
+                    f"disagreed with them, as those of audit are, the {split} score is too "
+                    f"optimistic."
                 )
         return notes

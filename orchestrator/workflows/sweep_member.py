@@ -1,0 +1,57 @@
+"""Trains one run of a sweep, in the sweep's own process or on a worker."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data.cache import load_entry
+from orchestrator.launchers.local import LocalLauncher
+from orchestrator.launchers.ray.runtime import user_callbacks
+from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder
+from orchestrator.runs.records.run import Result
+from orchestrator.runs.records.sweep import SweepMember
+from orchestrator.runs.sweep import SweepFolder
+from orchestrator.spec.loading import SpecOrigin
+from orchestrator.storage.locations import locate
+from orchestrator.workflows.train import TrainWorkflow
+
+_WRITTEN_BEFORE_THE_MANIFEST = ("spec.yaml", "*images.npz", f"{CODE_FOLDER}/*", *TRANSIENTS)
+
+
+@dataclass(frozen=True)
+class MemberTask:
+    """Trains one run of a sweep from wherever it stands, here or as the task of a worker."""
+
+    sweep: SweepFolder
+    member: SweepMember
+    overrides: Mapping[str, Any]
+    origin: SpecOrigin
+    cache_key: str
+    published: str | None
+
+    def __call__(self) -> None:
+        # A node may reach the same path in another way than the process that made the task.
+        here = replace(self, sweep=SweepFolder(locate(str(self.sweep.path))))
+        here.run(TrainWorkflow(LocalLauncher(user_callbacks())))
+
+    def run(self, workflow: TrainWorkflow) -> Result:
+        """Resume the run if it has begun, and otherwise start it."""
+        decoded = load_entry(self.cache_key, locate(self.published) if self.published else None)
+        workflow = replace(workflow, started=time.time(), sweep=self.sweep, decoded=decoded)
+        folder = self.sweep.run(self.member)
+        if folder.manifest_file.exists():
+            return workflow.resume(folder, None, None, self.overrides)
+        _clear_aborted_start(folder)
+        spec = self.sweep.spec_of(self.member, self.overrides)
+        return workflow.submit(spec, self.origin, folder.path, self.sweep.path)[1]
+
+
+def _clear_aborted_start(folder: RunFolder) -> None:
+    """Remove what a run left if it was killed just before it had a manifest."""
+    for pattern in _WRITTEN_BEFORE_THE_MANIFEST:
+        for file in folder.path.glob(pattern):
+            file.unlink()
+    if isinstance(code := folder.path / CODE_FOLDER, Path) and code.is_dir():
+        code.rmdir()
