@@ -166,6 +166,8 @@ def as_features(found: list[Tensor], outputs: Tensor) -> Tensor:
 
     A user's module may not call its head, or not with the images first. Its outputs then stand in.
     """
+    if found and found[0].ndim == 1:  # A module may squeeze away the batch axis of one image.
+        found = [found[0].reshape(1, -1)]
     is_usable = found and found[0].ndim > 1 and found[0].shape[0] == outputs.shape[0]
     features = (found[0] if is_usable else outputs).float()
     is_pooled = features.ndim == 4 and features.shape[1] >= _LEAST_POOLED_CHANNELS

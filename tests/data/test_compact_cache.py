@@ -194,7 +194,7 @@ def test_the_head_decodes_the_shards_whose_files_a_node_lacks_or_has_otherwise()
 def test_a_job_takes_the_shards_along():
     write_photos(Path("photos"), 20)
     expected = pixels(sent := decoded())
-    zipfile.ZipFile(io.BytesIO(job_package._compressed(sent))).extractall("package")
+    zipfile.ZipFile(io.BytesIO(job_package._compressed(sent, room=10**8))).extractall("package")
     clear_cache()
     arrived = load_entry(sent.folder.name, Path("package"), with_shards=True)
     shutil.rmtree("package")

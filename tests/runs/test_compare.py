@@ -53,6 +53,7 @@ def test_runs_are_ranked_and_judged_by_their_loss_in_every_output(by_loss):
 
 def test_the_spread_of_the_loss_is_that_of_the_images():
     run = submit(tiny())
+    edit_json(run.path / "model.json", lambda card: card.pop("calibration"))  # As the loss is.
     split = load_dataset(RunFolder(run.path).spec.data).validation
     answers = run.predict(split.pool.images[split.rows], top=10)
     labels = split.pool.labels[split.rows]
