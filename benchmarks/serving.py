@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 
@@ -42,7 +43,7 @@ def serving(run, kind):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
-                with suppress(OSError), socket.create_connection(("127.0.0.1", int(port))):
+                with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/openapi.json"):
                     break
                 time.sleep(0.2)
             yield port, psutil.Process(server.pid)

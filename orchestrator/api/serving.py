@@ -19,6 +19,7 @@ def create_app(
     token: str | None = None,
     max_megabytes: int = MAX_MEGABYTES,
     max_requests: int = MAX_REQUESTS,
+    onnx: bool = True,
     trust_code: bool = False,
 ) -> "FastAPI":
     """Returns the FastAPI application that `serve` runs, to mount in your own or to test.
@@ -27,10 +28,16 @@ def create_app(
     """
     require_extra("fastapi", "serve", "serving a model")
     from orchestrator.serving.app import make_app
+    from orchestrator.serving.runtimes import choose_runtime
     from orchestrator.serving.uploads import Limits
 
     predictor = load_run(run, trust_code=trust_code)._predictor
-    return make_app(predictor, _token(token), Limits(max_megabytes, max_requests))
+    return make_app(
+        predictor,
+        choose_runtime(predictor, onnx),
+        _token(token),
+        Limits(max_megabytes, max_requests),
+    )
 
 
 def serve(
@@ -41,6 +48,7 @@ def serve(
     token: str | None = None,
     max_megabytes: int = MAX_MEGABYTES,
     max_requests: int = MAX_REQUESTS,
+    onnx: bool = True,
     progress: TextIO | None = None,
     trust_code: bool = False,
 ) -> None:
@@ -53,6 +61,7 @@ def serve(
         token: What requests must send as a bearer token. The default is ORCHESTRATOR_TOKEN.
         max_megabytes: A larger picture is refused.
         max_requests: While this many are under way, further ones are refused.
+        onnx: On a CPU, export the model at the start, and run it with ONNX Runtime.
         progress: A stream on which to say where the server listens.
         trust_code: See `load_run`.
     """
@@ -65,7 +74,9 @@ def serve(
     require_safe_binding(host, token := _token(token))
     found, say = load_run(run, trust_code=trust_code), line_printer(progress)
     with listen(host, port) as listener:
-        app = create_app(found, token=token, max_megabytes=max_megabytes, max_requests=max_requests)
+        app = create_app(
+            found, token=token, max_megabytes=max_megabytes, max_requests=max_requests, onnx=onnx
+        )
         run_server(
             app, listener, lambda url: say(f"Serving {found.path} at {url}; Ctrl-C stops it.")
         )

@@ -22,6 +22,9 @@ def serve(
     max_requests: Annotated[
         int, Option(min=1, help="Refuse further requests while this many are under way.")
     ] = MAX_REQUESTS,
+    onnx: Annotated[
+        bool, Option(help="On a CPU, use ONNX Runtime, which starts later and answers sooner.")
+    ] = True,
     trust_code: TrustCode = False,
 ) -> None:
     """Serve a run's model over HTTP, with a page on which to try it."""
@@ -33,5 +36,6 @@ def serve(
             port=port,
             max_megabytes=max_megabytes,
             max_requests=max_requests,
+            onnx=onnx,
             progress=sys.stdout,
         )

@@ -247,9 +247,14 @@ class Predictor:
     ) -> list[AnyPrediction]:
         """Label one batch of images (image, height, width, channel), as `reader` decodes them."""
         uploaded = get_device(self.device).upload(torch.from_numpy(images))
-        values, unfamiliar = self.answer(uploaded.permute(0, 3, 1, 2).float())
-        found = self.task.predictions(names, values, self.card.classes, top)
-        marked = zip(found, unfamiliar.tolist(), strict=True)
+        return self.predictions_from(names, self.answer(uploaded.permute(0, 3, 1, 2).float()), top)
+
+    def predictions_from(
+        self, names: Sequence[str], answers: Answers, top: int
+    ) -> list[AnyPrediction]:
+        """Turn the answers for a batch into a prediction for each image."""
+        found = self.task.predictions(names, answers.values, self.card.classes, top)
+        marked = zip(found, answers.unfamiliar.tolist(), strict=True)
         return [each._replace(unfamiliar=True) if mark else each for each, mark in marked]
 
     @limited_threads()

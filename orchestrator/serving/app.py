@@ -14,6 +14,7 @@ from orchestrator.inference.predictor import Predictor, require_top
 from orchestrator.reporting.predictions import as_data
 from orchestrator.serving.access import require_access
 from orchestrator.serving.batching import Batcher
+from orchestrator.serving.runtimes import Runtime
 from orchestrator.serving.uploads import Limits, Uploads
 
 _PAGE_POLICY = (
@@ -74,11 +75,11 @@ class Refusal(BaseModel):
 _ANSWERS = {"multiclass": ClassAnswer, "multilabel": TagAnswer, "regression": ValueAnswer}
 
 
-def make_app(predictor: Predictor, token: str | None, limits: Limits) -> FastAPI:
+def make_app(predictor: Predictor, runtime: Runtime, token: str | None, limits: Limits) -> FastAPI:
     """Build the application, and try the model once, so that a broken one fails at the start."""
-    card, batcher = predictor.card, Batcher(predictor)
-    uploads = Uploads(predictor.reader, limits)
-    predictor.predict_images([""], np.zeros((1, *card.shape[1:], card.shape[0]), np.uint8))
+    card, batcher = predictor.card, Batcher(predictor, runtime)
+    uploads = Uploads(limits)
+    runtime([""], np.zeros((1, *card.shape[1:], card.shape[0]), np.uint8), 1)
     # FastAPI's own documentation pages would load scripts from other sites.
     app = FastAPI(title="orchestrator", version="1", docs_url=None, redoc_url=None)
     refusals: Any = {
@@ -101,9 +102,11 @@ def make_app(predictor: Predictor, token: str | None, limits: Limits) -> FastAPI
         except InputError as error:
             raise HTTPException(400, str(error)) from None
         with uploads.admitted(request):
-            pixels = await uploads.pixels_of(request)
+            content = await uploads.body_of(request)
             try:
-                return JSONResponse(as_data([await batcher.predict(name, pixels, top)])[0])
+                return JSONResponse(as_data([await batcher.predict(name, content, top)])[0])
+            except HTTPException:
+                raise
             except Exception as error:
                 logging.getLogger("uvicorn.error").error("the model failed: %s", explain(error))
                 raise HTTPException(500, "the model failed; the server's log says why") from None

@@ -1,27 +1,16 @@
-"""Receives and decodes the picture of a request, and refuses what is too large or too much."""
+"""Receives the picture of a request, and refuses what is too large or too much."""
 
 import asyncio
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from orchestrator.data.images import Pixels
-from orchestrator.data.pictures import ImageHeader, UnreadablePicture, read_header, read_one
-from orchestrator.inference.inputs import InputReader
-from orchestrator.limits import usable_cores
-
-T = TypeVar("T")
-MAX_PIXELS = 64_000_000
 _UPLOAD_SECONDS = 30
 # All the requests under way may hold this many uploads of the largest size.
 _LARGEST_UPLOADS_AT_ONCE = 16
-# A picture within both limits is decoded sooner than a thread could take it over.
-_SMALL_BYTES, _SMALL_PIXELS = 8_000, 128 * 128
 
 
 @dataclass(frozen=True)
@@ -38,11 +27,10 @@ class Limits:
 
 
 class Uploads:
-    """Turns requests into pixels. Only the event loop calls it, so its counts need no lock."""
+    """Counts the requests under way. Only the event loop calls it, so that needs no lock."""
 
-    def __init__(self, reader: InputReader, limits: Limits) -> None:
-        self.read, self.limits = reader.picture_reader(), limits
-        self.threads = ThreadPoolExecutor(usable_cores(), "decoder")
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self.requests = self.held_bytes = 0
 
     @contextmanager
@@ -64,14 +52,8 @@ class Uploads:
         finally:
             self.requests, self.held_bytes = self.requests - 1, self.held_bytes - size
 
-    async def pixels_of(self, request: Request) -> Pixels:
-        """Return the request's picture as `predict` would decode it from a file."""
-        content = await self._body_of(request)
-        if len(content) <= _SMALL_BYTES and _pixels_in(content) <= _SMALL_PIXELS:
-            return _unless_unreadable(read_one(self.read, content))
-        return await asyncio.wrap_future(self.threads.submit(self._decode, content))
-
-    async def _body_of(self, request: Request) -> bytes:
+    async def body_of(self, request: Request) -> bytes:
+        """Return the bytes of an admitted request."""
         content = bytearray()
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
@@ -86,22 +68,3 @@ class Uploads:
     def _require_size(self, size: int) -> None:
         if size > self.limits.bytes:
             raise HTTPException(413, f"the picture has more than {self.limits.megabytes} MB")
-
-    def _decode(self, content: bytes) -> Pixels:
-        if (pixels := _pixels_in(content)) > MAX_PIXELS:
-            raise HTTPException(
-                413, f"the picture has {pixels:,} pixels; send {MAX_PIXELS:,} at most"
-            )
-        return _unless_unreadable(read_one(self.read, content))
-
-
-def _pixels_in(content: bytes) -> int:
-    """A tiny file can unpack into a huge picture, so its header is asked before it is decoded."""
-    header: ImageHeader = _unless_unreadable(read_one(read_header, content))
-    return header.height * header.width * max(1, (header.bands or 1) // 4)
-
-
-def _unless_unreadable(answer: T | UnreadablePicture) -> T:
-    if isinstance(answer, UnreadablePicture):
-        raise HTTPException(400, f"cannot read the picture: {answer.reason}")
-    return answer

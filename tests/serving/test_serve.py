@@ -58,8 +58,8 @@ def run(tmp_path_factory, digits):
 
 
 @contextmanager
-def serving(run, **options):
-    config = uvicorn.Config(orchestrator.create_app(run, **options), log_level="warning")
+def serving(run, onnx=False, **options):
+    config = uvicorn.Config(orchestrator.create_app(run, onnx=onnx, **options), log_level="warning")
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         thread.submit(server.run, [listener])
@@ -100,18 +100,18 @@ def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(
         Path(f"{index}.png").write_bytes(kinds[index % 3])
     files = [f"{index}.png" for index in range(24)]
     expected = [as_data(run.predict(file, top=1 + i % 2))[0] for i, file in enumerate(files)]
-    sizes, predict_images = [], Predictor.predict_images
+    sizes, original = [], Predictor.predictions_from
 
     def slowly(self, names, *arguments):
         sizes.append(len(names))
         time.sleep(0.1)
-        return predict_images(self, names, *arguments)
+        return original(self, names, *arguments)
 
     def ask(index):
         query = f"?name={files[index]}&top={1 + index % 2}"
         return post(url, Path(files[index]).read_bytes(), query).json()
 
-    monkeypatch.setattr(Predictor, "predict_images", slowly)
+    monkeypatch.setattr(Predictor, "predictions_from", slowly)
     with ThreadPoolExecutor(6) as clients:
         answers = list(clients.map(ask, range(24)))
     assert answers == rounded(expected)
@@ -125,7 +125,7 @@ def test_tags_and_numbers_are_served(task, digits, tmp_path):
     images, labels = digits
     targets = np.eye(2, dtype=int)[labels] if task == "multilabel" else images.mean(axis=(1, 2))
     run = trained_on(tmp_path, images, targets, {"task": task})
-    with serving(run) as url:
+    with serving(run, onnx=task == "regression") as url:
         answer = post(url, encoded(images[0]), "?name=array[0]").json()
         assert [answer] == rounded(as_data(run.predict(images[:1])))
         assert_fits_schema(url, answer)
@@ -150,10 +150,8 @@ def test_bad_requests_get_a_clear_refusal_and_harm_no_other(url, digits):
 
 
 def test_too_many_requests_are_refused_while_health_still_answers(url, digits, monkeypatch):
-    release, predict_images = threading.Event(), Predictor.predict_images
-    monkeypatch.setattr(
-        Predictor, "predict_images", lambda *a: release.wait() and predict_images(*a)
-    )
+    release, original = threading.Event(), Predictor.predictions_from
+    monkeypatch.setattr(Predictor, "predictions_from", lambda *a: release.wait() and original(*a))
     with ThreadPoolExecutor(9) as clients:
         calls = [clients.submit(post, url, encoded(digits[0][0])) for _ in range(9)]
         try:
@@ -174,7 +172,7 @@ def test_an_upload_that_stalls_gives_up_its_place(url, monkeypatch):
 
 def test_a_failure_of_the_model_ends_only_its_batch(url, digits, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Predictor, "predict_images", lambda *_: 1 / 0)
+        patch.setattr(Predictor, "predictions_from", lambda *_: 1 / 0)
         assert post(url, encoded(digits[0][0])).status_code == 500
     assert post(url, encoded(digits[0][0])).status_code == 200
 
