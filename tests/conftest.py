@@ -71,7 +71,6 @@ def pytest_collection_modifyitems(items):
         "auto_on_ray",
         "doctor",
         "privacy",
-        "ray_jobs",
         "ray_train",
         "recipes",
         "s3",

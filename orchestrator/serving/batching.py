@@ -23,7 +23,7 @@ MAX_PIXELS = 64_000_000
 _LEAST_BATCH_LIMIT, _LARGEST_BATCH = 16, 64
 # Smaller files are mostly Python's work, and threads would only fight over the interpreter.
 _THREADED_BYTES = 6_000
-_QUICK_SECONDS = 0.008
+_QUICK_SECONDS = 0.02
 
 
 class _Request(NamedTuple):
@@ -82,9 +82,9 @@ class Batcher:
         return await asyncio.wrap_future(self.thread.submit(self._timed, batch))
 
     def _timed(self, batch: list[_Request]) -> list[AnyPrediction | Exception]:
-        started = time.monotonic()
+        started = time.thread_time()  # Waits for the interpreter would make every batch look slow.
         outcomes = self._label(batch)
-        self.last_seconds = time.monotonic() - started
+        self.last_seconds = time.thread_time() - started
         return outcomes
 
     @limited_threads()

@@ -189,9 +189,7 @@ def test_a_folder_is_sent_without_a_spec_and_auto_does_without_the_weights(addre
     assert any("cannot get the weights" in (each.error or "") for each in run.trials)
 
 
-@pytest.mark.parametrize(
-    "path", ["photos", pytest.param("s3://lab/photos", marks=pytest.mark.kills)]
-)
+@pytest.mark.parametrize("path", ["photos", "s3://lab/photos"])
 def test_ray_tasks_decode_the_pictures_that_are_not_sent(
     address, head_home, bucket, monkeypatch, path
 ):
@@ -207,7 +205,6 @@ def test_ray_tasks_decode_the_pictures_that_are_not_sent(
     assert run.evaluate().confusion == run.result.test.confusion
 
 
-@pytest.mark.kills
 def test_the_shards_of_a_lost_node_are_decoded_again(
     address, head_home, node_environment, tmp_path, monkeypatch
 ):
@@ -265,7 +262,6 @@ def test_predict_outlives_a_killed_worker_and_prints_what_it_does_here(
     assert len(busy_workers(2)) == 2
 
 
-@pytest.mark.kills
 def test_predict_outlives_a_lost_node(address, head_home, node_environment, waiting_run):
     write_pictures(Path("pictures"), 1100)
     with ray_node(SECOND_NODE, head_home, node_environment) as (node, node_id):
@@ -278,7 +274,6 @@ def test_predict_outlives_a_lost_node(address, head_home, node_environment, wait
     assert "A worker was lost" in shown.getvalue()
 
 
-@pytest.mark.kills
 def test_ctrl_c_stops_a_job_that_predicts(address, waiting_run):
     write_pictures(Path("pictures"), 20)
     with started("predict", "run", "pictures", "--address", address) as job:
