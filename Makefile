@@ -16,7 +16,7 @@ test: .venv/installed
 	$(BIN)/python -m pytest tests/models -m online
 
 test-kills: .venv/installed
-	tests/loopback-only --if-possible $(BIN)/python -m pytest tests/launchers -m kills
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --ignore tests/cluster -m kills
 
 test-cluster: .venv/installed
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster

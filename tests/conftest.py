@@ -68,7 +68,6 @@ def scratch_folder(tmp_path, monkeypatch):
 def pytest_collection_modifyitems(items):
     """Two Rays at once would crawl on a small machine, so their tests take turns."""
     with_ray = {
-        "auto_on_ray",
         "doctor",
         "privacy",
         "ray_train",
@@ -77,7 +76,6 @@ def pytest_collection_modifyitems(items):
         "search",
         "stored_runs",
         "sweep_on_ray",
-        "tasks_on_ray",
     }
     for item in items:
         topic = item.path.stem.removeprefix("test_")

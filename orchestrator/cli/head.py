@@ -111,7 +111,7 @@ class HeadJob:
             if task.is_sweep:
                 return several.submit(specs, out, out.parent)
             return single.submit(*specs[0], out, out.parent)[0]
-        folder = open_run_or_sweep(self._find(task.run))
+        folder = open_run_or_sweep(absolute(self._find(task.run)))
         if not task.trust_code:
             require_trusted(models_of(folder), task.trusted_digests)
         changes = task.epochs, task.trials, task.overrides
@@ -155,7 +155,7 @@ class HeadJob:
         """Return an earlier job's folder, or the folder of that name."""
         earlier = read_record(jobs.status_file(self.jobs_folder, Path(run).name), JobStatus)
         path = earlier.run if earlier and earlier.run and "/" not in run else run
-        return absolute(locate(path))
+        return locate(path)
 
 
 def _show_end(folder: RunOrSweepFolder) -> Status:

@@ -71,6 +71,7 @@ def test_several_workers_make_the_same_updates_and_scores_as_one(workers, change
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.kills
 def test_a_stopped_run_leaves_no_process_and_resumes(number, status):
     changes = {"resources.workers": 2, "model.layers": NOISY_LAYERS, "train.epochs": 100_000}
     with started("submit", tiny_file(changes), "--out", "run") as process:

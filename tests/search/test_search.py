@@ -99,6 +99,7 @@ def test_a_search_fails_with_the_reason_if_every_trial_does():
         submit(tiny({"train.optimizer": {"name": "sgd", "lr": 1e30}, "tune": tune}))
 
 
+@pytest.mark.kills
 def test_a_killed_search_resumes_without_repeating_or_forgetting_trials_and_takes_more():
     tune = {"trials": 10, "searcher": "random", "space": LR_SPACE}
     changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 3}
@@ -119,6 +120,7 @@ def test_a_killed_search_resumes_without_repeating_or_forgetting_trials_and_take
     assert ended_trials("run")[:10] == after
 
 
+@pytest.mark.kills
 def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
     tune = {"trials": 4, "scheduler": "pbt", "space": LR_SPACE}
     changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 5}

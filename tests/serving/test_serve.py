@@ -27,7 +27,7 @@ import orchestrator
 from orchestrator.data.dataset import load_dataset
 from orchestrator.inference.predictor import Predictor
 from orchestrator.reporting.predictions import as_data
-from orchestrator.serving import uploads
+from orchestrator.serving import batching, uploads
 from orchestrator.spec.data import DataSpec
 
 TOKEN = "0123456789abcdef"
@@ -150,6 +150,7 @@ def test_bad_requests_get_a_clear_refusal_and_harm_no_other(url, digits):
 
 
 def test_too_many_requests_are_refused_while_health_still_answers(url, digits, monkeypatch):
+    monkeypatch.setattr(batching, "_QUICK_SECONDS", 0)  # The model is about to become slow.
     release, original = threading.Event(), Predictor.predictions_from
     monkeypatch.setattr(Predictor, "predictions_from", lambda *a: release.wait() and original(*a))
     with ThreadPoolExecutor(9) as clients:
