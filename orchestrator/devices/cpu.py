@@ -1,4 +1,4 @@
-"""The CPU as a device. Its faster layers are in `cpu_layers` and `cpu_convolution`."""
+"""The CPU as a device. Its faster layers are in the `cpu_` modules beside this one."""
 
 import platform
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,9 @@ from orchestrator.devices.base import Device
 from orchestrator.devices.global_state import return_freed_memory
 from orchestrator.spec.train import Precision
 
+LANES = 16
+"""How many floats the fused kernels handle at once, which is one AVX-512 register."""
+
 
 class CpuDevice(Device):
     """All the cores that PyTorch uses, with batches small enough for their caches."""
@@ -24,6 +27,14 @@ class CpuDevice(Device):
     def fastest_precision(self) -> Precision:
         features = torch.cpu.get_capabilities()
         return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+    @property
+    def has_fused_kernels(self) -> bool:
+        """Whether `cpu_fusion` can run here, and is faster than PyTorch. AMX would outrun it."""
+        features = torch.cpu.get_capabilities()
+        uses_amx = self.dtype == torch.bfloat16 and features.get("amx_bf16")
+        is_supported = platform.system() == "Linux" and features.get("avx2")
+        return bool(is_supported and self.dtype != torch.float16 and not uses_amx)
 
     def fp32_settings(self) -> Sequence[Any]:
         mkldnn: Any = torch.backends.mkldnn
