@@ -21,6 +21,7 @@ from orchestrator.models.build import (
     build_network,
     initialise,
 )
+from orchestrator.models.fusion import fuse_layers
 from orchestrator.models.parameters import has_unused_parameters
 from orchestrator.models.plan import plan_model
 from orchestrator.models.tracing import require_reliable_predictions
@@ -128,6 +129,8 @@ class TrainerFactory:
         # A CUDA graph would replay one step's choices of the user's own Python for ever.
         can_capture = context.size == 1 and not spec.model.module
         forward = frozen.rest_of(model) if frozen else model
+        if blocks is None:
+            forward = fuse_layers(model, plan, device, self._fewest_images(train))
         callbacks: list[Callback | None] = [self.time_limit, frozen or resident_data, monitor]
         # A compiled SyncBatchNorm would be cut into as many graphs as it has layers.
         if spec.model.backbone and device.compiles_backbones and not self._syncs_norms(train):
@@ -186,6 +189,13 @@ class TrainerFactory:
         is_unfreezing = trainer.epoch == model.head_epochs + 1 and model.trainable_blocks != 0
         if model.linear_probe and is_unfreezing and not start.position.steps:
             soften(trainer.model.get_submodule(self.plan.heads[0]))
+
+    def _fewest_images(self, train: TrainSpec) -> int:
+        """Count the images that this worker trains on, however early its settings end the run."""
+        epochs = 0 if self.time_limit else self.span.last_epoch - self.span.first_epoch + 1
+        if train.early_stopping:
+            epochs = min(epochs, train.early_stopping.patience + 1)
+        return epochs * len(self.train_loader.split) // self.context.size
 
     def _syncs_norms(self, train: TrainSpec) -> bool:
         """Batch norm waits for all GPUs in every layer, which pays only if each has few images."""
