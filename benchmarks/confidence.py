@@ -22,6 +22,7 @@ from PIL import Image
 import orchestrator
 from orchestrator.data.run_images import dataset_of
 from orchestrator.inference.calibration import calibrate, score_outputs
+from orchestrator.inference.chunks import list_inputs
 from orchestrator.inference.predictor import Predictor
 from orchestrator.inference.validation import familiarity_weights
 from orchestrator.runs.folder import RunFolder
@@ -88,7 +89,7 @@ def cost(run, model, dataset):
     for _ in range(10):
         for seconds, model.detector in ((plain, no_marks), (whole, detector)):
             started = time.process_time()
-            model.predict(images)
+            model.predict(list_inputs(images))
             seconds.append(time.process_time() - started)
     print(f"Marking makes predicting on arrays take {min(whole) / min(plain):.3f} times as long")
 

@@ -5,6 +5,8 @@ from hypothesis import settings
 
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+# Some tests import ONNX Runtime themselves, as a user of an export would.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers")

@@ -28,6 +28,7 @@ from orchestrator.storage.files import write_text
 from orchestrator.storage.locations import Location, RemotePath, locate
 
 if TYPE_CHECKING:
+    from orchestrator.inference.base import BasePredictor
     from orchestrator.inference.chunks import Input
     from orchestrator.inference.predictor import Predictor
 
@@ -85,7 +86,12 @@ class Run:
         if address:
             job = start_prediction(self.path, inputs, address, top=top, overrides=overrides)
             return job.predictions(progress=progress)
-        return self._predictor.predict(inputs, top, overrides)
+        from orchestrator.inference.chunks import into_chunks, list_inputs
+        from orchestrator.inference.runtimes import suits_onnx
+
+        chunks = into_chunks(list_inputs(inputs))
+        model = self._cpu_predictor if suits_onnx(self._folder, chunks) else self._predictor
+        return model.predict(chunks, top, overrides)
 
     def evaluate(
         self,
@@ -166,12 +172,20 @@ class Run:
         return load_run(copy_run(RunFolder(self.path), target).path)
 
     @cached_property
-    def _predictor(self) -> "Predictor":
-        from orchestrator.devices.hardware import best_device
-        from orchestrator.inference.predictor import Predictor
+    def _folder(self) -> RunFolder:
+        return RunFolder(self.path)
 
-        folder = RunFolder(self.path)
-        return Predictor(folder, best_device(folder.spec.resources.device))
+    @cached_property
+    def _predictor(self) -> "Predictor":
+        from orchestrator.inference.runtimes import pytorch_predictor
+
+        return pytorch_predictor(self._folder)
+
+    @cached_property
+    def _cpu_predictor(self) -> "BasePredictor":
+        from orchestrator.inference.runtimes import cpu_predictor
+
+        return cpu_predictor(self._folder)
 
 
 Runs = Iterable[PathOrUrl | Run] | PathOrUrl | Run

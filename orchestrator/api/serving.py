@@ -1,9 +1,11 @@
 """Serves a run's model over HTTP. The web framework is an extra, so it is imported late."""
 
+import logging
 import os
+from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
-from orchestrator.api.runs import PathOrUrl, Run, load_run
+from orchestrator.api.runs import PathOrUrl, Run, load_run, open_folder
 from orchestrator.errors import require_extra
 
 if TYPE_CHECKING:
@@ -27,17 +29,15 @@ def create_app(
     The arguments are those of `serve`. Without a token, it answers only this machine.
     """
     require_extra("fastapi", "serve", "serving a model")
+    from orchestrator.inference.runtimes import cpu_predictor, may_use_gpu, pytorch_predictor
     from orchestrator.serving.app import make_app
-    from orchestrator.serving.runtimes import choose_runtime
     from orchestrator.serving.uploads import Limits
 
-    predictor = load_run(run, trust_code=trust_code)._predictor
-    return make_app(
-        predictor,
-        choose_runtime(predictor, onnx),
-        _token(token),
-        Limits(max_megabytes, max_requests),
-    )
+    folder, limits = open_folder(run, trust_code), Limits(max_megabytes, max_requests)
+    if may_use_gpu(folder) or not onnx:
+        return make_app(pytorch_predictor(folder), _token(token), limits)
+    warn = partial(logging.getLogger(__name__).warning, "PyTorch runs the model, more slowly: %s")
+    return make_app(cpu_predictor(folder, on_fallback=warn), _token(token), limits)
 
 
 def serve(
@@ -61,7 +61,7 @@ def serve(
         token: What requests must send as a bearer token. The default is ORCHESTRATOR_TOKEN.
         max_megabytes: A larger picture is refused.
         max_requests: While this many are under way, further ones are refused.
-        onnx: On a CPU, export the model at the start, and run it with ONNX Runtime.
+        onnx: On a CPU, run the model with ONNX Runtime instead of PyTorch.
         progress: A stream on which to say where the server listens.
         trust_code: See `load_run`.
     """

@@ -14,7 +14,7 @@ from orchestrator.reporting.doctor import show_verdict
 
 
 def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> None:
-    """List the decoded datasets on this machine, or clear them."""
+    """List the decoded datasets, features and models in the cache, or clear them."""
     entries = api.list_cache()
     size = sum(each.size for each in entries)
     if action == "clear":

@@ -23,7 +23,7 @@ def serve(
         int, Option(min=1, help="Refuse further requests while this many are under way.")
     ] = MAX_REQUESTS,
     onnx: Annotated[
-        bool, Option(help="On a CPU, use ONNX Runtime, which starts later and answers sooner.")
+        bool, Option(help="On a CPU, run the model with ONNX Runtime, and not PyTorch.")
     ] = True,
     trust_code: TrustCode = False,
 ) -> None:

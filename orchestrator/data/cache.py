@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.data.cache_folder import (
+    ONNX_MODELS,
     SCRATCH,
     UNPACKED,
     cache_root,
@@ -153,6 +154,8 @@ def list_cache() -> list[CacheEntryInfo]:
         if entry.name.startswith(f"{FEATURES}-"):
             counts = (file.name.partition("-")[0] for file in entry.glob("*-*.safetensors"))
             source, images = "frozen features", sum(map(int, filter(str.isdecimal, counts)))
+        if entry.name.startswith(f"{ONNX_MODELS}-"):
+            source = "models for predict and serve"
         if origin := unpacked_source(entry):
             source = f"{origin} (unpacked)"
         if size:

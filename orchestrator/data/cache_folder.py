@@ -17,6 +17,8 @@ from orchestrator.storage.locks import LOCK_FILE, locked
 CACHE_VARIABLE = "ORCHESTRATOR_CACHE"
 UNPACKED = "unpacked"
 """Entries whose names begin so hold the pictures of an archive or of Parquet files."""
+ONNX_MODELS = "onnx"
+"""The entry whose name begins so holds the models that were last used to predict."""
 SCRATCH = "scratch"
 """The folder in an entry that holds downloads, and what is unpacked from the entry's own files."""
 _ENTRY_NAME = re.compile(r"\w+-[0-9a-f]{16}")

@@ -13,9 +13,10 @@ from orchestrator.data import cut_jpeg, tiff
 from orchestrator.data.conversion import are_bands
 
 MAX_PIXELS = 250_000_000
+SMALL_FILE_BYTES = 6_000
+"""Reading a smaller picture is mostly Python's work, which threads cannot speed up."""
 # Not EPS and the like, which Pillow hands to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000", "TGA")
-_SMALL_BYTES = 6_000
 
 
 class PackedPicture(NamedTuple):
@@ -115,6 +116,6 @@ def _content(path: str | PackedPicture | bytes) -> bytes | None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         size = os.fstat(descriptor).st_size
-        return os.read(descriptor, size) if 0 < size <= _SMALL_BYTES else None
+        return os.read(descriptor, size) if 0 < size <= SMALL_FILE_BYTES else None
     finally:
         os.close(descriptor)

@@ -27,6 +27,7 @@ from orchestrator.data.conversion import (
 from orchestrator.data.images import Pixels
 from orchestrator.data.picture_files import (
     MAX_PIXELS,
+    SMALL_FILE_BYTES,
     PackedPicture,
     Picture,
     binary_file,
@@ -49,8 +50,6 @@ _GREY_MODES = ("1", "L", "LA", "F")
 _LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JPEG2000", "GIF")
 _DEEP_COLOUR = re.compile(r";16[BLN]\b")
 _TURNED = (5, 6, 7, 8)
-# Below this, a picture is mostly Python's work, and threads only fight over the interpreter.
-_THREADED_BYTES = 6_000
 _CHUNK_FILES = 32
 _settings_lock, _user_settings = threading.Lock(), ExitStack()
 _reading_threads: set[int] = set()
@@ -236,7 +235,7 @@ def _pillow_settings() -> Iterator[None]:
 
 
 def _are_large(paths: Sequence[Picture]) -> bool:
-    return any(_file_size(each) > _THREADED_BYTES for each in paths[:: max(1, len(paths) // 16)])
+    return any(_file_size(each) > SMALL_FILE_BYTES for each in paths[:: max(1, len(paths) // 16)])
 
 
 def _file_size(picture: Picture) -> int:

@@ -32,17 +32,17 @@ from orchestrator.data.entry import (
     save_array,
 )
 from orchestrator.data.image_search import ImageSearch
-from orchestrator.data.images import LEFT_OUT, DecodedData, Indices, Labels, TrainingReadOptions
+from orchestrator.data.images import LEFT_OUT, DecodedData, Indices, Labels
 from orchestrator.data.labels import class_name
 from orchestrator.data.local_copy import local_copy
+from orchestrator.data.read_options import read_options_of
 from orchestrator.data.sampling import random_bits, stratified_order
 from orchestrator.data.shards import ShardedImages
 from orchestrator.data.sources.names import is_only_a_split
 from orchestrator.data.sources.reading import all_images
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.records.data import ReadOptions
-from orchestrator.spec.data import COLUMNS, DATA_PATHS, DataSpec
+from orchestrator.spec.data import DATA_PATHS, DataSpec
 from orchestrator.spec.model import ModelSpec
 from orchestrator.storage.files import atomic_write
 from orchestrator.storage.locations import Location, locate
@@ -129,24 +129,6 @@ def dataset_of(
     if split_digest(dataset) != summary.split_digest:
         raise InputError(f"{folder.spec_file} no longer gives the splits that were trained on")
     return dataset
-
-
-def read_options_of(folder: RunFolder) -> TrainingReadOptions:
-    """Tells how a run read its data, from its spec if it did not record that."""
-    summary, data = folder.manifest().outline.data, folder.spec.data
-    if summary.reading:
-        return TrainingReadOptions(summary.reading, summary.classes, data.layout, summary.task)
-    # The spec of such a run says 16 bits also where all its pictures had 8.
-    is_dark = max(summary.mean) + 3 * max(summary.std) < 0.25
-    known: dict[str, Any] = {
-        **{key: getattr(data, key) for key in COLUMNS},
-        "layout": "CLASS",
-        "bits": data.bits if data.bits != 16 or is_dark else None,
-        "pixel_range": data.pixel_range,
-        "class_names": summary.classes if data.is_built_in else None,
-        "column_order": "unknown" if data.source == "csv" else None,
-    }
-    return TrainingReadOptions(ReadOptions.model_validate(known), summary.classes)
 
 
 def _images_in(dataset: DataSplits) -> RunImageTable:

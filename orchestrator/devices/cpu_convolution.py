@@ -44,7 +44,8 @@ class Linear(nn.Linear):
     """A dense layer that scores with oneDNN, which on AMD's CPUs is twice as fast as MKL."""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_scoring = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        is_scoring = not (torch.is_grad_enabled() or is_traced)
         is_exact = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if is_scoring and is_exact and _HAS_ONEDNN and input.is_cpu and _has_many_rows(input):
             # PyTorch sends convolutions to oneDNN, and this is one with a 1x1 kernel.

@@ -85,7 +85,7 @@ class _MeanOfFour(torch.autograd.Function):
 
 def _halves(pool: nn.MaxPool2d | nn.AvgPool2d, features: Tensor) -> bool:
     # An export keeps the standard operation, for which runtimes have their own kernels.
-    if not features.is_cpu or torch.compiler.is_exporting():
+    if not features.is_cpu or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return False
     return pool.kernel_size == pool.stride == 2 and (_is_even(features) or not pool.ceil_mode)
 

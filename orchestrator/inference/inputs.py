@@ -13,8 +13,7 @@ from orchestrator.data.decoding import decode, picture_reader
 from orchestrator.data.images import Pixels, SourcePart, numbered
 from orchestrator.data.picture_files import Picture
 from orchestrator.data.pictures import UnreadablePicture
-from orchestrator.data.run_images import read_options_of
-from orchestrator.data.sources.kinds import read_unlabelled
+from orchestrator.data.read_options import read_options_of
 from orchestrator.data.values import Values, as_images
 from orchestrator.errors import InputError
 from orchestrator.inference.chunks import Chunk, downloaded
@@ -84,6 +83,9 @@ class InputReader:
                 images, _ = as_images(_batched(item, self.summary), data, "the array", self.earlier)
                 yield SourcePart("test", images, [], numbered(name, len(images))), data
         else:
+            # The readers of all sources load slowly, and picture files need none of them.
+            from orchestrator.data.sources.kinds import read_unlabelled
+
             (path,) = chunk.items
             data = self.data_spec({"source": chunk.kind, "path": path}, overrides)
             yield from ((part, data) for part in read_unlabelled(Path(path), data, self.earlier))

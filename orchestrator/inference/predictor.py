@@ -1,12 +1,10 @@
 """Stores a run's model as safetensors weights and a JSON model card, and predicts with it."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -19,22 +17,18 @@ from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
 from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import InputError
+from orchestrator.inference.answers import Answers
+from orchestrator.inference.base import BasePredictor, require_top
 from orchestrator.inference.chunks import (
     Chunk,
     ChunkResult,
-    Input,
-    into_chunks,
-    joined,
-    list_inputs,
 )
-from orchestrator.inference.inputs import InputReader
 from orchestrator.inference.unfamiliar import PREFIX, UnfamiliarDetector, as_features, head_inputs
 from orchestrator.models.build import AveragingModel, build_network
 from orchestrator.models.custom import read_code
 from orchestrator.models.parameters import load_weights
 from orchestrator.models.plan import plan_model
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.runs.records.run import EnsembleMember, ModelCard
 from orchestrator.runs.records.training import Scores
 from orchestrator.runs.results import best_saved_trial, spec_of_trial
@@ -59,12 +53,17 @@ class SavedModel(NamedTuple):
 Members = Sequence[tuple[Spec, Tensors]]
 
 
-class Answers(NamedTuple):
-    """What a model gives for a batch of images."""
+class BatchOutputs(NamedTuple):
+    """The model's raw outputs for a batch, and then the fields of `Answers`, on its device."""
 
+    raw: Tensor
     values: Tensor
-    """The calibrated probabilities, or a regression's numbers. `Task.decide` gives the labels."""
+    labels: Tensor
     unfamiliar: Tensor
+
+    def answers(self) -> Answers:
+        """Copy the answers to the host."""
+        return Answers(*(each.cpu().numpy() for each in self[1:]))
 
 
 def store_model(model: SavedModel, folder: RunFolder) -> None:
@@ -87,8 +86,8 @@ def read_best_model(folder: RunFolder) -> SavedModel:
     Until a run finishes, that model is in its checkpoint or in its best trial. The final model is
     either missing then, or is from before the run was extended.
     """
-    result, spec = folder.stored_result(), folder.spec
-    if result and result.status == "finished" and folder.card_file.exists():
+    spec = folder.spec
+    if folder.has_final_model:
         return read_final_model(folder)
     if (file := folder.checkpoint_file).exists():
         checkpoint = Checkpoint.load(file)
@@ -137,12 +136,6 @@ def combine(
     return SavedModel(card, tensors, file)
 
 
-def require_top(card: ModelCard, top: int) -> None:
-    """Refuse to list the likeliest classes of a model that has no classes."""
-    if top > 1 and card.task != "multiclass":
-        raise InputError(f"top is for classes; a {card.task} model gives all its outputs")
-
-
 def prediction_files(
     folder: RunFolder, top: int, trusted: Collection[str] | None
 ) -> dict[str, bytes]:
@@ -174,8 +167,8 @@ def weights_digest(files: Mapping[str, bytes]) -> str:
     return hashlib.sha256(files[RunFolder(Path()).weights_file.name]).hexdigest()
 
 
-class Predictor:
-    """A run's best model, built on a device from its model card and its weights.
+class Predictor(BasePredictor):
+    """A run's best model, built in PyTorch on a device, from its model card and its weights.
 
     It is refused if its code is not trusted. A worker, or the process that has just trained it,
     passes it as `trained` to skip that check, which was made at launch and which a cluster's node
@@ -218,11 +211,6 @@ class Predictor:
         except RuntimeError:
             raise InputError(f"{file} does not fit its network any more") from None
 
-    @cached_property
-    def reader(self) -> InputReader:
-        """The reader of new files and arrays, which is loaded from the run on first use."""
-        return InputReader(self.folder)
-
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         """Return the task's outputs for floats of 0 to 255 (image, channel, height, width)."""
@@ -230,11 +218,18 @@ class Predictor:
             return self.task.activation(self.model(pixels))
 
     @torch.no_grad()
-    def answer(self, pixels: Tensor) -> Answers:
-        """Return the same, and which of the images are unfamiliar."""
-        with get_device(self.device).exact_kernels(autotune=False):
-            outputs, features = self.with_features(pixels, self.model)
-            return Answers(self.task.activation(outputs), self.detector(pixels, features))
+    @limited_threads()
+    def answer(self, images: Pixels) -> Answers:
+        device = get_device(self.device)
+        pixels = device.upload(torch.from_numpy(images)).permute(0, 3, 1, 2).float()
+        with device.exact_kernels(autotune=False):
+            return self.outputs(pixels).answers()
+
+    def outputs(self, pixels: Tensor) -> BatchOutputs:
+        """Run the model and the detector of unfamiliar images, in a way that can be traced."""
+        raw, features = self.with_features(pixels, self.model)
+        values = self.task.activation(raw)
+        return BatchOutputs(raw, values, self.task.decide(values), self.detector(pixels, features))
 
     def with_features(self, inputs: Tensor, model: nn.Module) -> tuple[Tensor, Tensor]:
         """Run a `model` that is made of these networks, and add the first one's features."""
@@ -242,40 +237,9 @@ class Predictor:
             outputs = model(inputs)
         return outputs, as_features(found, outputs)
 
-    def predict_images(
-        self, names: Sequence[str], images: Pixels, top: int = 1
-    ) -> list[AnyPrediction]:
-        """Label one batch of images (image, height, width, channel), as `reader` decodes them."""
-        uploaded = get_device(self.device).upload(torch.from_numpy(images))
-        return self.predictions_from(names, self.answer(uploaded.permute(0, 3, 1, 2).float()), top)
-
-    def predictions_from(
-        self, names: Sequence[str], answers: Answers, top: int
-    ) -> list[AnyPrediction]:
-        """Turn the answers for a batch into a prediction for each image."""
-        found = self.task.predictions(names, answers.values, self.card.classes, top)
-        marked = zip(found, answers.unfamiliar.tolist(), strict=True)
-        return [each._replace(unfamiliar=True) if mark else each for each, mark in marked]
-
-    @limited_threads()
-    @keep_freed_memory()
-    def predict(
-        self, inputs: Input | Iterable[Input], top: int = 1, overrides: Mapping[str, Any] = {}
-    ) -> list[AnyPrediction]:
-        """Return each image's prediction. An `UnreadableError` holds the readable images'."""
-        require_top(self.card, top)
-        chunks = into_chunks(list_inputs(inputs))
-        return joined(self.predict_chunk(chunk, top, overrides) for chunk in chunks)
-
     @keep_freed_memory()
     def predict_chunk(self, chunk: Chunk, top: int, overrides: Mapping[str, Any]) -> ChunkResult:
-        """Label one chunk, in batches that do not depend on any other chunk."""
-        problems: dict[str, str] = {}
-        predictions: list[AnyPrediction] = []
-        blocks = self.reader.read(chunk, overrides, problems)
-        for names, images in _rebatched(blocks, self.batch_size):
-            predictions += self.predict_images(names, images, top)
-        return ChunkResult(predictions, problems)
+        return super().predict_chunk(chunk, top, overrides)
 
     @limited_threads()
     @keep_freed_memory()
@@ -287,30 +251,19 @@ class Predictor:
 
     @limited_threads()
     @keep_freed_memory()
-    def evaluate_and_mark(self, split: Split) -> tuple[Scores, list[bool]]:
-        """Score the model on a split, and say in the same pass which images are unfamiliar."""
+    def evaluate_each(
+        self, split: Split, on_batch: Callable[[BatchOutputs, Tensor], object]
+    ) -> Scores:
+        """Score the model on a split, and give `on_batch` each batch's outputs and labels."""
         metrics, context = self.task.metrics(self.device), DistributedContext(self.device)
-        unfamiliar: list[bool] = []
         with torch.no_grad(), get_device(self.device).exact_kernels(autotune=False):
             for pixels, labels in BatchLoader(split, self.device).in_order(self.batch_size):
-                outputs, features = self.with_features(pixels, self.model)
-                metrics.update(outputs, labels)
-                unfamiliar += self.detector(pixels, features).tolist()
-        return metrics.compute(context.all_reduce, context.all_gather), unfamiliar
+                metrics.update((outputs := self.outputs(pixels)).raw, labels)
+                on_batch(outputs, labels)
+        return metrics.compute(context.all_reduce, context.all_gather)
 
-
-def _rebatched(
-    blocks: Iterable[tuple[list[str], Pixels]], size: int
-) -> Iterator[tuple[list[str], Pixels]]:
-    """Join small blocks of names and images, and cut large ones."""
-    names, waiting = [], []
-    for block_names, block in blocks:
-        names += block_names
-        waiting.append(block)
-        if len(names) >= size:
-            images = np.concatenate(waiting)
-            for first in range(0, len(names), size):
-                yield names[first : first + size], images[first : first + size]
-            names, waiting = [], []
-    if names:
-        yield names, np.concatenate(waiting)
+    def evaluate_and_mark(self, split: Split) -> tuple[Scores, list[bool]]:
+        """Score the model on a split, and say in the same pass which images are unfamiliar."""
+        marks: list[bool] = []
+        scores = self.evaluate_each(split, lambda found, _: marks.extend(found.unfamiliar.tolist()))
+        return scores, marks

@@ -178,6 +178,12 @@ class RunFolder:
         """Reads result.json, which a run that is under way or was killed lacks."""
         return read_record(self.result_file, Result)
 
+    @property
+    def has_final_model(self) -> bool:
+        """Whether the stored model is the run's best. It is not while the run is being extended."""
+        result = self.stored_result()
+        return bool(result and result.status == "finished" and self.card_file.exists())
+
     def log_unexpected(self, error: Exception) -> None:
         """Writes the traceback of an error that the product cannot explain to logs/error.log."""
         if not isinstance(error, OrchestratorError):

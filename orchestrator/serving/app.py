@@ -10,11 +10,10 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel
 
 from orchestrator.errors import InputError, explain
-from orchestrator.inference.predictor import Predictor, require_top
+from orchestrator.inference.base import BasePredictor, require_top
 from orchestrator.reporting.predictions import as_data
 from orchestrator.serving.access import require_access
 from orchestrator.serving.batching import Batcher
-from orchestrator.serving.runtimes import Runtime
 from orchestrator.serving.uploads import Limits, Uploads
 
 _PAGE_POLICY = (
@@ -75,11 +74,11 @@ class Refusal(BaseModel):
 _ANSWERS = {"multiclass": ClassAnswer, "multilabel": TagAnswer, "regression": ValueAnswer}
 
 
-def make_app(predictor: Predictor, runtime: Runtime, token: str | None, limits: Limits) -> FastAPI:
+def make_app(predictor: BasePredictor, token: str | None, limits: Limits) -> FastAPI:
     """Build the application, and try the model once, so that a broken one fails at the start."""
-    card, batcher = predictor.card, Batcher(predictor, runtime)
+    card, batcher = predictor.card, Batcher(predictor)
     uploads = Uploads(limits)
-    runtime([""], np.zeros((1, *card.shape[1:], card.shape[0]), np.uint8), 1)
+    predictor.answer(np.zeros((1, *card.shape[1:], card.shape[0]), np.uint8))
     # FastAPI's own documentation pages would load scripts from other sites.
     app = FastAPI(title="orchestrator", version="1", docs_url=None, redoc_url=None)
     refusals: Any = {

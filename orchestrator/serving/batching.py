@@ -11,18 +11,15 @@ import numpy as np
 from fastapi import HTTPException
 
 from orchestrator.data.images import Pixels
+from orchestrator.data.picture_files import SMALL_FILE_BYTES
 from orchestrator.data.pictures import UnreadablePicture, read_header, read_one
-from orchestrator.devices.threads import limited_threads
-from orchestrator.inference.predictor import Predictor
+from orchestrator.inference.base import BasePredictor
 from orchestrator.limits import usable_cores
 from orchestrator.runs.predictions import AnyPrediction, Prediction
-from orchestrator.serving.runtimes import Runtime
 
 MAX_PIXELS = 64_000_000
 # Below the first, a model spends much of its time on calls, whatever suits the caches.
 _LEAST_BATCH_LIMIT, _LARGEST_BATCH = 16, 64
-# Smaller files are mostly Python's work, and threads would only fight over the interpreter.
-_THREADED_BYTES = 6_000
 _QUICK_SECONDS = 0.02
 
 
@@ -43,8 +40,8 @@ class Batcher:
     threads would keep waiting for whichever of them a decoder has pushed off its core.
     """
 
-    def __init__(self, predictor: Predictor, runtime: Runtime) -> None:
-        self.runtime, self.read = runtime, predictor.reader.picture_reader()
+    def __init__(self, predictor: BasePredictor) -> None:
+        self.predictor, self.read = predictor, predictor.reader.picture_reader()
         self.size = min(max(predictor.batch_size, _LEAST_BATCH_LIMIT), _LARGEST_BATCH)
         self.thread = ThreadPoolExecutor(1, "model")
         self.decoders = ThreadPoolExecutor(usable_cores(), "decoder")
@@ -76,7 +73,7 @@ class Batcher:
 
     async def _outcomes(self, batch: list[_Request]) -> list[AnyPrediction | Exception]:
         """A tiny model is done with small files sooner than a thread could take them over."""
-        is_small = all(len(each.content) <= _THREADED_BYTES for each in batch)
+        is_small = all(len(each.content) <= SMALL_FILE_BYTES for each in batch)
         if is_small and self.last_seconds < _QUICK_SECONDS:
             return self._timed(batch)
         return await asyncio.wrap_future(self.thread.submit(self._timed, batch))
@@ -87,10 +84,9 @@ class Batcher:
         self.last_seconds = time.thread_time() - started
         return outcomes
 
-    @limited_threads()
     def _label(self, batch: list[_Request]) -> list[AnyPrediction | Exception]:
         contents = [each.content for each in batch]
-        is_threaded = len(batch) > 1 and max(map(len, contents)) > _THREADED_BYTES
+        is_threaded = len(batch) > 1 and max(map(len, contents)) > SMALL_FILE_BYTES
         decoded = list((self.decoders.map if is_threaded else map)(self._decode, contents))
         good = [
             (r.name, x) for r, x in zip(batch, decoded, strict=True) if isinstance(x, np.ndarray)
@@ -105,7 +101,7 @@ class Batcher:
         if not named:
             return []
         names, pixels = zip(*named, strict=True)
-        return self.runtime(names, np.concatenate(pixels), top)
+        return self.predictor.predict_images(names, np.concatenate(pixels), top)
 
     def _decode(self, content: bytes) -> Pixels | HTTPException:
         # A tiny file can unpack into a huge picture, so its header is asked first.

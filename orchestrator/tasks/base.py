@@ -1,7 +1,7 @@
 """The interface of a task, and the batches and metrics that it shares with the trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from operator import add
 from typing import NamedTuple
@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.runs.predictions import AnyPrediction
 from orchestrator.runs.records.training import Scores
 
 Collective = Callable[[Tensor], Tensor]
@@ -165,9 +164,3 @@ class Task(ABC):
     @abstractmethod
     def describe(self, label: Tensor, names: Sequence[str]) -> str:
         """Put one label or answer into words, given the names of the outputs."""
-
-    @abstractmethod
-    def predictions(
-        self, paths: Sequence[str], values: Tensor, names: Sequence[str], top: int
-    ) -> Iterator[AnyPrediction]:
-        """Yield what `predict` returns for each image. Only classes make use of `top`."""

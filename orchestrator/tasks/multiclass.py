@@ -1,7 +1,7 @@
 """Classification with exactly one class for each image."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orchestrator.runs.predictions import ClassProbability, Prediction
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import ModelCard
 from orchestrator.runs.records.training import MAX_MATRIX_CLASSES, ClassCounts, Scores
@@ -106,16 +105,6 @@ class Multiclass(Task):
 
     def describe(self, label: Tensor, names: Sequence[str]) -> str:
         return names[int(label)]
-
-    def predictions(
-        self, paths: Sequence[str], values: Tensor, names: Sequence[str], top: int
-    ) -> Iterator[Prediction]:
-        answer_first = values.scatter(1, self.decide(values)[:, None], math.inf)
-        best = answer_first.topk(min(max(top, 1), len(names))).indices
-        rows = zip(paths, best.tolist(), values.gather(1, best).tolist(), strict=True)
-        for path, indices, confidences in rows:
-            answers = list(map(ClassProbability, (names[each] for each in indices), confidences))
-            yield Prediction(path, *answers[0], answers)
 
 
 def class_weights(train: TrainSpec, data: DataSummary) -> NDArray[np.float64]:

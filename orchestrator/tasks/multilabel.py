@@ -1,8 +1,7 @@
 """Classification with any number of tags for each image."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orchestrator.runs.predictions import TagPrediction
 from orchestrator.runs.records.data import DataSummary
 from orchestrator.runs.records.run import ModelCard
 from orchestrator.runs.records.training import Scores
@@ -78,16 +76,6 @@ class Multilabel(Task):
 
     def describe(self, label: Tensor, names: Sequence[str]) -> str:
         return ", ".join(names[index] for index in label.nonzero().flatten().tolist()) or "no tag"
-
-    def predictions(
-        self, paths: Sequence[str], values: Tensor, names: Sequence[str], top: int
-    ) -> Iterator[TagPrediction]:
-        for path, row, flags in zip(
-            paths, values.tolist(), self.decide(values).tolist(), strict=True
-        ):
-            confidences = dict(zip(names, row, strict=True))
-            tags = sorted(compress(names, flags), key=confidences.__getitem__, reverse=True)
-            yield TagPrediction(path, tags, confidences)
 
     def _score(self, outputs: Tensor, labels: Tensor) -> Scores:
         """The ranking is judged by the logits, as the probabilities tie once they reach 1."""

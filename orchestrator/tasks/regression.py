@@ -1,12 +1,11 @@
 """Regression of one or several numbers for each image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.runs.predictions import ValuePrediction
 from orchestrator.runs.records.data import TargetScaling
 from orchestrator.runs.records.training import Scores
 from orchestrator.spec.train import Metric
@@ -53,12 +52,6 @@ class Regression(Task):
 
     def describe(self, label: Tensor, names: Sequence[str]) -> str:
         return ", ".join(f"{value:.4g}" for value in label.tolist())
-
-    def predictions(
-        self, paths: Sequence[str], values: Tensor, names: Sequence[str], top: int
-    ) -> Iterator[ValuePrediction]:
-        for path, row in zip(paths, values.tolist(), strict=True):
-            yield ValuePrediction(path, dict(zip(names, row, strict=True)) if row[1:] else row[0])
 
     def _score(self, outputs: Tensor, labels: Tensor) -> Scores:
         true, predicted = labels.numpy().T, self.activation(outputs).numpy().T

@@ -25,7 +25,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 import orchestrator
 from orchestrator.data.dataset import load_dataset
-from orchestrator.inference.predictor import Predictor
+from orchestrator.inference.base import BasePredictor
 from orchestrator.reporting.predictions import as_data
 from orchestrator.serving import batching, uploads
 from orchestrator.spec.data import DataSpec
@@ -100,7 +100,7 @@ def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(
         Path(f"{index}.png").write_bytes(kinds[index % 3])
     files = [f"{index}.png" for index in range(24)]
     expected = [as_data(run.predict(file, top=1 + i % 2))[0] for i, file in enumerate(files)]
-    sizes, original = [], Predictor.predictions_from
+    sizes, original = [], BasePredictor.predict_images
 
     def slowly(self, names, *arguments):
         sizes.append(len(names))
@@ -111,7 +111,7 @@ def test_concurrent_requests_are_batched_and_each_gets_its_own_answer(
         query = f"?name={files[index]}&top={1 + index % 2}"
         return post(url, Path(files[index]).read_bytes(), query).json()
 
-    monkeypatch.setattr(Predictor, "predictions_from", slowly)
+    monkeypatch.setattr(BasePredictor, "predict_images", slowly)
     with ThreadPoolExecutor(6) as clients:
         answers = list(clients.map(ask, range(24)))
     assert answers == rounded(expected)
@@ -151,8 +151,8 @@ def test_bad_requests_get_a_clear_refusal_and_harm_no_other(url, digits):
 
 def test_too_many_requests_are_refused_while_health_still_answers(url, digits, monkeypatch):
     monkeypatch.setattr(batching, "_QUICK_SECONDS", 0)  # The model is about to become slow.
-    release, original = threading.Event(), Predictor.predictions_from
-    monkeypatch.setattr(Predictor, "predictions_from", lambda *a: release.wait() and original(*a))
+    release, original = threading.Event(), BasePredictor.predict_images
+    monkeypatch.setattr(BasePredictor, "predict_images", lambda *a: release.wait() and original(*a))
     with ThreadPoolExecutor(9) as clients:
         calls = [clients.submit(post, url, encoded(digits[0][0])) for _ in range(9)]
         try:
@@ -173,7 +173,7 @@ def test_an_upload_that_stalls_gives_up_its_place(url, monkeypatch):
 
 def test_a_failure_of_the_model_ends_only_its_batch(url, digits, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Predictor, "predictions_from", lambda *_: 1 / 0)
+        patch.setattr(BasePredictor, "predict_images", lambda *_: 1 / 0)
         assert post(url, encoded(digits[0][0])).status_code == 500
     assert post(url, encoded(digits[0][0])).status_code == 200
 

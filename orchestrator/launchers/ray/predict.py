@@ -89,12 +89,16 @@ class PredictionWorker:
 
         from orchestrator.devices.hardware import best_device
         from orchestrator.inference.predictor import Predictor, read_final_model
+        from orchestrator.inference.runtimes import cpu_predictor, has_custom_code
 
         torch.set_num_threads(threads)
         device = best_device("auto" if ray.get_gpu_ids() else "cpu")
         # A worker ends by being killed, so it reads all that it needs and keeps no files.
         with _unpacked(model) as folder:
-            self.predictor = Predictor(folder, device, read_final_model(folder))
+            if device.type == "cpu" and not has_custom_code(folder):
+                self.predictor = cpu_predictor(folder, threads)
+            else:
+                self.predictor = Predictor(folder, device, read_final_model(folder))
             self.predictor.reader  # noqa: B018
 
     def predict(self, chunk: Chunk) -> ChunkResult:

@@ -1,0 +1,60 @@
+"""Predicts with ONNX Runtime, which starts ten times sooner than PyTorch and is faster on a CPU."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from orchestrator.data.images import Pixels
+from orchestrator.inference.answers import Answers
+from orchestrator.inference.base import BasePredictor
+from orchestrator.limits import usable_physical_cores
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records.run import ModelCard
+
+# Without this, ONNX Runtime reports its use to Microsoft as soon as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# A smaller model is done with a batch about as soon as a second thread has woken up.
+_THREADED_MULTIPLY_ADDS = 10**7
+_LOG_ONLY_FATAL_ERRORS = 4
+
+
+class OnnxInfo(BaseModel):
+    """What a predictor needs to know of a model besides its graph."""
+
+    card: ModelCard
+    batch_size: int
+    multiply_adds: int
+
+
+class OnnxPredictor(BasePredictor):
+    """Runs a graph that takes decoded images and gives `Answers`."""
+
+    def __init__(
+        self, folder: RunFolder, info: OnnxInfo, graph: bytes | Path, threads: int | None = None
+    ) -> None:
+        self.folder, self.card, self.batch_size = folder, info.card, info.batch_size
+        is_large = info.multiply_adds > _THREADED_MULTIPLY_ADDS
+        self.session = open_session(graph, threads if is_large else 1)
+
+    def answer(self, images: Pixels) -> Answers:
+        return Answers(*self.session.run(None, {"images": images}))
+
+
+def open_session(graph: bytes | Path, threads: int | None = None) -> Any:
+    """Load an ONNX graph on the CPU. By default it uses as many threads as PyTorch would."""
+    import onnxruntime  # It comes after the setting above.
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or _default_threads()
+    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS  # The others are raised as exceptions.
+    # Between two batches, the cores are needed for decoding.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+def _default_threads() -> int:
+    cores, asked = usable_physical_cores(), os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
