@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.auditing.out_of_fold import assign_folds, predict_out_of_fold
+from orchestrator.auditing.out_of_fold import predict_out_of_fold
 from orchestrator.data.decoding import OnProgress
 from orchestrator.data.images import Indices, Labels
+from orchestrator.data.sampling import random_bits, strata, stratified_folds
 from orchestrator.spec.data import TaskName
 
 SUSPECT = 0.5
 """A label with a higher score than this is reported."""
 
+_FOLDS = 10
 # A margin of 1, which is a full prediction of another class, then scores 0.98.
 _STEEPNESS = 4
 # A number is suspect if it is this many standard deviations of the errors from its prediction.
@@ -40,7 +42,7 @@ def score_labels(
     task: TaskName, features: Tensor, labels: Labels, groups: Indices, on_progress: OnProgress
 ) -> LabelScores:
     """Judge every label by the images outside its own group."""
-    folds = assign_folds(labels, groups)
+    folds = stratified_folds(strata(labels), _FOLDS, groups, random_bits(len(labels), 0))
     predict = partial(predict_out_of_fold, features, folds=folds, on_progress=on_progress)
     given = torch.from_numpy(labels)
     if task == "regression":

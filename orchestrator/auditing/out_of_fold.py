@@ -12,22 +12,14 @@ import torch
 from torch import Tensor
 
 from orchestrator.data.decoding import OnProgress
-from orchestrator.data.images import Indices, Labels
-from orchestrator.data.sampling import random_bits, shuffled, strata
+from orchestrator.data.images import Indices
+from orchestrator.data.sampling import shuffled
 
-_FOLDS = 10
 _MOST_LANDMARKS = 3_000
 _PENALTIES = (0.03, 0.3, 1.0, 3.0)
 # These keep the matrices positive definite despite rounding, also where landmarks are copies.
 _JITTER, _LEAST_PENALTY_PER_IMAGE = 1e-3, 4e-7
 _BLOCK_IMAGES = 2_048
-
-
-def assign_folds(labels: Labels, groups: Indices) -> Indices:
-    """Give each image a fold. A group stays in one, and each class is dealt over all of them."""
-    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
-    order = np.lexsort((random_bits(len(firsts), 0), strata(labels)[firsts]))
-    return np.asarray(np.argsort(order)[members] % _FOLDS)
 
 
 def predict_out_of_fold(

@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 from orchestrator import InputError, audit
 from orchestrator.auditing import features
-from orchestrator.auditing.out_of_fold import assign_folds, predict_out_of_fold
+from orchestrator.auditing.out_of_fold import predict_out_of_fold
 from orchestrator.cli.app import app
 from orchestrator.data.decoding import quietly
 from orchestrator.search.candidates import KnownBackbone
@@ -134,9 +134,7 @@ def test_a_class_of_one_picture_is_not_judged():
 def test_no_image_s_prediction_depends_on_a_label_of_its_own_fold():
     generator = torch.Generator().manual_seed(0)
     points = torch.randn(200, 5, generator=generator)
-    targets, groups = points[:, :1].sin(), np.arange(200) // 4
-    folds = assign_folds(np.zeros(200, int), groups)
-    assert (folds.reshape(-1, 4) == folds[::4, None]).all()
+    targets, folds = points[:, :1].sin(), np.arange(200) % 10
     before = predict_out_of_fold(points, targets, folds, quietly)
     targets[0] += 0.3
     moved = (predict_out_of_fold(points, targets, folds, quietly) - before).abs()[:, 0]
