@@ -16,8 +16,7 @@ from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, Subm
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
 from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, copy_sweep, sweep_name
 from orchestrator.runs.trust import trust, trusted_digests
-from orchestrator.spec.data import DATA_PATHS
-from orchestrator.spec.loading import SpecSource
+from orchestrator.spec.loading import SpecSource, with_absolute_data_paths
 from orchestrator.storage.locations import locate
 
 
@@ -111,13 +110,11 @@ def resume_job(
         run = run.path.absolute() if isinstance(run.path, Path) else run.path
     elif client.shares_files or "/" in str(run):
         run = _absolute_if_here(str(run))
-    paths = (f"data.{key}" for key in DATA_PATHS)
-    moved = {key: _absolute_if_here(str(overrides[key])) for key in paths if overrides.get(key)}
     task = Resumption(
         run=str(run),
         epochs=epochs,
         trials=trials,
-        overrides={**overrides, **moved},
+        overrides=with_absolute_data_paths(overrides),
         trusted_digests=trusted_digests(),
         trust_code=trust_code,
     )

@@ -20,7 +20,8 @@ from orchestrator.storage.locations import Location, RemotePath, is_url, locate,
 SpecSource = str | os.PathLike[str] | RemotePath | Mapping[str, Any]
 
 _MOST_PROBLEMS = 4
-_PATHS = (*(f"data.{key}" for key in (*DATA_PATHS, "leave_out")), "model.module", "model.from_run")
+_DATA_PATHS = tuple(f"data.{key}" for key in DATA_PATHS)
+_PATHS = (*_DATA_PATHS, "data.leave_out", "model.module", "model.from_run")
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package, and a checkout beside it.
 _EXAMPLES = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
@@ -82,6 +83,19 @@ def parse_override(text: str) -> tuple[str, Any]:
     if path in ("name", *_PATHS) and value != "null":
         return path, value  # Text as typed: YAML would cut it at a # or read 007 as 7.
     return path, read_yaml(os.fsencode(value), f"--set {path}", under=path)[0]
+
+
+def with_absolute_data_paths(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Makes the data's paths absolute, for a worker or a job that has another working folder."""
+    paths = {key: str(overrides[key]) for key in _DATA_PATHS if overrides.get(key)}
+    return {**overrides, **{key: _for_another_process(path) for key, path in paths.items()}}
+
+
+def _for_another_process(path: str) -> str:
+    # A cluster may have other symbolic links, and another home folder, than this machine.
+    if path.startswith("/") or (path.startswith("~") and not locate(path).exists()):
+        return path
+    return str(_anchored(path, Path()))
 
 
 def list_examples() -> list[str]:

@@ -24,7 +24,7 @@ from orchestrator.runs.records.sweep import SweepManifest, SweepMember, SweepSpe
 from orchestrator.runs.sweep import SPECS_FOLDER, SweepFolder, sweep_name
 from orchestrator.runs.trust import trust
 from orchestrator.spec.data import DATA_PATHS
-from orchestrator.spec.loading import SpecOrigin, load_spec
+from orchestrator.spec.loading import SpecOrigin, load_spec, with_absolute_data_paths
 from orchestrator.spec.root import Spec, is_within
 from orchestrator.spec.space import searched_models
 from orchestrator.storage.files import write_copy, write_record
@@ -88,7 +88,8 @@ class SweepWorkflow:
             raise InputError(f"{sweep.path} is a sweep; to extend one of its runs, name that run")
         with writer_lock(sweep.path):
             manifest, runs = sweep.manifest(), sweep.result().runs
-            require_resumable(overrides := {**manifest.overrides, **_anchored(overrides)})
+            overrides = {**manifest.overrides, **with_absolute_data_paths(overrides)}
+            require_resumable(overrides)
             finished = {each.name for each in runs if each.status == "finished"}
             members = [each for each in manifest.members if each.name not in finished]
             checked = {
@@ -198,13 +199,6 @@ def _error_of(task: MemberTask, workflow: TrainWorkflow) -> str | None:
     if result.status == "interrupted":
         raise KeyboardInterrupt
     return result.error
-
-
-def _anchored(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Make the paths of moved data absolute, as a worker has another working folder."""
-    paths = (f"data.{key}" for key in DATA_PATHS)
-    moved = {key: str(absolute(locate(overrides[key]))) for key in paths if overrides.get(key)}
-    return {**overrides, **moved}
 
 
 def _change_loggers(sweep: SweepFolder, overrides: Mapping[str, Any]) -> None:

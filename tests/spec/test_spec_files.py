@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, tiny
 
 from orchestrator import InputError, check
-from orchestrator.spec.loading import load_spec
+from orchestrator.spec.loading import load_spec, with_absolute_data_paths
 from orchestrator.spec.root import Spec
 from orchestrator.spec.schema import json_schema
 from orchestrator.spec.yaml_text import read_yaml, write_yaml
@@ -163,6 +163,20 @@ def test_paths_are_relative_to_the_spec_and_overrides_to_the_current_folder(tmp_
     spec, _ = load_spec("my specs/a b.yaml")
     assert (spec.name, spec.data.path) == ("a b", str(tmp_path / "my data"))
     assert load_spec("my specs/a b.yaml", {"data.path": "x"})[0].data.path == str(tmp_path / "x")
+
+
+def test_data_paths_for_another_process_keep_their_meaning(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("here").mkdir()
+    Path("link").symlink_to("here")
+    absolute = {
+        "here": tmp_path / "here",
+        "~/here": tmp_path / "here",
+        "shards/{0..3}.tar": tmp_path / "shards/{0..3}.tar",
+    }
+    for path in (*absolute, "~/on the cluster", "s3://bucket/data", tmp_path / "link"):
+        found = with_absolute_data_paths({"data.test_path": path, "name": "here"})
+        assert found == {"data.test_path": str(absolute.get(path, path)), "name": "here"}
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("specs/*.yaml")), ids=lambda file: file.stem)
