@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from orchestrator.api.runs import PathOrUrl, Run, finished, load_run
-from orchestrator.api.specs import load_trusted_specs, makes_a_sweep
+from orchestrator.api.specs import load_trusted_specs
 from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
 from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, Submission, connect
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
@@ -69,7 +69,7 @@ def submit_job(
     trust_code: bool = False,
 ) -> Job:
     """Start a new run or sweep on a cluster, and return as soon as the cluster has the job."""
-    specs = load_trusted_specs(spec, overrides, trust_code)
+    specs, is_sweep = load_trusted_specs(spec, overrides, trust_code)
     trust(each.model for each, _ in specs)  # The run will come back with a copy of this code.
     from orchestrator.launchers.job_package import pack, pack_spec
     from orchestrator.reporting.live import decoding
@@ -87,7 +87,7 @@ def submit_job(
                 pack_spec(each, origin, files, on_progress, with_data=not client.shares_files)
             )
     folder, parent = (str(each) if each else None for each in (target, storage))
-    task = Submission(specs=sent, is_sweep=makes_a_sweep(spec, specs), out=folder, storage=parent)
+    task = Submission(specs=sent, is_sweep=is_sweep, out=folder, storage=parent)
     name = fresh_name(sweep_name([each for each, _ in specs]), salted=True)
     client.submit(name, pack(JobRequest(job=name, task=task), files))
     return Job(name, address)

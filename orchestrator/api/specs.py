@@ -45,28 +45,27 @@ def schema() -> dict[str, Any]:
 
 def load_trusted_specs(
     sources: SpecSource | Sequence[SpecSource], overrides: Mapping[str, Any], trust_code: bool
-) -> list[tuple[Spec, SpecOrigin]]:
-    """Loads one or several specs, where a folder of specs stands for all of those in it."""
-    if not (listed := cast("list[SpecSource]", [sources] if _is_one(sources) else sources)):
+) -> tuple[list[tuple[Spec, SpecOrigin]], bool]:
+    """Loads one or several specs, and tells whether they make a sweep.
+
+    A folder of specs stands for all of those in it. A list or a folder makes a sweep even if it has
+    only one spec, so that a script always gets the same type of result.
+    """
+    is_sweep = not _is_one(sources)
+    if not (listed := cast("list[SpecSource]", sources if is_sweep else [sources])):
         raise InputError("there are no specs to submit; name at least one")
     files: list[SpecSource] = []
     for source in listed:
-        files += _specs_in(source) or [source]
-    return [load_trusted_spec(each, overrides, trust_code) for each in files]
+        in_folder = _specs_in(source)
+        files += in_folder or [source]
+        is_sweep |= bool(in_folder)
+    specs = [load_trusted_spec(each, overrides, trust_code) for each in files]
+    return specs, is_sweep or len(specs[0][0].variations()) > 1
 
 
 def _is_one(sources: SpecSource | Sequence[SpecSource]) -> bool:
     """Tells a path or a mapping from a list of them."""
     return isinstance(sources, str | os.PathLike | RemotePath | Mapping)
-
-
-def makes_a_sweep(
-    sources: SpecSource | Sequence[SpecSource], specs: list[tuple[Spec, SpecOrigin]]
-) -> bool:
-    """A list or a folder makes a sweep even with one spec, so that a script gets one type."""
-    if not _is_one(sources) or _specs_in(cast("SpecSource", sources)):
-        return True
-    return len(specs[0][0].variations()) > 1
 
 
 def _specs_in(source: SpecSource) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.jobs import resume_job, submit_job
 from orchestrator.api.runs import PathOrUrl, Run, finished, open_folder
-from orchestrator.api.specs import load_trusted_spec, load_trusted_specs, makes_a_sweep
+from orchestrator.api.specs import load_trusted_spec, load_trusted_specs
 from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
 from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.doctor import Checkup
@@ -92,10 +92,10 @@ def submit(
         )
         return job.attach(out=out, progress=progress)
     started = time.time()
-    specs = load_trusted_specs(spec, overrides, trust_code)
+    specs, is_sweep = load_trusted_specs(spec, overrides, trust_code)
     target, parent = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
     workflow = _workflow(progress, started, checked_callbacks)
-    if makes_a_sweep(spec, specs):
+    if is_sweep:
         sweep = _for_sweeps(workflow, progress).submit(specs, target, parent)
         return finished_sweep(load_sweep(sweep.path))
     folder, result = workflow.submit(*specs[0], target, parent)
