@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from orchestrator.api.runs import PathOrUrl, Run, finished, load_run
+from orchestrator.api.runs import PathOrUrl, Run, load_run
 from orchestrator.api.specs import load_trusted_specs
-from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
+from orchestrator.api.sweeps import RunOrSweep, Sweep, finished, load_sweep
 from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, Submission, connect
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
 from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, copy_sweep, sweep_name
@@ -36,8 +36,7 @@ class Job:
 
         show = partial(watching_either, stream=progress)
         folder = connect(self.address).follow(self.name, line_printer(progress), show)
-        copy = self._copy(folder, out)
-        return finished_sweep(copy) if isinstance(copy, Sweep) else finished(copy)
+        return finished(self._copy(folder, out))
 
     def fetch(self, out: PathOrUrl | None = None) -> RunOrSweep:
         """Copy the run as it stands, without waiting."""

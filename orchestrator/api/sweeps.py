@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from orchestrator.api.runs import PathOrUrl, Run, compare, load_run
+from orchestrator.api.runs import PathOrUrl, Run, RunFailedError, RunInterrupted, compare, load_run
 from orchestrator.errors import RunError
 from orchestrator.runs.comparison import Comparison
 from orchestrator.runs.folder import DEFAULT_PARENT
@@ -67,13 +67,13 @@ class SweepInterrupted(KeyboardInterrupt):
         self.sweep = sweep
 
 
-def finished_sweep(sweep: Sweep) -> Sweep:
-    """Returns the sweep if it finished, and otherwise raises the exception for how it ended."""
-    if sweep.result.status == "failed":
-        raise SweepFailedError(sweep)
-    if sweep.result.status != "finished":
-        raise SweepInterrupted(sweep)
-    return sweep
+def finished(work: Run | Sweep) -> RunOrSweep:
+    """Returns the run or the sweep if it finished, or raises the exception for how it ended."""
+    if work.result.status == "failed":
+        raise RunFailedError(work) if isinstance(work, Run) else SweepFailedError(work)
+    if work.result.status != "finished":
+        raise RunInterrupted(work) if isinstance(work, Run) else SweepInterrupted(work)
+    return work
 
 
 def load_sweep(path: PathOrUrl, *, trust_code: bool = False) -> Sweep:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.jobs import resume_job, submit_job
-from orchestrator.api.runs import PathOrUrl, Run, finished, open_folder
+from orchestrator.api.runs import PathOrUrl, Run, open_folder
 from orchestrator.api.specs import load_trusted_spec, load_trusted_specs
-from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
+from orchestrator.api.sweeps import RunOrSweep, Sweep, finished, load_sweep
 from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.doctor import Checkup
 from orchestrator.runs.records.run import RunPlan
@@ -97,7 +97,7 @@ def submit(
     workflow = _workflow(progress, started, checked_callbacks)
     if is_sweep:
         sweep = _for_sweeps(workflow, progress).submit(specs, target, parent)
-        return finished_sweep(load_sweep(sweep.path))
+        return finished(load_sweep(sweep.path))
     folder, result = workflow.submit(*specs[0], target, parent)
     return finished(Run(folder.path, result))
 
@@ -135,7 +135,7 @@ def resume(
     if isinstance(sweep := open_run_or_sweep(path), SweepFolder):
         (trust if trust_code else require_trusted)(models_of(sweep))
         _for_sweeps(workflow, progress).resume(sweep, epochs, trials, overrides)
-        return finished_sweep(load_sweep(path))
+        return finished(load_sweep(path))
     folder = open_folder(path, trust_code)
     require_trusted(models_of(folder))
     return finished(Run(folder.path, workflow.resume(folder, epochs, trials, overrides)))
