@@ -29,7 +29,7 @@ from orchestrator.spec.space import trial_spec
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.factory import TrainerFactory
 from orchestrator.training.plan import plan_run
-from orchestrator.workflows.train import start_run
+from orchestrator.workflows.attempts import start_run
 
 SPACES = Path(__file__).with_name("search_spaces")
 CONTEXT = DistributedContext(torch.device("cpu"))

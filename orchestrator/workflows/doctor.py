@@ -23,7 +23,8 @@ from orchestrator.spec.loading import load_spec
 from orchestrator.spec.train import Precision
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.factory import TrainerFactory
-from orchestrator.workflows.train import TrainWorkflow, package_versions
+from orchestrator.workflows.attempts import package_versions
+from orchestrator.workflows.train import TrainWorkflow
 
 _CPU = torch.device("cpu")
 # This network is smooth and draws nothing at random, so any hardware must give the same losses.

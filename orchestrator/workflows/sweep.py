@@ -173,9 +173,8 @@ class SweepWorkflow:
             shared = list(map(task_for, schedule.shared))
             for task, error in _side_by_side(shared, launcher, schedule.pool):
                 record(task.member.name, error)
-            workflow = TrainWorkflow(launcher)
             for member in schedule.alone:
-                record(member.name, _error_of(task_for(member), workflow))
+                record(member.name, _error_of(task_for(member), launcher))
         if checked:
             sweep.update(seconds=time.time() - self.single.started)
 
@@ -190,10 +189,10 @@ def _side_by_side(
     return zip(tasks, errors, strict=True)
 
 
-def _error_of(task: MemberTask, workflow: TrainWorkflow) -> str | None:
+def _error_of(task: MemberTask, launcher: Launcher) -> str | None:
     """Train a run in this process, and return any error that the run could not record."""
     try:
-        result = task.run(workflow)
+        result = task.run(launcher)
     except Exception as error:
         return explain(error)
     if result.status == "interrupted":

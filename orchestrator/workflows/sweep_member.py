@@ -1,12 +1,12 @@
 """Trains one run of a sweep, in the sweep's own process or on a worker."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.data.cache import load_entry
+from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.launchers.ray.runtime import user_callbacks
 from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder
@@ -15,6 +15,7 @@ from orchestrator.runs.records.sweep import SweepMember
 from orchestrator.runs.sweep import SweepFolder
 from orchestrator.spec.loading import SpecOrigin
 from orchestrator.storage.locations import locate
+from orchestrator.workflows.mirroring import NO_MIRRORING
 from orchestrator.workflows.train import TrainWorkflow
 
 _WRITTEN_BEFORE_THE_MANIFEST = ("spec.yaml", "*images.npz", f"{CODE_FOLDER}/*", *TRANSIENTS)
@@ -34,12 +35,15 @@ class MemberTask:
     def __call__(self) -> None:
         # A node may reach the same path in another way than the process that made the task.
         here = replace(self, sweep=SweepFolder(locate(str(self.sweep.path))))
-        here.run(TrainWorkflow(LocalLauncher(user_callbacks())))
+        here.run(LocalLauncher(user_callbacks()))
 
-    def run(self, workflow: TrainWorkflow) -> Result:
+    def run(self, launcher: Launcher) -> Result:
         """Resume the run if it has begun, and otherwise start it."""
         decoded = load_entry(self.cache_key, locate(self.published) if self.published else None)
-        workflow = replace(workflow, started=time.time(), sweep=self.sweep, decoded=decoded)
+        # The sweep's own process mirrors all its runs, so a worker needs no tracker's library.
+        workflow = TrainWorkflow(
+            launcher, mirroring=NO_MIRRORING, sweep=self.sweep, decoded=decoded
+        )
         folder = self.sweep.run(self.member)
         if folder.manifest_file.exists():
             return workflow.resume(folder, None, None, self.overrides)

@@ -3,13 +3,10 @@
 What needs PyTorch is imported late, because `check` and a cluster's head start without it.
 """
 
-import platform
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from datetime import datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +18,13 @@ from orchestrator.data.seen_images import record_earlier_images, split_for_new_r
 from orchestrator.errors import InputError, RunError, explain
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
-from orchestrator.loggers.trackers import catch_up, mirroring, require_installed
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.run import (
-    Attempt,
-    Deadline,
-    Manifest,
-    Placement,
     Result,
     RunPlan,
-    ScheduleSpan,
 )
 from orchestrator.runs.results import gather_result
 from orchestrator.runs.sweep import SweepFolder
-from orchestrator.runs.trust import models_of, trust
 from orchestrator.spec.data import DATA_PATHS
 from orchestrator.spec.loading import SpecOrigin, load_spec
 from orchestrator.spec.root import Spec, is_within
@@ -44,6 +34,7 @@ from orchestrator.storage.files import write_record
 from orchestrator.storage.locations import Location
 from orchestrator.storage.locks import writer_lock
 from orchestrator.training.plan import plan_run
+from orchestrator.workflows.attempts import reopen, require_same_data_and_model, start_run
 from orchestrator.workflows.auto import WeightFetcher, with_candidates
 from orchestrator.workflows.deadline import (
     deadline_for,
@@ -53,9 +44,9 @@ from orchestrator.workflows.deadline import (
 )
 from orchestrator.workflows.defaults import with_metric
 from orchestrator.workflows.estimate import with_estimate
+from orchestrator.workflows.mirroring import TO_TRACKERS, Mirroring
 
 _MAY_CHANGE = ("resources", "loggers", "train.accumulate", *(f"data.{key}" for key in DATA_PATHS))
-_RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 
 
 @dataclass(frozen=True)
@@ -65,6 +56,7 @@ class TrainWorkflow:
     launcher: Launcher = field(default_factory=LocalLauncher)
     decoding: Callable[[], AbstractContextManager[OnProgress]] = lambda: nullcontext(quietly)
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
+    mirroring: Mirroring = TO_TRACKERS
     started: float = field(default_factory=time.time)
     """When the command began, from which `train.time` counts."""
     sweep: SweepFolder | None = None
@@ -74,8 +66,7 @@ class TrainWorkflow:
 
     def plan(self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None) -> RunPlan:
         """Resolve the spec against its data or, with `earlier`, against that run's images."""
-        if not self.sweep:
-            require_installed(spec)
+        self.mirroring.require_installed(spec)
         dataset = self._load_dataset(spec, origin, earlier)
         with origin.locating():
             return plan_run(spec, dataset, is_new=earlier is None)
@@ -90,8 +81,7 @@ class TrainWorkflow:
         self, spec: Spec, origin: SpecOrigin, out: Location | None, parent: Location
     ) -> tuple[RunFolder, Result]:
         """Train a new run in `out`, or else in a new folder under `parent`."""
-        if not self.sweep:  # A worker of a sweep needs no tracker.
-            require_installed(spec)
+        self.mirroring.require_installed(spec)
         if out:
             RunFolder(out).require_empty()
         parent = self._storage_of(out) if out else parent
@@ -131,7 +121,7 @@ class TrainWorkflow:
         if stored and stored.status == "finished" and epochs is None and trials is None:
             if overrides:
                 self._amend(folder, overrides)
-            return stored if self.sweep else catch_up(folder, stored)
+            return self.mirroring.catch_up(folder, stored)
         with writer_lock(folder.path):
             if folder.spec.has_trials and epochs is not None:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
@@ -161,9 +151,7 @@ class TrainWorkflow:
             return self._train(folder, origin)
 
     def _train(self, folder: RunFolder, origin: SpecOrigin) -> Result:
-        if self.sweep:  # Its own process shows and mirrors all its runs.
-            return _execute(folder, origin, self.launcher)
-        with mirroring(folder) as mirror, self.watching(folder):
+        with self.mirroring.during_training(folder) as mirror, self.watching(folder):
             result = _execute(folder, origin, self.launcher)
         return mirror.noted(result)
 
@@ -188,7 +176,7 @@ class TrainWorkflow:
         """Change the spec of a finished run, for instance because its data has moved."""
         with writer_lock(folder.path):
             spec, origin = load_spec(folder.spec_file, overrides)
-            _require_same_data_and_model(folder, self.plan(spec, origin, folder))
+            require_same_data_and_model(folder, self.plan(spec, origin, folder))
             folder.write_spec(spec)
 
 
@@ -214,75 +202,6 @@ def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
         raise InputError(f"--trials is the total, and {folder.path} has {started} already")
     budget = {"tune.trials": trials, "tune.time": None, "tune.target": None}
     return budget if spec.tune else {"ensemble": trials}
-
-
-def start_run(
-    folder: RunFolder,
-    spec: Spec,
-    plan: RunPlan,
-    placement: Placement,
-    published: str | None = None,
-    deadline: Deadline | None = None,
-    sweep: SweepFolder | None = None,
-) -> None:
-    """Write the spec and the manifest, which turn an empty folder into a run."""
-    folder.write_spec(spec)
-    # The run's copy is what will be executed, and the user may have edited the original since.
-    trust(models_of(folder))
-    schedules = [ScheduleSpan(first_epoch=1, last_epoch=spec.train.epochs)]
-    manifest = Manifest(
-        outline=plan,
-        attempts=[_attempt(placement, deadline)],
-        schedules=schedules,
-        published_data=published,
-        sweep=sweep.membership() if sweep else None,
-    )
-    write_record(folder.manifest_file, manifest)
-
-
-def _require_same_data_and_model(folder: RunFolder, plan: RunPlan) -> None:
-    earlier, now = folder.manifest().outline, plan.data
-    if (earlier.data.digest, earlier.data.class_counts) != (now.digest, now.class_counts):
-        raise InputError(f"the {now.source} data is not what {folder.path} was trained on")
-    if earlier.parameters != plan.parameters:
-        raise InputError(f"{folder.spec_file} no longer describes the network that was trained")
-
-
-def reopen(
-    folder: RunFolder,
-    plan: RunPlan,
-    placement: Placement,
-    published: str | None,
-    epochs: int | None,
-    deadline: Deadline | None = None,
-) -> None:
-    """Record a new attempt at a stored run. Nothing is changed unless the run can go on."""
-    manifest = folder.manifest()
-    _require_same_data_and_model(folder, plan)
-    done = 0
-    has_model = folder.card_file.exists() and not folder.spec.has_trials
-    if folder.checkpoint_file.exists() or has_model:
-        from orchestrator.training.checkpoints import Checkpoint
-
-        done = len(Checkpoint.load(folder.checkpoint_file).history.epochs)
-    schedules = manifest.schedules
-    has_finished = (stored := folder.stored_result()) and stored.status == "finished"
-    if epochs is not None and (epochs < done or (epochs == done and has_finished)):
-        raise InputError(f"--epochs is the total, and {folder.path} has trained {done} already")
-    if epochs is not None and (has_finished or epochs != schedules[-1].last_epoch):
-        begun = [span for span in schedules if span.first_epoch <= done]
-        schedules = [*begun, ScheduleSpan(first_epoch=done + 1, last_epoch=epochs)]
-    data = manifest.outline.data.model_copy(update={"cache_key": plan.data.cache_key})
-    changes = {
-        "attempts": [*manifest.attempts, _attempt(placement, deadline)],
-        "schedules": schedules,
-        "outline": manifest.outline.model_copy(update={"data": data}),
-        "published_data": published,
-        "earlier_test_scores": manifest.earlier_test_scores + bool(stored and stored.test),
-    }
-    write_record(folder.manifest_file, manifest.model_copy(update=changes))
-    folder.result_file.unlink(missing_ok=True)
-    folder.clear_transients()
 
 
 def _execute(folder: RunFolder, origin: SpecOrigin, launcher: Launcher) -> Result:
@@ -315,17 +234,3 @@ def _finalize(folder: RunFolder) -> Result:
     from orchestrator.workflows.finalize import finalize
 
     return finalize(folder)
-
-
-def package_versions() -> dict[str, str]:
-    """Return the versions of Python, the system, and the packages that decide a result."""
-    versions = {"python": platform.python_version(), "system": platform.platform()}
-    for package in _RECORDED_PACKAGES:
-        with suppress(ModuleNotFoundError):  # A checkout runs without being installed.
-            versions[package] = version(package)
-    return versions
-
-
-def _attempt(placement: Placement, deadline: Deadline | None) -> Attempt:
-    started, versions = datetime.now().astimezone(), package_versions()
-    return Attempt(started=started, placement=placement, versions=versions, deadline=deadline)

@@ -23,7 +23,7 @@ from orchestrator import InputError, RunFailedError, RunInterrupted, load_run, r
 from orchestrator.runs.folder import RunFolder
 from orchestrator.storage.files import write_record
 from orchestrator.training.trainer import Trainer
-from orchestrator.workflows.train import reopen
+from orchestrator.workflows.attempts import reopen
 
 
 def interrupt_after(monkeypatch, epochs):

@@ -15,7 +15,7 @@ from orchestrator.search.auto import AutoController
 from orchestrator.search.candidates import CONVNEXT, DINOV2_S, MOBILENET
 from orchestrator.search.executor import SlotPool, TrialResult
 from orchestrator.spec.loading import load_spec
-from orchestrator.workflows.train import start_run
+from orchestrator.workflows.attempts import start_run
 
 
 def stages(accuracies, gains=None, slots=1, seconds=None):

@@ -30,8 +30,8 @@ from orchestrator.spec.loading import load_spec
 from orchestrator.spec.tune import Asha, GroupedAsha
 from orchestrator.training.averaged_score import AveragedWeightsScore
 from orchestrator.training.distributed import DistributedContext
+from orchestrator.workflows.attempts import start_run
 from orchestrator.workflows.finalize import finalize
-from orchestrator.workflows.train import start_run
 
 LR = "train.optimizer.lr"
 LR_SPACE = {LR: {"loguniform": [1e-5, 3e-2]}}

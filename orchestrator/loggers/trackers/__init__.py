@@ -6,6 +6,13 @@ and clusters are served alike, and a tracker's library can neither fail nor bloc
 """
 
 from orchestrator.loggers.trackers.requirements import require_installed, require_lasting_storage
-from orchestrator.loggers.trackers.session import catch_up, mirroring, mirroring_all
+from orchestrator.loggers.trackers.session import Mirror, catch_up, mirroring, mirroring_all
 
-__all__ = ["catch_up", "mirroring", "mirroring_all", "require_installed", "require_lasting_storage"]
+__all__ = [
+    "Mirror",
+    "catch_up",
+    "mirroring",
+    "mirroring_all",
+    "require_installed",
+    "require_lasting_storage",
+]
