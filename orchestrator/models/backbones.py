@@ -7,11 +7,10 @@ The libraries are imported on first use, because each takes seconds.
 
 import json
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,21 +23,19 @@ from orchestrator.devices.global_state import GLOBAL_STATE_LOCK, seeded
 from orchestrator.errors import InputError, SpecError
 from orchestrator.models.blocks import Structure
 from orchestrator.models.custom import as_spec_errors
+from orchestrator.models.input_size import SIZE_PATH, needs_img_size, require_working_size
 from orchestrator.models.parameters import backbone_heads, load_weights
 from orchestrator.models.plan import PixelStatistics
 from orchestrator.models.weight_files import TimmFile, TorchvisionFile, WeightsFile
 from orchestrator.spec.base import suggest
 from orchestrator.spec.model import ModelSpec
 
-_PATH, _SIZE_PATH = "model.backbone", "model.input_size"
+_PATH = "model.backbone"
 # These have extra heads in training, and rescale their input if their weights expect that.
 _INCEPTIONS = ("googlenet", "inception_v3")
 # The size of the first class scores, relative to the features. It is not zero, because SqueezeNet's
 # head is followed by a ReLU, and the diagnosis takes constant scores for a dead network.
 _HEAD_GAIN = 0.03
-# Patches are 14 or 16 pixels wide, or a multiple or a divisor of 16.
-_USUAL_SIDES = sorted({*range(14, 1025, 14), *range(16, 1025, 16)})
-_TRIED_EACH_WAY = 8
 _ANY_CLASSES = 7
 
 
@@ -207,7 +204,7 @@ def _from_torchvision(name: str, model: ModelSpec, classes: int, with_weights: b
         # It learns an embedding for each position in the image.
         options = {"image_size": model.input_size or preset.crop_size[0]}
         if model.pretrained and options["image_size"] != preset.crop_size[0]:
-            raise SpecError(_SIZE_PATH, f"it was pretrained at {preset.crop_size[0]}")
+            raise SpecError(SIZE_PATH, f"it was pretrained at {preset.crop_size[0]}")
     if name in _INCEPTIONS:
         options = {"aux_logits": False, "init_weights": True, "transform_input": model.pretrained}
     network = torchvision.models.get_model(name, num_classes=classes, **options | model.args)
@@ -243,7 +240,7 @@ def _from_timm(name: str, model: ModelSpec, classes: int, with_weights: bool) ->
 
     options = model.args
     side = None if "img_size" in options else model.input_size
-    if side and _needs_img_size(name, side, model.pretrained, json.dumps(options)):
+    if side and needs_img_size(name, side, model.pretrained, json.dumps(options)):
         options = {"img_size": side, **options}
     if with_weights and "pretrained_cfg_overlay" not in options and (file := TimmFile(name).path()):
         # timm would first ask the Hub for a newer file, which takes long where it is out of reach.
@@ -284,69 +281,4 @@ def refuse_unfit_size(model: ModelSpec, classes: int, reason: str) -> None:
         with seeded(0):
             return _construct(model.model_copy(update={"input_size": side}), classes, False)
 
-    def works(side: int) -> bool:
-        return _takes_size(lambda: make(side).network, side)
-
-    own = make(None).side
-    side, built_for = model.input_size or own, model.args.get("img_size")
-    if works(side):
-        return
-    known = [own, built_for] if isinstance(built_for, int) else [own]
-    if sizes := sorted({*filter(works, known), *_nearest_sizes(side, works)}):
-        raise SpecError(
-            _SIZE_PATH,
-            f"{model.backbone} cannot take images of {side} pixels ({reason}); "
-            f"sizes that work: {', '.join(map(str, sizes))}",
-        )
-
-
-def _takes_size(make: Callable[[], nn.Module], side: int) -> bool:
-    """Tries square images of that side on the meta device, which needs no values or downloads."""
-    try:
-        with torch.device("meta"), torch.no_grad():
-            make()(torch.zeros(2, 3, side, side))
-    except Exception:
-        return False
-    return True
-
-
-def _nearest_sizes(side: int, works: Callable[[int], bool]) -> list[int]:
-    """Finds the nearest usual size below `side` that works, and the nearest above."""
-    below = [each for each in reversed(_USUAL_SIDES) if each < side]
-    above = [each for each in _USUAL_SIDES if each > side]
-    found = (next(filter(works, sides[:_TRIED_EACH_WAY]), None) for sides in (below, above))
-    return [each for each in found if each]
-
-
-@lru_cache(maxsize=64)
-def _needs_img_size(name: str, side: int, is_pretrained: bool, args_json: str) -> bool:
-    """Says whether timm must be told the size to build a network that takes it."""
-    import timm
-
-    config = timm.models.get_pretrained_cfg(name)
-    if not config or not config.fixed_input_size or side == config.input_size[-1]:
-        return False
-    make = partial(timm.create_model, name, **json.loads(args_json))
-    # Some adapt to any size by themselves. They keep their own, which their weights fit.
-    if _takes_size(make, side):
-        return False
-    with torch.device("meta"):
-        network = make()
-        _require_whole_patches(network, side)
-        if is_pretrained:
-            # Empty weights of the pretrained shapes show whether timm can resample them.
-            weights = {"state_dict": network.state_dict(), "custom_load": False}
-            make(img_size=side)  # A failure to build is not the fault of the weights.
-            try:
-                make(pretrained=True, img_size=side, pretrained_cfg_overlay=weights)
-            except RuntimeError:
-                problem = "its weights fit only their own size; pretrained: false allows others"
-                raise SpecError(_SIZE_PATH, problem) from None
-    return True
-
-
-def _require_whole_patches(network: nn.Module, side: int) -> None:
-    """timm would silently leave out the pixels beyond the last whole patch."""
-    first = next((each for each in network.modules() if isinstance(each, nn.Conv2d)), None)
-    if first and first.kernel_size == first.stride and side % first.stride[0]:
-        raise SpecError(_SIZE_PATH, f"that is no multiple of its patch size, {first.stride[0]}")
+    require_working_size(model, lambda side: make(side).network, make(None).side, reason)
