@@ -89,6 +89,9 @@ class HeadJob:
         with watching_either(folder, sys.stdout):
             yield
 
+    def claim(self, path: Location) -> None:
+        """Mark a new folder as this job's. A Ray job never starts again, so it needs no mark."""
+
     def link(self, folder: RunOrSweepFolder) -> None:
         """Tell the client where the run is, and let the dashboard serve a local one."""
         if isinstance(folder.path, Path):
@@ -101,7 +104,7 @@ class HeadJob:
         task = request.task
         assert not isinstance(task, BatchPrediction)
         launcher = self.launcher(task if isinstance(task, Submission) else None)
-        single = TrainWorkflow(launcher, watching=self._watching)
+        single = TrainWorkflow(launcher, watching=self._watching, on_new_folder=self.claim)
         several = SweepWorkflow(single, self._watching)
         if isinstance(task, Submission):
             out, specs = (

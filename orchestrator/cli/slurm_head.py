@@ -16,8 +16,13 @@ from orchestrator.launchers.jobs import BatchPrediction, JobRequest, Resumption,
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.launchers.slurm.allocation import node_count, ray_on_all_nodes
 from orchestrator.launchers.slurm.folder import JobFolder
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, open_run_or_sweep
 from orchestrator.runs.trust import trusted_digests
 from orchestrator.startup import collect_garbage_rarely, exiting_quickly
+from orchestrator.storage.files import write_text
+from orchestrator.storage.locations import Location, absolute
+from orchestrator.workflows.attempts import clear_aborted_start
 
 
 class SlurmHeadJob(HeadJob):
@@ -44,6 +49,32 @@ class SlurmHeadJob(HeadJob):
             trust_code=isinstance(request.task, Resumption) and request.task.trust_code,
         )
         return JobRequest(job=self.name, task=task)
+
+    def run(self, request: JobRequest) -> RunOrSweepFolder:
+        """Take over any folder that an earlier start made but did not report, and then run."""
+        if isinstance(request.task, Submission):
+            path = absolute(request.task.folder(self.name, self.base_folder))
+            if self._claim_file(path).exists():
+                if (
+                    RunFolder(path).manifest_file.exists()
+                    or SweepFolder(path).manifest_file.exists()
+                ):
+                    self.link(open_run_or_sweep(path))
+                    return super().run(self.request())
+                clear_aborted_start(path)
+                self._claim_file(path).unlink()
+        return super().run(request)
+
+    def claim(self, path: Location) -> None:
+        """Mark the folder until it is reported, as another job may have been given the same one."""
+        write_text(self._claim_file(path), "")
+
+    def link(self, folder: RunOrSweepFolder) -> None:
+        super().link(folder)
+        self._claim_file(folder.path).unlink(missing_ok=True)
+
+    def _claim_file(self, path: Location) -> Location:
+        return path / f".claimed-by-{self.name}"
 
     @contextmanager
     def workers_for(self, request: JobRequest) -> Iterator[None]:

@@ -1,12 +1,14 @@
 """Records each attempt at a run in its manifest: the first start, and every resume."""
 
 import platform
+import shutil
 from contextlib import suppress
 from datetime import datetime
 from importlib.metadata import version
+from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder
 from orchestrator.runs.records.run import (
     Attempt,
     Deadline,
@@ -15,11 +17,13 @@ from orchestrator.runs.records.run import (
     RunPlan,
     ScheduleSpan,
 )
-from orchestrator.runs.sweep import SweepFolder
+from orchestrator.runs.sweep import SPECS_FOLDER, SweepFolder
 from orchestrator.runs.trust import models_of, trust
 from orchestrator.spec.root import Spec
 from orchestrator.storage.files import write_record
+from orchestrator.storage.locations import Location, files_under
 
+_WRITTEN_BEFORE_THE_MANIFEST = ("spec.yaml", "*images.npz", *TRANSIENTS)
 _RECORDED_PACKAGES = ("orchestrator", "torch", "ray", "numpy")
 
 
@@ -45,6 +49,19 @@ def start_run(
         sweep=sweep.membership() if sweep else None,
     )
     write_record(folder.manifest_file, manifest)
+
+
+def clear_aborted_start(path: Location) -> None:
+    """Remove what a run or a sweep left if it was killed just before it had a manifest."""
+    for pattern in _WRITTEN_BEFORE_THE_MANIFEST:
+        for file in path.glob(pattern):
+            file.unlink()
+    for folder in (path / CODE_FOLDER, path / SPECS_FOLDER):
+        if isinstance(folder, Path):
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            for name in files_under(folder):
+                (folder / name).unlink()
 
 
 def require_same_data_and_model(folder: RunFolder, plan: RunPlan) -> None:

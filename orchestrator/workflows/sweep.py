@@ -69,9 +69,8 @@ class SweepWorkflow:
         schedule = schedule_runs(members, checked)
         members = with_time_divided(members, checked, schedule, self.single.started)
         name = sweep_name([spec for spec, _ in specs])
-        sweep = SweepFolder(RunFolder.create(out, name, parent).path)
-        with writer_lock(sweep.path):
-            RunFolder(sweep.path).require_empty()
+        with self.single.new_folder(out, name, parent) as folder:
+            sweep = SweepFolder(folder.path)
             _start_sweep(sweep, name, members, checked)
             self._execute(sweep, schedule, checked, {})
         return sweep

@@ -2,23 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from orchestrator.data.cache import load_entry
 from orchestrator.launchers.base import Launcher
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.launchers.ray.runtime import user_callbacks
-from orchestrator.runs.folder import CODE_FOLDER, TRANSIENTS, RunFolder
 from orchestrator.runs.records.run import Result
 from orchestrator.runs.records.sweep import SweepMember
 from orchestrator.runs.sweep import SweepFolder
 from orchestrator.spec.loading import SpecOrigin
 from orchestrator.storage.locations import locate
+from orchestrator.workflows.attempts import clear_aborted_start
 from orchestrator.workflows.mirroring import NO_MIRRORING
 from orchestrator.workflows.train import TrainWorkflow
-
-_WRITTEN_BEFORE_THE_MANIFEST = ("spec.yaml", "*images.npz", f"{CODE_FOLDER}/*", *TRANSIENTS)
 
 
 @dataclass(frozen=True)
@@ -47,15 +44,6 @@ class MemberTask:
         folder = self.sweep.run(self.member)
         if folder.manifest_file.exists():
             return workflow.resume(folder, None, None, self.overrides)
-        _clear_aborted_start(folder)
+        clear_aborted_start(folder.path)
         spec = self.sweep.spec_of(self.member, self.overrides)
         return workflow.submit(spec, self.origin, folder.path, self.sweep.path)[1]
-
-
-def _clear_aborted_start(folder: RunFolder) -> None:
-    """Remove what a run left if it was killed just before it had a manifest."""
-    for pattern in _WRITTEN_BEFORE_THE_MANIFEST:
-        for file in folder.path.glob(pattern):
-            file.unlink()
-    if isinstance(code := folder.path / CODE_FOLDER, Path) and code.is_dir():
-        code.rmdir()

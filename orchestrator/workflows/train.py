@@ -4,8 +4,8 @@ What needs PyTorch is imported late, because `check` and a cluster's head start 
 """
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,8 @@ class TrainWorkflow:
     decoding: Callable[[], AbstractContextManager[OnProgress]] = lambda: nullcontext(quietly)
     watching: Callable[[RunFolder], AbstractContextManager[None]] = lambda folder: nullcontext()
     mirroring: Mirroring = TO_TRACKERS
+    on_new_folder: Callable[[Location], None] = lambda path: None
+    """Is called once a new run or sweep has its folder to itself, before it writes anything."""
     started: float = field(default_factory=time.time)
     """When the command began, from which `train.time` counts."""
     sweep: SweepFolder | None = None
@@ -99,14 +101,21 @@ class TrainWorkflow:
                     deadline = deadline_for(spec, plan, placement, self.started)
                     plan = with_candidates(spec, plan, placement, deadline, weights)
         deadline = deadline_for(spec, plan, placement, self.started, -weights.seconds)
-        folder = RunFolder.create(out, spec.name, parent)
-        with writer_lock(folder.path):
-            folder.require_empty()
+        with self.new_folder(out, spec.name, parent) as folder:
             record_images(folder, dataset, spec.model)
             if spec.model.from_run:
                 record_earlier_images(folder, spec.model)
             start_run(folder, spec, plan, placement, published, deadline, self.sweep)
             return folder, self._train(folder, origin)
+
+    @contextmanager
+    def new_folder(self, out: Location | None, name: str, parent: Location) -> Iterator[RunFolder]:
+        """Make the folder of a new run or sweep, and be its only writer during the block."""
+        folder = RunFolder.create(out, name, parent)
+        with writer_lock(folder.path):
+            folder.require_empty()
+            self.on_new_folder(folder.path)
+            yield folder
 
     def resume(
         self,

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from helpers import ROOT, tiny, write_pictures
@@ -62,6 +63,11 @@ def submitted(changes=None, address="slurm", **options):
 @pytest.fixture
 def job():
     return submitted()
+
+
+def start(job):
+    head = SlurmHeadJob(job)
+    return head.execute(head.request()), head.status.refusal
 
 
 def with_run(job):
@@ -193,10 +199,6 @@ def test_a_controller_that_does_not_answer_ends_no_job(job, slurm):
 
 
 def test_a_requeued_job_does_not_extend_its_run_twice(monkeypatch):
-    def start(job):
-        head = SlurmHeadJob(job)
-        return head.execute(head.request()), head.status.refusal
-
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "1")
     first = submitted({"data.limit": 100}, storage="kept")
     assert start(first) == start(first) == (0, None)
@@ -205,6 +207,31 @@ def test_a_requeued_job_does_not_extend_its_run_twice(monkeypatch):
     assert start(second) == start(second) == (0, None)
     assert len(load_run(run := Path("kept", first.name)).history) == 3
     assert len(json.loads((run / "run.json").read_text())["attempts"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("repeats", "preempted_at"),
+    [
+        (1, "orchestrator.workflows.attempts.write_record"),
+        (1, "orchestrator.cli.head.HeadJob.link"),
+        (2, "orchestrator.workflows.sweep.write_record"),
+        (2, "orchestrator.cli.head.HeadJob.link"),
+    ],
+    ids=["run without manifest", "run", "sweep without manifest", "sweep"],
+)
+def test_a_job_that_is_preempted_before_it_reports_its_folder_keeps_it(
+    repeats, preempted_at, monkeypatch
+):
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "1")
+    spec = {"data.limit": 100, "train.epochs": 1, "repeats": repeats}
+    job, other = submitted(spec, out="out"), submitted(spec, out="out")
+    with patch(preempted_at, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        start(job)
+    assert job.status().run is None
+    assert "already in use" in start(other)[1]
+    assert start(job) == (0, None)
+    assert job.status().run == str(Path("out").resolve())
+    assert not list(Path("out").glob(f"*{job.name}"))
 
 
 def test_a_job_keeps_to_its_allocation_where_slurm_does_not_enforce_it(monkeypatch):
