@@ -1,6 +1,6 @@
 """Starts and manages runs on a cluster, which go on whether or not anyone is watching.
 
-Packing and the live console are imported late, so that other commands start without them.
+The code that packs a job and the live console are imported late, so that other commands start fast.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class Job:
     name: str
     address: str
     trust_code: bool = field(default=False, repr=False, compare=False)
-    """Whether the user allowed the run's code, which is remembered once the run is here."""
+    """Whether the user trusts the run's Python code. This is recorded when the run is copied."""
 
     def attach(self, *, out: PathOrUrl | None = None, progress: TextIO | None = None) -> RunOrSweep:
         """Wait for the job to end, and copy its run to `out`, or under runs/."""
@@ -69,7 +69,8 @@ def submit_job(
 ) -> Job:
     """Start a new run or sweep on a cluster, and return as soon as the cluster has the job."""
     specs, is_sweep = load_trusted_specs(spec, overrides, trust_code)
-    trust(each.model for each, _ in specs)  # The run will come back with a copy of this code.
+    # The fetched run will hold a copy of the user's own code, which should need no --trust-code.
+    trust(each.model for each, _ in specs)
     from orchestrator.launchers.job_package import pack, pack_spec
     from orchestrator.reporting.live import decoding
     from orchestrator.workflows.downloads import download_for_nodes
@@ -127,6 +128,6 @@ def list_jobs(address: str) -> list[JobSummary]:
 
 
 def _absolute_if_here(text: str) -> str:
-    """Anchor a path that exists on this machine, as the job starts in another folder."""
+    """Make a path absolute if it exists here, because the job has another working folder."""
     path = locate(text)
     return str(path.absolute()) if isinstance(path, Path) and path.exists() else text

@@ -1,4 +1,4 @@
-"""Keeps a command from writing its output over a file that is not an earlier such output."""
+"""Lets a command overwrite its own earlier output, but no other file."""
 
 import csv
 import io
@@ -21,9 +21,9 @@ _SIGNATURES = {
 
 
 def require_replaceable_page(target: Location, kind: str) -> None:
-    """Does what `require_replaceable` does, for a file that must be named as HTML."""
+    """Does what `require_replaceable` does, for a file whose name must end in .html."""
     if not target.name.lower().endswith((".html", ".htm")):
-        raise InputError(f"{kind}'s name ends in .html, unlike {target}")
+        raise InputError(f"the name of {kind} must end in .html, but it is {target}")
     require_replaceable(target, kind)
 
 

@@ -24,7 +24,8 @@ def create_app(
 ) -> "FastAPI":
     """Returns the FastAPI application that `serve` runs, to mount in your own or to test.
 
-    The arguments are those of `serve`. Without a token, it answers only this machine.
+    The arguments are those of `serve`. Without a token, it answers only requests from this
+    machine.
     """
     require_extra("fastapi", "serve", "serving a model")
     from orchestrator.serving.app import make_app
@@ -56,11 +57,11 @@ def serve(
 
     Args:
         run: The run or its folder.
-        host: The address to listen on. Any but this machine's loopback needs a token.
-        port: With 0, the system chooses a free one.
+        host: The address to listen on. If other machines can reach it, a token is needed.
+        port: The port to listen on. With 0, the system chooses a free one.
         token: What requests must send as a bearer token. The default is ORCHESTRATOR_TOKEN.
-        max_megabytes: A larger picture is refused.
-        max_requests: While this many are under way, further ones are refused.
+        max_megabytes: Any picture that is larger than this is refused.
+        max_requests: While this many requests are under way, further ones are refused.
         onnx: On a CPU, export the model at the start, and run it with ONNX Runtime.
         progress: A stream on which to say where the server listens.
         trust_code: See `load_run`.

@@ -64,12 +64,12 @@ def load_trusted_specs(
 
 
 def _is_one(sources: SpecSource | Sequence[SpecSource]) -> bool:
-    """Tells a path or a mapping from a list of them."""
+    """Tells whether this is a single path or mapping, and not a list of them."""
     return isinstance(sources, str | os.PathLike | RemotePath | Mapping)
 
 
 def _specs_in(source: SpecSource) -> list[Path]:
-    """Lists the specs in a folder. There are none if it is a dataset, which may hold its own."""
+    """Lists the specs in a folder, or none if it is a dataset, even one that holds its own spec."""
     if isinstance(source, Mapping) or not isinstance(folder := locate(source), Path):
         return []
     if (folder / SWEEP_FILE).exists():
@@ -78,14 +78,16 @@ def _specs_in(source: SpecSource) -> list[Path]:
         return []
     files = (each for each in sorted(folder.glob("[!.]*.y*ml")) if each.suffix in _YAML_SUFFIXES)
     sections = {f: set(_SPEC_SECTION.findall(_start_of(f))) for f in files if f.is_file()}
-    # One whole spec must be there. Then a file that lacks a section is taken for a faulty spec.
-    specs = [file for file, found in sections.items() if found] * (2 in map(len, sections.values()))
+    if {b"data", b"model"} not in sections.values():
+        return []
+    # Beside a complete spec, a file with only one of the two sections counts as a faulty spec.
+    specs = [file for file, found in sections.items() if found]
     return [] if any(_reads_its_own_folder(each) for each in specs) else specs
 
 
 def _start_of(file: Path) -> bytes:
     with file.open("rb") as opened:
-        return opened.read(MAX_BYTES).replace(b"\0", b"")  # That makes UTF-16 searchable too.
+        return opened.read(MAX_BYTES).replace(b"\0", b"")  # UTF-16 then reads as ASCII.
 
 
 def _reads_its_own_folder(file: Path) -> bool:

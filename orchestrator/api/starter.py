@@ -1,4 +1,4 @@
-"""Makes the spec that data gets when it comes without one, and writes it for `init`."""
+"""Makes a default spec for data that is submitted without one, and writes it for `init`."""
 
 import os
 from collections import Counter

@@ -46,8 +46,8 @@ class Sweep:
         return load_sweep(copy_sweep(SweepFolder(self.path), target).path)
 
 
-# Which of the two a spec gives depends on its content. With `Run | Sweep`, a type checker would
-# make every program that trains one run rule the other out.
+# Whether `submit` returns a run or a sweep depends on the spec's content. With `Run | Sweep`, a
+# type checker would demand an `isinstance` check in every program that trains a single run.
 RunOrSweep: TypeAlias = Run | Any
 
 

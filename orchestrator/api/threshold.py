@@ -17,14 +17,16 @@ def set_threshold(
 ) -> Run:
     """Moves the threshold of one class or tag so that it reaches a recall or a precision.
 
-    The threshold is chosen on validation data and stored with the model, whose scores are renewed.
-    Use the `Run` that is returned, as one that was opened earlier keeps its earlier answers.
+    The threshold is chosen on validation data and stored with the model, which is then scored
+    again. Use the `Run` that is returned, because one that was opened earlier keeps the old
+    threshold.
 
     Args:
-        run: A finished run, whose data must still be at hand.
+        run: A finished run, whose data must still be available.
         label: The class or tag, or None to remove the operating point.
-        recall: The fraction of its images that are to be found, as 0.95 or "95%".
-        precision: How often this answer is to be right. Give this or `recall`.
+        recall: The fraction of this label's images that the model must find, as 0.95 or "95%".
+        precision: The fraction of this label's predictions that must be right. Give either this
+            or `recall`.
         trust_code: See `load_run`.
 
     Example:

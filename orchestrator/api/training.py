@@ -113,9 +113,9 @@ def resume(
     trust_code: bool = False,
     callbacks: Sequence[Callback] = (),
 ) -> RunOrSweep:
-    """Carries on a run from its last checkpoint, or extends a finished one, and returns it.
+    """Continues a run from its last checkpoint, or extends a finished one, and returns it.
 
-    Of a sweep, it trains every run that has not finished. The other arguments, and the
+    For a sweep, it trains every run that has not finished. The other arguments, and the
     exceptions, are those of `submit`.
 
     Args:
@@ -142,9 +142,10 @@ def resume(
 
 
 def doctor(*, progress: TextIO | None = None) -> Checkup:
-    """Checks this machine's devices, drivers and Ray by training on them, and returns the checks.
+    """Checks this machine's devices, drivers and Ray with a few short training runs.
 
-    A check that failed has a `fix`, and makes `ok` false. `progress` gets each as it ends.
+    A check that failed has a `fix`, and makes the result's `ok` false. Each check is printed to
+    `progress` as soon as it ends.
     """
     from orchestrator.reporting.console import TextConsole
     from orchestrator.reporting.doctor import show_check
@@ -161,7 +162,7 @@ def list_cache() -> "list[CacheEntryInfo]":
 
 
 def clear_cache() -> None:
-    """Removes the decoded datasets and the frozen features, which are made again when needed."""
+    """Removes the decoded datasets and the cached features, which are made again when needed."""
     from orchestrator.data import cache
 
     cache.clear_cache()

@@ -13,8 +13,12 @@ from orchestrator.reporting.console import megabytes, plain_table, print_json, p
 from orchestrator.reporting.doctor import show_verdict
 
 
-def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> None:
-    """List the decoded datasets on this machine, or clear them."""
+def cache(
+    action: Annotated[
+        Literal["list", "clear"], Argument(help="Clearing also removes the cached features.")
+    ] = "list",
+) -> None:
+    """List the decoded datasets in this machine's cache, or clear the cache."""
     entries = api.list_cache()
     size = sum(each.size for each in entries)
     if action == "clear":
@@ -33,7 +37,7 @@ def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> N
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Check this machine's devices, drivers and Ray by training on them."""
+    """Check this machine's devices, drivers and Ray with a few short training runs."""
     checkup = api.doctor(progress=sys.stderr if as_json else sys.stdout)
     if as_json:
         print_json(checkup.model_dump())
@@ -43,7 +47,7 @@ def doctor(as_json: AsJson = False) -> None:
         raise Exit(FAILED)
 
 
-def examples(name: Annotated[str | None, Argument(help="Print this one.")] = None) -> None:
+def examples(name: Annotated[str | None, Argument(help="The example to print.")] = None) -> None:
     """List the example specs, or print one."""
     if name:
         print_text(api.example(name))
@@ -54,7 +58,7 @@ def examples(name: Annotated[str | None, Argument(help="Print this one.")] = Non
 
 
 def schema() -> None:
-    """Print the JSON Schema of a spec, for editors."""
+    """Print the JSON Schema with which editors can check and complete a spec."""
     print_json(api.schema())
 
 

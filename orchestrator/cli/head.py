@@ -1,6 +1,7 @@
-"""Runs the job of a `submit`, `resume` or `predict` on a cluster, and is its entry point on Ray.
+"""Runs a `submit`, `resume` or `predict` on a cluster's head. It is a Ray job's entry point.
 
-Ray is imported late, as a Slurm job needs none on one node, and must configure it first on several.
+Ray is imported late, because a Slurm job on one node does not use it, and a job on several nodes
+must configure it before the import.
 """
 
 import os
@@ -40,12 +41,13 @@ class HeadJob:
     def __init__(self, name: str, jobs_folder: Path) -> None:
         self.name, self.jobs_folder, self.status = name, jobs_folder, JobStatus()
         self.base_folder = Path.home()
-        """Where runs/, or any other relative storage, starts."""
+        """The folder to which runs/, or any other relative storage path, is relative."""
         (jobs_folder / name).mkdir(parents=True, exist_ok=True)
 
     def execute(self, request: JobRequest) -> int:
         """Carry out any request, tell the client what went wrong, and return the exit status."""
-        os.environ[WORKING_FOLDER_VARIABLE] = str(self.base_folder)  # The job's own is deleted.
+        # Trackers must not write into the job's working folder, which is deleted at its end.
+        os.environ[WORKING_FOLDER_VARIABLE] = str(self.base_folder)
         try:
             with self.workers_for(request):
                 if isinstance(request.task, BatchPrediction):
@@ -155,7 +157,7 @@ class HeadJob:
         return model
 
     def _find(self, run: str) -> Location:
-        """Return an earlier job's folder, or the folder of that name."""
+        """Return the run folder of the job with this name, or else take the name as a path."""
         earlier = read_record(jobs.status_file(self.jobs_folder, Path(run).name), JobStatus)
         path = earlier.run if earlier and earlier.run and "/" not in run else run
         return locate(path)

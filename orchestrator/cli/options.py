@@ -6,23 +6,32 @@ from typer import Argument, Option
 
 from orchestrator.spec.loading import parse_override
 
-# Paths are taken as strings, because a `Path` would fold the slashes of s3://.
+# Paths are taken as strings, because a `Path` would turn s3:// into s3:/.
 RunPath = Annotated[str, Argument(metavar="RUN", help="A run's folder, local or on S3.")]
 Settings = Annotated[
     list[str] | None,
-    Option("--set", metavar="PATH=VALUE", help="Change one value of the spec; repeatable."),
+    Option(
+        "--set",
+        metavar="PATH=VALUE",
+        help="Change one value of the spec, as in train.epochs=3. It can be given several times.",
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 TrustCode = Annotated[
-    bool, Option("--trust-code", help="Allow the Python code of someone else's run, now and later.")
+    bool,
+    Option(
+        "--trust-code",
+        help="Allow the Python code in someone else's run to be executed. This is remembered.",
+    ),
 ]
 Address = Annotated[
     str | None,
     Option(
         envvar="ORCHESTRATOR_ADDRESS",
         metavar="URL",
-        help="A Ray cluster's dashboard, where auto is http://127.0.0.1:8265. Or slurm, with any "
-        'options for sbatch: "slurm --partition=gpu --time=4:00:00".',
+        help="The cluster to use. For Ray, give the dashboard's URL, or auto for "
+        "http://127.0.0.1:8265. For Slurm, give the word slurm and any options for sbatch, as in "
+        '"slurm --partition=gpu --time=4:00:00".',
     ),
 ]
 

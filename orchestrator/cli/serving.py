@@ -15,15 +15,24 @@ from orchestrator.cli.results import load_for_use
 def serve(
     run: RunPath,
     host: Annotated[
-        str, Option(help="Any address but loopback needs a token in ORCHESTRATOR_TOKEN.")
+        str,
+        Option(
+            help="The address to listen on. If other machines can reach it, set a token in "
+            "ORCHESTRATOR_TOKEN."
+        ),
     ] = DEFAULT_HOST,
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
-    max_megabytes: Annotated[int, Option(min=1, help="Refuse a larger picture.")] = MAX_MEGABYTES,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port to listen on. With 0, a free one is chosen.")
+    ] = DEFAULT_PORT,
+    max_megabytes: Annotated[
+        int, Option(min=1, help="Refuse any picture that is larger than this.")
+    ] = MAX_MEGABYTES,
     max_requests: Annotated[
         int, Option(min=1, help="Refuse further requests while this many are under way.")
     ] = MAX_REQUESTS,
     onnx: Annotated[
-        bool, Option(help="On a CPU, use ONNX Runtime, which starts later and answers sooner.")
+        bool,
+        Option(help="On a CPU, use ONNX Runtime, which takes longer to start but answers faster."),
     ] = True,
     trust_code: TrustCode = False,
 ) -> None:

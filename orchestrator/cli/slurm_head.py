@@ -32,14 +32,15 @@ class SlurmHeadJob(HeadJob):
         super().__init__(folder.name, folder.path.parent)
         self.folder, self.submission = folder, folder.submission()
         self.base_folder = self.submission.working_folder
-        self.update_status(run=folder.status().run)  # A job that was requeued keeps only this.
+        # A requeued job starts with a new status, and keeps only the path of its run.
+        self.update_status(run=folder.status().run)
 
     def request(self) -> JobRequest:
         """Return the job's request or, if an earlier start began its run, one to resume that."""
         request = self.folder.request()
         if self.status.run is None:
             return request
-        # The run has the changes that the request asked for, such as more epochs.
+        # The earlier start has already applied any new total of epochs or trials to the run.
         task = Resumption(
             run=self.status.run,
             epochs=None,
@@ -99,7 +100,7 @@ class SlurmHeadJob(HeadJob):
 
 
 def _interrupt_once(*_: object) -> None:
-    """Slurm and the batch process both send SIGTERM, and the second must not disturb the ending."""
+    """Slurm and the batch process both send SIGTERM, so the second one is ignored."""
     signal.signal(signal.SIGTERM, lambda *_: None)
     raise KeyboardInterrupt
 

@@ -13,18 +13,22 @@ from orchestrator.reporting.scores import show_splits
 
 def threshold(
     run: RunPath,
-    label: Annotated[str | None, Argument(help="The class or tag.")] = None,
+    label: Annotated[str | None, Argument(help="The class or tag whose threshold is set.")] = None,
     recall: Annotated[
-        str | None, Option(metavar="95%", help="Find this fraction of its images.")
+        str | None,
+        Option(metavar="95%", help="The fraction of this label's images that the model must find."),
     ] = None,
     precision: Annotated[
-        str | None, Option(metavar="95%", help="Be right this often when giving it.")
+        str | None,
+        Option(metavar="95%", help="The fraction of this label's predictions that must be right."),
     ] = None,
-    reset: Annotated[bool, Option("--reset", help="Remove the operating point.")] = False,
+    reset: Annotated[
+        bool, Option("--reset", help="Remove the threshold that was set earlier.")
+    ] = False,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Make a finished run reach a recall or a precision on one class or tag."""
+    """Set the threshold of one class or tag to reach a recall or a precision, without training."""
     if reset == (label is not None):
         raise InputError("name a class or tag with --recall or --precision, or else give --reset")
     changed = api.set_threshold(

@@ -23,11 +23,16 @@ SpecFile = Annotated[
     str, Argument(metavar="SPEC", help="A YAML file, or data such as a folder of photos.")
 ]
 Time = Annotated[
-    str | None, Option("--time", metavar="TIME", help="End within this time, such as 90s or 10m.")
+    str | None,
+    Option("--time", metavar="TIME", help="A time limit for the whole run, such as 90s or 10m."),
 ]
-Out = Annotated[str | None, Option(metavar="RUN", help="The run's folder. Default: new, in runs/.")]
-Detach = Annotated[bool, Option("--detach", help="Leave once the cluster has the job.")]
-JobName = Annotated[str, Argument(metavar="JOB", help="As submit printed it.")]
+Out = Annotated[
+    str | None, Option(metavar="RUN", help="The run's folder. By default it is made in runs/.")
+]
+Detach = Annotated[
+    bool, Option("--detach", help="Exit as soon as the cluster has the job, which keeps running.")
+]
+JobName = Annotated[str, Argument(metavar="JOB", help="The job's name, as submit printed it.")]
 
 
 def init(
@@ -36,7 +41,10 @@ def init(
     ],
     settings: Settings = None,
     out: Annotated[
-        str | None, Option(metavar="SPEC", help="Default: named after the data.")
+        str | None,
+        Option(
+            metavar="SPEC", help="The YAML file to write. By default it is named after the data."
+        ),
     ] = None,
 ) -> None:
     """Write a first spec for your own data."""
@@ -53,7 +61,11 @@ def check(
     time: Time = None,
     measure: Annotated[
         bool,
-        Option("--measure", help="Time a few steps for the estimate, also of a list of layers."),
+        Option(
+            "--measure",
+            help="For a list of layers, estimate the time from a few real training steps, "
+            "instead of counting operations.",
+        ),
     ] = False,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
@@ -82,14 +94,20 @@ def submit(
     out: Out = None,
     storage: Annotated[
         str | None,
-        Option(envvar=STORAGE_VARIABLE, metavar="FOLDER", help="Where new runs go; may be on S3."),
+        Option(
+            envvar=STORAGE_VARIABLE,
+            metavar="FOLDER",
+            help="The folder in which new runs are stored, local or on S3.",
+        ),
     ] = None,
     address: Address = None,
     detach: Detach = False,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Train the spec's model or run its search. Data without a spec gets the best model in time.
+    """Train a spec's model, or run its hyperparameter search.
+
+    Given data instead of a spec, it chooses and trains the best model that fits into --time.
 
     Several specs, seeds or folds train together as a sweep, which ends with a comparison.
     """
@@ -117,7 +135,7 @@ def resume(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Carry on an interrupted run or sweep, or give a finished run more epochs or trials."""
+    """Continue an interrupted run or sweep, or give a finished run more epochs or trials."""
     arguments: dict[str, Any] = {"epochs": epochs, "trials": trials, "trust_code": trust_code}
     arguments["overrides"] = parse_settings(settings)
     if address or detach:
@@ -128,7 +146,7 @@ def resume(
 
 
 def attach(job: JobName, address: Address = None, out: Out = None, as_json: AsJson = False) -> None:
-    """Follow a cluster's job to its end, and bring its run here."""
+    """Follow a cluster's job to its end, and copy its run to this machine."""
     found = api.Job(job, _required(address))
     _follow(partial(found.attach, out=out), as_json, found)
 
@@ -191,5 +209,7 @@ def _command_for(job: api.Job, verb: str) -> str:
 
 def _required(address: str | None) -> str:
     if not address:
-        raise InputError("this is for a cluster; name its dashboard, or slurm, with --address")
+        raise InputError(
+            "this needs a cluster; give --address with a Ray dashboard's URL, or slurm"
+        )
     return address

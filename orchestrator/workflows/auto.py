@@ -13,20 +13,20 @@ from orchestrator.search.candidates import plan_auto
 from orchestrator.spec.model import ModelSpec
 from orchestrator.spec.root import Spec
 
-# A failure that takes longer than this is a network that does not answer.
+# A failure that takes longer than this means that the machine is offline.
 _QUICK_FAILURE_SECONDS = 2
 
 
 @dataclass
 class WeightFetcher:
-    """Has the launcher download weights, and keeps count of what came of that."""
+    """Has the launcher download weights, and records the time taken and any failures."""
 
     launcher: Launcher
     on_progress: OnProgress
     seconds: float = 0
     """The time of the downloads that succeeded, which does not count against `train.time`."""
     missing: dict[str, str] = field(default_factory=dict)
-    """For each candidate without weights, why, and how to supply them."""
+    """For each candidate whose weights are missing, the reason and how to supply them."""
     is_offline: bool = False
 
     def fetch_all(self, models: Iterable[ModelSpec]) -> None:
@@ -41,7 +41,7 @@ class WeightFetcher:
             self.seconds += time.monotonic() - started
 
     def fetch_candidates(self, auto: AutoPlan) -> bool:
-        """Fetch what can be had, and say whether that was every candidate's weights."""
+        """Try to fetch each candidate's weights, and return whether all of them are available."""
         names = [each.backbone for each in auto.candidates if each.backbone]
         for name in names:
             try:
@@ -58,7 +58,7 @@ def with_candidates(
     deadline: Deadline | None,
     weights: WeightFetcher,
 ) -> RunPlan:
-    """Return the plan with the candidates whose weights are at hand, sized for the time left."""
+    """Return the plan with the candidates whose weights are available, sized for the time left."""
     speed = weights.launcher.measure_speed(placement)
     test_images = plan.data.count("test") * spec.data.test
     while True:

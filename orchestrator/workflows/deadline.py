@@ -19,17 +19,18 @@ _TOLERATED_FRACTION, _TOLERATED_SECONDS = 0.05, 2
 def deadline_for(
     spec: Spec, plan: RunPlan, placement: Placement, started: float, spent: float = 0
 ) -> Deadline | None:
-    """Return when a command that has `started` must end, if so many seconds are `spent` already."""
+    """Return the deadline of a command that began at `started`, with `spent` seconds used up."""
     if spec.train.time is None:
         return None
     if placement.is_cluster:
-        started = time.time()  # It may have had to start its nodes, which nobody can plan for.
+        started = time.time()  # The wait for the cluster's nodes does not count.
     seconds = spec.train.time * (1 - _SPARE_FRACTION) - spent - _CLOSING_SECONDS[placement.runner]
     images = plan.data.count("test") * spec.data.test
     if spec.ensemble > 1:
         images += plan.data.count("validation")  # The ensemble is validated as a whole too.
     elif plan.auto and spec.train.operating_point:
-        held_out = plan.data.count("validation")  # Its threshold takes all, unlike the trials.
+        # The threshold is chosen on all validation images, while the trials may use a sample.
+        held_out = plan.data.count("validation")
         images += held_out * (plan.auto.validation_images < held_out)
     return Deadline(time=started + seconds, images_to_score=spec.ensemble * images)
 
@@ -42,7 +43,10 @@ def seconds_spent(folder: RunFolder) -> float:
 
 
 def without_time_limit(folder: RunFolder, epochs: int | None) -> dict[str, Any]:
-    """Return the overrides that let a run be extended. New seeds get the earlier ones' epochs."""
+    """Return the overrides that remove a run's time limit, so that it can be extended.
+
+    New members of an ensemble train for as many epochs as the earlier ones did.
+    """
     train, values = folder.spec.train, dict[str, Any]()
     if train.time:
         values["train.time"] = None
@@ -54,12 +58,12 @@ def without_time_limit(folder: RunFolder, epochs: int | None) -> dict[str, Any]:
 
 
 def overrun_notes(folder: RunFolder) -> Iterator[str]:
-    """Say so if the run has taken clearly longer than it was given."""
+    """Yield a note if the run has taken clearly longer than `train.time`."""
     with suppress(OSError, InputError):  # The run may have failed because its storage is gone.
         deadline, limit = folder.manifest().attempts[-1].deadline, folder.spec.train.time
         late = time.time() - deadline.time if deadline else 0
         if limit and late > _TOLERATED_FRACTION * limit + _TOLERATED_SECONDS:
             yield (
                 f"The run took about {late:.0f} s more than train.time. Reading the data, a little "
-                f"training and scoring cannot be cut; data.test: false skips the test."
+                f"training and scoring are always needed. Set data.test: false to skip the test."
             )

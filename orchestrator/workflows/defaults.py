@@ -16,17 +16,18 @@ from orchestrator.spec.root import Spec
 from orchestrator.spec.space import check_variations, searched_models
 from orchestrator.spec.train import METRICS, TIMED_EPOCHS
 
-# DINOv2's weights end with a short phase at 518 pixels, which costs seven times as much.
+# DINOv2's default input is 518 pixels, from the last short phase of its pretraining. That size
+# costs seven times as much as this one.
 _DINOV2_SIDE = 224
 _LR = "train.optimizer.lr"
-# Each pair is Adam's lr and the layer decay. docs/performance.md has their results.
+# Each pair is Adam's learning rate and the layer decay. docs/performance.md has their results.
 _RATES_OF_A_TRANSFORMER = 2e-5, 0.8
 _RATES_WITH_BATCH_NORM = 5e-4, 0.9
 _OTHER_RATES = 1e-4, 0.8
 
 
 def with_defaults(spec: Spec) -> Spec:
-    """Return the spec with a value for each key that is open and whose default varies."""
+    """Return the spec with a value for each unset key whose default depends on the network."""
     values = _open(spec, _from_earlier_run(spec)) if spec.model.from_run else {}
     if spec.train.time and not spec.is_search:
         values |= _open(spec, [("train.epochs", TIMED_EPOCHS)])
@@ -38,7 +39,7 @@ def with_defaults(spec: Spec) -> Spec:
 
 
 def with_metric(spec: Spec, task: TaskName) -> Spec:
-    """Return the spec with `train.metric: auto` settled, which takes the data's task."""
+    """Return the spec with `train.metric: auto` replaced by the task's default metric."""
     if spec.train.metric != "auto":
         return spec
     train = spec.train.model_copy(update={"metric": METRICS[task][0]})
@@ -65,10 +66,10 @@ def _fine_tuning(spec: Spec, takes_default_lr: bool) -> Iterator[tuple[str, Any]
     yield "train.layer_decay", layer_decay
     if spec.train.optimizer.name in ("adam", "adamw"):
         yield _LR, lr
-        # A higher rate of the spec's own may need batch norm to keep the features in scale.
+        # If the user sets a higher learning rate, batch norm may have to adapt to stay stable.
         if takes_default_lr and any(each.has_batch_norm for each in structures):
             yield "model.freeze_batch_norm", True
-    # A single epoch is left to the training that the spec asks for.
+    # A run of one epoch does not spend that epoch on training only the head.
     is_head_only = spec.model.freeze_epochs > 0 or spec.model.trainable_blocks == 0
     if is_head_only or spec.train.epochs > 1:
         if all(each.has_linear_head for each in structures):

@@ -1,4 +1,4 @@
-"""Checks this machine's devices, drivers and Ray by training on them, for `doctor`."""
+"""Checks this machine's devices, drivers and Ray with short training runs, for `doctor`."""
 
 import math
 import os
@@ -27,7 +27,7 @@ from orchestrator.workflows.attempts import package_versions
 from orchestrator.workflows.train import TrainWorkflow
 
 _CPU = torch.device("cpu")
-# This network is smooth and draws nothing at random, so any hardware must give the same losses.
+# This network has no ReLU, max pool or dropout, so any hardware must give the same losses.
 _COMPARED = {
     "data": {"source": "mnist", "limit": 600, "test": False, "augment": ["rotate", "mixup"]},
     "model": {
@@ -141,8 +141,8 @@ def _workers(count: int, device: str, reference: Callable[[], History]) -> dict[
 
 
 def _nccl_alone() -> dict[str, Any]:
-    """One GPU has nobody to exchange with, but a broken library would fail even here."""
-    # NCCL opens a socket, and reads from its process's environment which interface that is on.
+    """Run an all-reduce on the only GPU, which is enough to reveal a broken NCCL library."""
+    # NCCL opens a socket. It runs in a new process, whose environment keeps that on loopback.
     command, settings = [sys.executable, "-c", _ALL_REDUCE], {"NCCL_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         command, env=os.environ | settings, capture_output=True, text=True, timeout=_NCCL_SECONDS

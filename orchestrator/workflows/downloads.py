@@ -26,7 +26,7 @@ def download_for_nodes(spec: Spec, on_progress: OnProgress) -> None:
         source_paths(spec.data)  # A wrong path is better found before the wait in the queue.
     weights = WeightFetcher(LocalLauncher(), on_progress)
     weights.fetch_all(searched_models(spec))
-    # Which of these race depends on the node's speed. The job leaves out those that are missing.
+    # The job chooses among these by its node's speed, and skips any whose weights are missing.
     for name in BACKBONES if spec.model.auto else ():
         with suppress(MissingWeightsError):
             weights.fetch_all([ModelSpec(backbone=name)])

@@ -19,19 +19,19 @@ from orchestrator.spec.space import planned_trials
 from orchestrator.training.plan import forward_passes, images_per_pass, plan_trainable_model
 
 _START_SECONDS = 3
-_PASSES = 3  # A step is one forward pass, and a backward pass that costs two.
+_PASSES = 3  # A step is one forward pass, and a backward pass that costs twice as much.
 _FLOPS_OF_A_CORE, _SECONDS_PER_CALL = 150e9, 50e-6
 
 
 class _Rates(NamedTuple):
     training: float
     scoring: float
-    """The seconds to train all layers on one image, and to score one."""
+    """Both are seconds per image: to train all layers on it, and to score it."""
     devices: int = 1
 
 
 def with_estimate(spec: Spec, plan: RunPlan, *, measure: bool) -> RunPlan:
-    """Return the plan with its time and, under `model: auto`, its candidates."""
+    """Return the plan with its estimated time and, under `model: auto`, its candidates."""
     if spec.model.auto:
         return _with_candidates(spec, plan)
     data, is_measured = plan.data, measure or not spec.model.layers
@@ -46,7 +46,7 @@ def with_estimate(spec: Spec, plan: RunPlan, *, measure: bool) -> RunPlan:
     limit = min(spec.train.time or math.inf, (spec.tune and spec.tune.time) or math.inf)
     least = _START_SECONDS + testing
     seconds = max(min(least + training / rates.devices, limit), least)
-    if not spec.train.time:  # Otherwise the runs divide it.
+    if not spec.train.time:  # With a time limit, a sweep's runs share that time.
         seconds += (len(spec.variations()) - 1) * (seconds - _START_SECONDS)
     return plan.model_copy(update={"estimate": Estimate(seconds=seconds, is_measured=is_measured)})
 

@@ -44,7 +44,7 @@ from orchestrator.training.frozen import FrozenLayers
 from orchestrator.training.plan import largest_side
 
 _TRIALS_FOR_IMPORTANCES = 12
-# No more of the validation images' outputs are held in memory at once.
+# At most this many output values of the validation images are held in memory at once.
 _MOST_OUTPUTS = 1 << 26
 
 
@@ -97,7 +97,7 @@ def _calibration_images(spec: Spec, dataset: DataSplits, folder: RunFolder) -> S
 
 
 def cached_layers(model: Predictor, epoch: int | None, dataset: DataSplits) -> FrozenLayers | None:
-    """Return the layers that were frozen in that epoch, unless its validation was not exact."""
+    """Return the layers that were frozen in that epoch, or None if validation was not in fp32."""
     device = get_device(model.device, model.folder.manifest().placement.precision)
     blocks = model.plans[0].model.blocks_trained(epoch or 1)
     if not device.has_exact_validation:
@@ -108,7 +108,7 @@ def cached_layers(model: Predictor, epoch: int | None, dataset: DataSplits) -> F
 def with_scores(
     result: Result, model: Predictor, spec: Spec, dataset: DataSplits, found: Outputs
 ) -> Result:
-    """Return the result with the model's scores, given what it has `found` on validation images."""
+    """Return the result with the model's scores, given its validation outputs in `found`."""
     model.folder.mistakes_file.unlink(missing_ok=True)
     is_sample = len(found.labels) < len(dataset.validation) and not spec.is_ensemble_of_folds
     if is_sample and not spec.model.auto:
@@ -130,7 +130,7 @@ def _record_mistakes(model: Predictor, found: Outputs) -> None:
 
 @keep_freed_memory()
 def _test(model: Predictor, result: Result, dataset: DataSplits) -> Scores:
-    """Where only the head was trained, other runs share the test images' features, in fp32."""
+    """Score the test set. If only the head was trained, cached fp32 features are used."""
     frozen = None
     if model.plans[0].model.blocks_trained(result.best_epoch or 1) == 0:
         frozen = frozen_layers(model, 0, get_device(model.device), dataset.decoded)
@@ -148,7 +148,7 @@ def _best_epoch(folder: RunFolder) -> tuple[Members, History]:
 
 
 def _best_trials(folder: RunFolder, trials: list[Trial]) -> tuple[Members, History]:
-    """Return the candidates for the model with the winner's history, and write best.yaml."""
+    """Return the possible members of the model and the winner's history, and write best.yaml."""
     spec = folder.spec
     winners = best_trials(trials, spec.train.chosen_metric, spec.winners)
     if not winners:
@@ -173,9 +173,10 @@ def _networks_of(trial: Trial, folder: RunFolder) -> Members:
 def _helpful_members(
     model: Predictor, dataset: DataSplits, frozen: FrozenLayers | None, winner: History
 ) -> tuple[int, Outputs]:
-    """Return how many members to keep, and their outputs.
+    """Return how many members of the ensemble to keep, and their validation outputs.
 
-    Seeds and folds are equals, but a search's weaker trials can drag its winner down.
+    All seeds and folds are kept. A search drops its weakest trials until the ensemble scores at
+    least as well as the best trial alone.
     """
     spec, count = model.folder.spec, len(model.members)
     # As in training, this task chooses any thresholds on the images that it scores.
@@ -207,7 +208,7 @@ def _repeatable(spec: Spec, trial: Trial, folder: RunFolder) -> Spec:
 
 def _importances(spec: Spec, trials: list[Trial]) -> dict[str, float] | None:
     tune = spec.tune
-    # A trial of a population has had many values.
+    # In population-based training, a trial's hyperparameters change as it trains.
     if not tune or isinstance(tune.scheduler, Pbt) or len(tune.space) < 2:
         return None
     if len(trials) < _TRIALS_FOR_IMPORTANCES:

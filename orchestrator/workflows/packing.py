@@ -1,6 +1,7 @@
 """Decides which runs of a sweep train side by side, and which get the whole machine in turn.
 
-The choice rests on counted operations where it can, so that a sweep repeats exactly.
+Where possible, times are estimated from operation counts and not measured, so that the same sweep
+is always scheduled in the same way.
 """
 
 import heapq
@@ -19,7 +20,7 @@ from orchestrator.spec.root import Spec
 from orchestrator.workflows.estimate import working_seconds
 
 _RAY_START_SECONDS, _LEAST_SECONDS = 6, 2
-# A run on one of n parts of the cores takes less than n times as long, as threads scale poorly.
+# A run on 1/n of the cores takes less than n times as long, as threads scale poorly.
 _COST_OF_A_PART = 0.75
 
 
@@ -32,7 +33,7 @@ class CheckedSpec:
     decoded: DecodedData
     plan: RunPlan
     placement: Placement
-    """If its runs can share the hardware, this is the pool that would suit them."""
+    """If its runs can share the hardware, this is the pool of workers that suits them."""
     published: str | None
 
 
@@ -71,7 +72,10 @@ def with_time_divided(
     schedule: Schedule,
     started: float,
 ) -> list[SweepMember]:
-    """A spec's `train.time` covers all its runs, and that of the command covers every run."""
+    """Give each run its part of the time limit.
+
+    A spec's `train.time` is divided among that spec's runs, and `--time` among all the runs.
+    """
 
     def limit_of(member: SweepMember) -> str | None:
         is_common = "train.time" in checked[member.spec].origin.overridden
@@ -96,7 +100,7 @@ def with_time_divided(
 
 
 def can_share_hardware(spec: Spec) -> bool:
-    """Tell whether a run needs only one worker. Others use Ray themselves, or time the hardware."""
+    """Tell whether a run needs only one worker, unlike a search or a run on several workers."""
     return not spec.has_trials and spec.resources.workers in ("auto", 1)
 
 
@@ -104,7 +108,8 @@ def _gains_from_sharing(spec: Spec, pool: Placement) -> bool:
     """Tell whether such a run may end sooner beside others than after them."""
     if not _divides_cores(pool):
         return True
-    # A run with a time limit would only learn less. Frozen features are computed once, and cached.
+    # On fewer cores, a run with a time limit would learn less. Runs with a frozen backbone go in
+    # turn, so that the later ones can use the features that the first has cached.
     return not spec.train.time and spec.model.trainable_blocks != 0
 
 

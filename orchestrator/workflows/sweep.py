@@ -1,6 +1,7 @@
 """Trains several specs, seeds or folds in one command, each as an ordinary run.
 
-Every spec is checked before the first run begins. From then on, a run that fails stops no other.
+Every spec is checked before the first run begins. From then on, a failed run does not stop the
+others.
 """
 
 import secrets
@@ -46,7 +47,7 @@ MAX_RUNS = 1000
 
 @dataclass(frozen=True)
 class SweepWorkflow:
-    """Submits and resumes sweeps. `single` does each run, and `watching` shows their progress."""
+    """Submits and resumes sweeps. `single` checks each spec, and `watching` shows the progress."""
 
     single: TrainWorkflow
     watching: Callable[[SweepFolder], AbstractContextManager[None]] = lambda sweep: nullcontext()
@@ -61,7 +62,9 @@ class SweepWorkflow:
         named = dict(zip(_unique_names([spec.name for spec, _ in specs]), specs, strict=True))
         members = [each for name, (spec, _) in named.items() for each in _members(name, spec)]
         if len(members) > MAX_RUNS:
-            raise InputError(f"that is {len(members):,} runs, and a sweep takes {MAX_RUNS:,}")
+            raise InputError(
+                f"that is {len(members):,} runs, but a sweep can have at most {MAX_RUNS:,}"
+            )
         checked = {
             name: self._check(spec, origin, parent, len(members))
             for name, (spec, origin) in named.items()
@@ -98,7 +101,7 @@ class SweepWorkflow:
             }
             _change_loggers(sweep, overrides)
             sweep.update(overrides=overrides)
-            # A run that takes the whole process down with it must not keep the others waiting.
+            # Runs that have begun go last, in case one of them crashes the whole process again.
             members.sort(key=lambda each: sweep.run(each).manifest_file.exists())
             self._execute(sweep, schedule_runs(members, checked), checked, overrides)
 
@@ -128,7 +131,7 @@ class SweepWorkflow:
         self, sweep: SweepFolder, stored: SweepSpec, overrides: Mapping[str, Any], runs: int
     ) -> CheckedSpec:
         spec, _ = load_spec(sweep.spec_folder(stored.name).spec_file, overrides)
-        # A new place is looked at, so that a wrong one is refused while the cache still helps.
+        # Moved data is read from its new path, as the cache would hide a mistake in that path.
         has_moved = any(f"data.{key}" in overrides for key in DATA_PATHS)
         cached = None if has_moved else load_entry(stored.cache_key)
         origin = SpecOrigin(**stored.origin)
@@ -136,7 +139,7 @@ class SweepWorkflow:
         if checked.decoded.digest != stored.digest:
             raise InputError(
                 f"the data of {stored.name} has changed since {sweep.path} began, so its runs "
-                f"would not compare. Each run that has begun can still be resumed by itself"
+                f"would not be comparable. Each run that has begun can still be resumed by itself"
             )
         return checked
 
@@ -200,7 +203,7 @@ def _error_of(task: MemberTask, launcher: Launcher) -> str | None:
 
 
 def _change_loggers(sweep: SweepFolder, overrides: Mapping[str, Any]) -> None:
-    """The runs that have begun are mirrored from the start, so they cannot wait for their turn."""
+    """Change the loggers of all begun runs now, as their mirroring starts before they train."""
     changes = {path: value for path, value in overrides.items() if is_within(path, ("loggers",))}
     for folder in sweep.begun() if changes else ():
         require_installed(spec := load_spec(folder.spec_file, changes)[0])
@@ -209,7 +212,7 @@ def _change_loggers(sweep: SweepFolder, overrides: Mapping[str, Any]) -> None:
 
 
 def _unique_names(names: list[str]) -> list[str]:
-    """Make a folder's name from each, also on a file system that ignores case."""
+    """Turn the names into folder names that differ, even on a file system that ignores case."""
     taken, unique = {SPECS_FOLDER, "logs"}, []
     for name in map(folder_name, names):
         options = chain([name], (f"{name}-{number}" for number in count(2)))
@@ -244,7 +247,7 @@ def _start_sweep(
 
 
 def _with_own_list(spec: Spec, folder: RunFolder) -> Spec:
-    """Copy `data.leave_out`, so that an edit of the user's file cannot set the runs apart."""
+    """Copy `data.leave_out`, so that all runs use one list even if the user edits the file."""
     if not spec.data.leave_out:
         return spec
     name = f"lists/{PurePath(spec.data.leave_out).name}"

@@ -20,7 +20,7 @@ from orchestrator.workflows.train import TrainWorkflow
 
 @dataclass(frozen=True)
 class MemberTask:
-    """Trains one run of a sweep from wherever it stands, here or as the task of a worker."""
+    """Starts or resumes one run of a sweep, in this process or as a Ray task."""
 
     sweep: SweepFolder
     member: SweepMember
@@ -30,7 +30,7 @@ class MemberTask:
     published: str | None
 
     def __call__(self) -> None:
-        # A node may reach the same path in another way than the process that made the task.
+        # The path is located again, as a node may reach it through the head and not on disk.
         here = replace(self, sweep=SweepFolder(locate(str(self.sweep.path))))
         here.run(LocalLauncher(user_callbacks()))
 

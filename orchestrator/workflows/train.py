@@ -1,6 +1,6 @@
-"""Takes a checked spec, or a stored run, to its result. Bad input changes no folder.
+"""Trains a new run or resumes a stored one. Bad input is refused before any folder is changed.
 
-What needs PyTorch is imported late, because `check` and a cluster's head start without it.
+Modules that need PyTorch are imported late, because `check` and a cluster's head start without it.
 """
 
 import time
@@ -67,7 +67,7 @@ class TrainWorkflow:
     """The data of a new run, if that has been read already."""
 
     def plan(self, spec: Spec, origin: SpecOrigin, earlier: RunFolder | None = None) -> RunPlan:
-        """Resolve the spec against its data or, with `earlier`, against that run's images."""
+        """Plan a run on the spec's data or, with `earlier`, on the images that this run used."""
         self.mirroring.require_installed(spec)
         dataset = self._load_dataset(spec, origin, earlier)
         with origin.locating():
@@ -89,7 +89,7 @@ class TrainWorkflow:
         parent = self._storage_of(out) if out else parent
         dataset = self._load_dataset(spec, origin, parent=parent)
         spec = with_metric(spec, dataset.decoded.task)
-        # While this is held, planning and training share it instead of building their own.
+        # While this reference is held, planning and training share one copy of the backbone.
         _backbone = self.launcher.preload_backbone(spec, len(dataset.decoded.classes))
         with origin.locating():
             plan = plan_run(spec, dataset)
@@ -124,7 +124,7 @@ class TrainWorkflow:
         trials: int | None,
         overrides: Mapping[str, Any],
     ) -> Result:
-        """Carry a run on, or extend it to a total of `epochs` or `trials`."""
+        """Continue a run, or extend it to a total of `epochs` or `trials`."""
         require_resumable(overrides)
         stored = folder.stored_result()
         if stored and stored.status == "finished" and epochs is None and trials is None:
@@ -206,7 +206,9 @@ def _more_trials(folder: RunFolder, trials: int) -> dict[str, Any]:
     if not spec.tune and spec.data.open_folds > 1:
         raise InputError("this ensemble has one model for each fold, so it takes no more")
     if spec.tune and isinstance(spec.tune.scheduler, Pbt):
-        raise InputError("a population trains together, so trials cannot join it later")
+        raise InputError(
+            "population-based training runs all its trials together, so none can be added later"
+        )
     if trials <= started:
         raise InputError(f"--trials is the total, and {folder.path} has {started} already")
     budget = {"tune.trials": trials, "tune.time": None, "tune.target": None}
