@@ -193,15 +193,6 @@ class RunInterrupted(KeyboardInterrupt):
         self.run = run
 
 
-def finished(run: Run) -> Run:
-    """Returns the run if it finished, and otherwise raises the exception for how it ended."""
-    if run.result.status == "failed":
-        raise RunFailedError(run)
-    if run.result.status != "finished":
-        raise RunInterrupted(run)
-    return run
-
-
 def open_folder(run: PathOrUrl | Run, trust_code: bool = False) -> RunFolder:
     """Opens a run's folder. `trust_code` records that its Python code may be executed."""
     folder = RunFolder.open(run.path if isinstance(run, Run) else locate(run))
