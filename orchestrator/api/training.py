@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 from orchestrator.api.jobs import resume_job, submit_job
-from orchestrator.api.runs import PathOrUrl, Run, finished, open_folder
-from orchestrator.api.specs import load_trusted_spec, load_trusted_specs, makes_a_sweep
-from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
+from orchestrator.api.runs import PathOrUrl, Run, open_folder
+from orchestrator.api.specs import load_trusted_spec, load_trusted_specs
+from orchestrator.api.sweeps import RunOrSweep, Sweep, finished, load_sweep
 from orchestrator.runs.folder import DEFAULT_PARENT
 from orchestrator.runs.records.doctor import Checkup
 from orchestrator.runs.records.run import RunPlan
@@ -92,12 +92,12 @@ def submit(
         )
         return job.attach(out=out, progress=progress)
     started = time.time()
-    specs = load_trusted_specs(spec, overrides, trust_code)
+    specs, is_sweep = load_trusted_specs(spec, overrides, trust_code)
     target, parent = locate(out) if out else None, locate(storage or DEFAULT_PARENT)
     workflow = _workflow(progress, started, checked_callbacks)
-    if makes_a_sweep(spec, specs):
+    if is_sweep:
         sweep = _for_sweeps(workflow, progress).submit(specs, target, parent)
-        return finished_sweep(load_sweep(sweep.path))
+        return finished(load_sweep(sweep.path))
     folder, result = workflow.submit(*specs[0], target, parent)
     return finished(Run(folder.path, result))
 
@@ -113,9 +113,9 @@ def resume(
     trust_code: bool = False,
     callbacks: Sequence[Callback] = (),
 ) -> RunOrSweep:
-    """Carries on a run from its last checkpoint, or extends a finished one, and returns it.
+    """Continues a run from its last checkpoint, or extends a finished one, and returns it.
 
-    Of a sweep, it trains every run that has not finished. The other arguments, and the
+    For a sweep, it trains every run that has not finished. The other arguments, and the
     exceptions, are those of `submit`.
 
     Args:
@@ -135,16 +135,17 @@ def resume(
     if isinstance(sweep := open_run_or_sweep(path), SweepFolder):
         (trust if trust_code else require_trusted)(models_of(sweep))
         _for_sweeps(workflow, progress).resume(sweep, epochs, trials, overrides)
-        return finished_sweep(load_sweep(path))
+        return finished(load_sweep(path))
     folder = open_folder(path, trust_code)
     require_trusted(models_of(folder))
     return finished(Run(folder.path, workflow.resume(folder, epochs, trials, overrides)))
 
 
 def doctor(*, progress: TextIO | None = None) -> Checkup:
-    """Checks this machine's devices, drivers and Ray by training on them, and returns the checks.
+    """Checks this machine's devices, drivers and Ray with a few short training runs.
 
-    A check that failed has a `fix`, and makes `ok` false. `progress` gets each as it ends.
+    A check that failed has a `fix`, and makes the result's `ok` false. Each check is printed to
+    `progress` as soon as it ends.
     """
     from orchestrator.reporting.console import TextConsole
     from orchestrator.reporting.doctor import show_check
@@ -161,7 +162,7 @@ def list_cache() -> "list[CacheEntryInfo]":
 
 
 def clear_cache() -> None:
-    """Removes the decoded datasets and the frozen features, which are made again when needed."""
+    """Removes the decoded datasets and the cached features, which are made again when needed."""
     from orchestrator.data import cache
 
     cache.clear_cache()

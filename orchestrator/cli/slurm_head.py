@@ -16,8 +16,13 @@ from orchestrator.launchers.jobs import BatchPrediction, JobRequest, Resumption,
 from orchestrator.launchers.local import LocalLauncher
 from orchestrator.launchers.slurm.allocation import node_count, ray_on_all_nodes
 from orchestrator.launchers.slurm.folder import JobFolder
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, open_run_or_sweep
 from orchestrator.runs.trust import trusted_digests
 from orchestrator.startup import collect_garbage_rarely, exiting_quickly
+from orchestrator.storage.files import write_text
+from orchestrator.storage.locations import Location, absolute
+from orchestrator.workflows.attempts import clear_aborted_start
 
 
 class SlurmHeadJob(HeadJob):
@@ -27,14 +32,15 @@ class SlurmHeadJob(HeadJob):
         super().__init__(folder.name, folder.path.parent)
         self.folder, self.submission = folder, folder.submission()
         self.base_folder = self.submission.working_folder
-        self.update_status(run=folder.status().run)  # A job that was requeued keeps only this.
+        # A requeued job starts with a new status, and keeps only the path of its run.
+        self.update_status(run=folder.status().run)
 
     def request(self) -> JobRequest:
         """Return the job's request or, if an earlier start began its run, one to resume that."""
         request = self.folder.request()
         if self.status.run is None:
             return request
-        # The run has the changes that the request asked for, such as more epochs.
+        # The earlier start has already applied any new total of epochs or trials to the run.
         task = Resumption(
             run=self.status.run,
             epochs=None,
@@ -44,6 +50,32 @@ class SlurmHeadJob(HeadJob):
             trust_code=isinstance(request.task, Resumption) and request.task.trust_code,
         )
         return JobRequest(job=self.name, task=task)
+
+    def run(self, request: JobRequest) -> RunOrSweepFolder:
+        """Take over any folder that an earlier start made but did not report, and then run."""
+        if isinstance(request.task, Submission):
+            path = absolute(request.task.folder(self.name, self.base_folder))
+            if self._claim_file(path).exists():
+                if (
+                    RunFolder(path).manifest_file.exists()
+                    or SweepFolder(path).manifest_file.exists()
+                ):
+                    self.link(open_run_or_sweep(path))
+                    return super().run(self.request())
+                clear_aborted_start(path)
+                self._claim_file(path).unlink()
+        return super().run(request)
+
+    def claim(self, path: Location) -> None:
+        """Mark the folder until it is reported, as another job may have been given the same one."""
+        write_text(self._claim_file(path), "")
+
+    def link(self, folder: RunOrSweepFolder) -> None:
+        super().link(folder)
+        self._claim_file(folder.path).unlink(missing_ok=True)
+
+    def _claim_file(self, path: Location) -> Location:
+        return path / f".claimed-by-{self.name}"
 
     @contextmanager
     def workers_for(self, request: JobRequest) -> Iterator[None]:
@@ -68,7 +100,7 @@ class SlurmHeadJob(HeadJob):
 
 
 def _interrupt_once(*_: object) -> None:
-    """Slurm and the batch process both send SIGTERM, and the second must not disturb the ending."""
+    """Slurm and the batch process both send SIGTERM, so the second one is ignored."""
     signal.signal(signal.SIGTERM, lambda *_: None)
     raise KeyboardInterrupt
 
