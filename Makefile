@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NAME ?= training_speed
 
-.PHONY: run test test-kills test-cluster gpu-check benchmark published
+.PHONY: run test test-docs test-kills test-cluster gpu-check benchmark published
 
 run: .venv/installed
 	$(BIN)/python -m orchestrator submit specs/quickstart.yaml
@@ -14,6 +14,14 @@ test: .venv/installed
 	$(BIN)/lint-imports --no-logo
 	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster -m "not online and not kills"
 	$(BIN)/python -m pytest tests/models -m online
+
+# The weights come first, because the pages run without a network.
+test-docs: .venv/installed
+	for name in mobilenetv3_large_100.ra_in1k vit_small_patch14_dinov2.lvd142m convnext_tiny.in12k_ft_in1k; do \
+	  $(BIN)/hf download timm/$$name model.safetensors || exit; \
+	done
+	tests/loopback-only --if-possible $(BIN)/python -m pytest tests/docs/test_examples.py
+	$(BIN)/python -m pytest tests/docs/test_install.py
 
 test-kills: .venv/installed
 	tests/loopback-only --if-possible $(BIN)/python -m pytest --ignore tests/cluster -m kills
