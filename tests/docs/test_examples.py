@@ -15,6 +15,7 @@ from terminal import Terminal
 
 from orchestrator.api.specs import load_trusted_spec
 from orchestrator.launchers.ray.private import private_environment
+from orchestrator.models.backbones import needs_download
 
 pytestmark = pytest.mark.online
 
@@ -30,6 +31,8 @@ def load_small_spec(source, overrides, trust_code):
         small["data.test"] = False
     if spec.name == "vgg16":
         small["model.layers"] = [{"dense": "classes"}]
+    if spec.model.backbone and needs_download(spec.model):  # The Makefile fetches only three.
+        small["model.pretrained"] = False
     if spec.model.auto or spec.train.time:
         small["train.time"] = "5s"
     elif not spec.changes:  # Those name later epochs.
