@@ -21,7 +21,7 @@ test-docs: .venv/installed
 	  $(BIN)/hf download timm/$$name model.safetensors || exit; \
 	done
 	tests/loopback-only --if-possible $(BIN)/python -m pytest tests/docs/test_examples.py
-	$(BIN)/python -m pytest tests/docs/test_install.py
+	$(BIN)/python -m pytest --numprocesses 2 tests/docs/test_install.py
 
 test-kills: .venv/installed
 	tests/loopback-only --if-possible $(BIN)/python -m pytest --ignore tests/cluster -m kills

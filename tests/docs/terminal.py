@@ -25,7 +25,9 @@ NOT_RUN = {
     r"\S*pip install |python3? -m venv |\. \.venv/|git clone |cd orchestrator$": (
         "It installs the package, as test_install.py does."
     ),
-    r"curl -\w*O|tar |mv \S+ photos$": "It fetches a dataset, for which drawn photos stand in.",
+    r"curl (.* )?(-\w*O|\| tar )|tar |mv \S+ photos$": (
+        "It fetches a dataset, for which drawn photos stand in."
+    ),
 }
 # These are left to bash. None of them reaches another machine, unless it is given a URL.
 PROGRAMS = {"cat", "cp", "curl", "export", "head", "less", "ls", "mkdir", "openssl"}
