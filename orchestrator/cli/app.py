@@ -13,17 +13,8 @@ from orchestrator.reporting.console import megabytes, plain_table, print_json, p
 from orchestrator.reporting.doctor import show_verdict
 
 
-<<<<<<< HEAD
 def cache(action: Annotated[Literal["list", "clear"], Argument()] = "list") -> None:
     """List the decoded datasets, features and models in the cache, or clear them."""
-=======
-def cache(
-    action: Annotated[
-        Literal["list", "clear"], Argument(help="Clearing also removes the cached features.")
-    ] = "list",
-) -> None:
-    """List the decoded datasets in this machine's cache, or clear the cache."""
->>>>>>> tidy
     entries = api.list_cache()
     size = sum(each.size for each in entries)
     if action == "clear":

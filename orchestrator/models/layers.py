@@ -37,6 +37,8 @@ _INITS: dict[str, Callable[..., Tensor]] = {
 }
 _MONOTONIC = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Dropout2d)
 _SATURATING = {"tanh", "sigmoid"}
+# After a ReLU, the largest value in a window is about twice as large as a typical one.
+_MAX_POOL_AMPLIFICATION = 2
 
 
 def make_module(node: Node) -> nn.Module:
@@ -140,9 +142,9 @@ def initialise_layers(network: nn.Module, model_plan: ModelPlan, seed: int) -> N
             if node.parameters and not isinstance(node.layer, spec.MatrixLayer):
                 modules[node.name].load_state_dict(make_module(node).state_dict())
     generator = torch.Generator().manual_seed(seed)
-    for node, init in choose_inits(model_plan.nodes, model_plan.model.init):
+    for node, init, scale in choose_inits(model_plan.nodes, model_plan.model.init):
         weight, bias = modules[node.name].get_parameter("weight"), modules[node.name].bias
-        weight.copy_(_INITS[init](torch.empty(weight.shape), generator=generator))
+        weight.copy_(_INITS[init](torch.empty(weight.shape), generator=generator) * scale)
         if isinstance(bias, Tensor):
             bound = 1 / math.sqrt(weight[0].numel()) if init == "pytorch" else 0.0
             bias.copy_(torch.empty(bias.shape).uniform_(-bound, bound, generator=generator))
@@ -168,14 +170,33 @@ def _silence(last: Node, module: nn.Module) -> None:
                 parameter.zero_()
 
 
-def choose_inits(nodes: list[Node], default: spec.Init) -> Iterator[tuple[Node, spec.Init]]:
-    """Yields each conv and dense node with its initialisation, with `auto` resolved."""
+def choose_inits(nodes: list[Node], default: spec.Init) -> Iterator[tuple[Node, spec.Init, float]]:
+    """Yields each conv and dense node with its initialisation and a factor for its weights."""
     for index, node in enumerate(nodes):
         yield from choose_inits(node.branch, default)
         yield from choose_inits(node.shortcut, default)
         if isinstance(node.layer, spec.MatrixLayer):
-            init = node.layer.init or default
-            yield node, _suited_to(nodes[index + 1 :]) if init == "auto" else init
+            if (init := node.layer.init or default) == "auto":
+                yield node, _suited_to(nodes[index + 1 :]), 1 / _amplification(nodes[:index])
+            else:
+                yield node, init, 1.0
+
+
+def _amplification(preceding: list[Node]) -> float:
+    """Estimates how much max pools and dropout have enlarged the signal since the last weights.
+
+    The usual initialisations ignore both. A network with several of them then starts with large,
+    random logits, and spends its first steps on shrinking those.
+    """
+    factor = 1.0
+    for node in reversed(preceding):
+        if node.parameters:
+            break
+        if isinstance(node.layer, spec.Dropout):
+            factor /= math.sqrt(1 - node.layer.rate)
+        elif isinstance(node.layer, spec.Pool) and node.layer.kind == "max_pool":
+            factor *= min(node.layer.size, _MAX_POOL_AMPLIFICATION)
+    return factor
 
 
 def _suited_to(following: list[Node]) -> spec.Init:

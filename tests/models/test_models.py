@@ -225,8 +225,16 @@ def test_a_network_that_cannot_work_is_refused(layers, message):
 def test_initialisation_suits_the_activation_unless_chosen():
     layers = [{"conv": 2}, "batch_norm", "max_pool", "relu", {"dense": 4}, "sigmoid"]
     nodes = plan_of([*layers, {"dense": {"units": 4, "init": "pytorch"}}, HEAD]).nodes
-    assert [i for _, i in choose_inits(nodes, "auto")] == ["he", "glorot", "pytorch", "lecun"]
-    assert [i for _, i in choose_inits(nodes, "he")] == ["he", "he", "pytorch", "he"]
+    assert [i for _, i, _ in choose_inits(nodes, "auto")] == ["he", "glorot", "pytorch", "lecun"]
+    assert [i for _, i, _ in choose_inits(nodes, "he")] == ["he", "he", "pytorch", "he"]
+
+
+def test_pools_and_dropout_do_not_swell_the_first_logits():
+    block = [{"conv": {"filters": 32, "padding": "same", "activation": "relu"}}, "max_pool"]
+    layers = [*block, {"dropout": 0.5}] * 3 + [HEAD]
+    images = torch.randn(64, 1, 28, 28, generator=torch.Generator().manual_seed(0))
+    assert 0.3 < network_of(plan_of(layers)).train()(images).std() < 2
+    assert network_of(plan_of(layers, init="he")).train()(images).std() > 5
 
 
 @pytest.mark.parametrize(
