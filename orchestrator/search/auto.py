@@ -74,7 +74,10 @@ class AutoController(SearchController):
         )
         end = self.deadline.time - max([own, *others]) + own
         fraction = 1 - _KEPT_FOR_THE_WINNER if trial.round else 1
-        return self.deadline.model_copy(update={"time": end, "fraction": fraction})
+        is_final = self.deadline.is_final and not (trial.round or others)
+        return self.deadline.model_copy(
+            update={"time": end, "fraction": fraction, "is_final": is_final}
+        )
 
     def _next_stage(self) -> list[Planned]:
         trials = list(self.store.trials.values())

@@ -241,6 +241,9 @@ class TrainerFactory:
         assert self.frozen  # Planning has refused a network that cannot be cut at its head.
         spec = self.spec.model
         images = spec.linear_probe
+        is_final = self.time_limit and self.time_limit.deadline.is_final
+        is_only_head = self.span.last_epoch == 1 and not self.spec.data.test_augment
+        is_tested = is_final and is_only_head and self.spec.data.test and len(self.dataset.test)
         return partial(
             LinearProbe,
             head=cast("nn.Linear", model.get_submodule(self.plan.heads[0])),
@@ -249,8 +252,19 @@ class TrainerFactory:
             validation_loader=self.validation_loader,
             most_images=None if images is True else images,
             time_limit=self.time_limit,
+            cache_test_features=partial(self._cache_test_features, model) if is_tested else None,
             keeps_head=bool(spec.from_run) and earlier_card(spec).task == self.data.task,
         )
+
+    def _cache_test_features(self, model: nn.Module) -> None:
+        """Run the frozen layers on the test images in fp32, as the test does. No label is read."""
+        exact, test = get_device(self.context.device), self.dataset.test
+        frozen = FrozenLayers.before(0, model, self.plan, self.scaler, exact, self.dataset.decoded)
+        assert frozen
+        assert self.time_limit
+        frozen.features(BatchLoader(test, self.context.device), np.arange(len(test)))
+        frozen.save()
+        self.time_limit.release(len(test))
 
     def _prepare_time_limit(
         self, time_limit: TimeLimit, model: nn.Module, task: Task, epoch: int

@@ -6,7 +6,7 @@ keeps what pretraining has taught (Kumar et al., 2022).
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,6 +57,11 @@ class LinearProbe(Trainer):
     validation_loader: BatchLoader
     most_images: int | None = None
     time_limit: TimeLimit | None = None
+    cache_test_features: Callable[[], None] | None = None
+    """Does the slow part of the test now, and so frees the time that was kept for it.
+
+    That time is only an estimate, and in a short run its error can exceed all the training.
+    """
     keeps_head: bool = False
     """Whether the head is trained already, so that the penalty is on moving away from it."""
 
@@ -88,8 +93,14 @@ class LinearProbe(Trainer):
         order = order[: self.most_images or _MOST_IMAGES]
         parts, size = [], self.frozen.batch_size * self.context.size
         least = max(_LEAST_IMAGES, _LEAST_PER_CLASS * len(offsets))
+        started = time.perf_counter()
         for first in range(0, len(order), size):
             own = loader.own_part(chunk := order[first : first + size])
+            if first >= least and self.cache_test_features:
+                still_needed = (time.perf_counter() - started) / first * (len(order) - first)
+                if self._is_late(still_needed + self._fit_seconds()):
+                    self.cache_test_features()
+                    self.cache_test_features = None
             is_late = first >= least and self._is_late(self._fit_seconds())
             if is_late and not self.context.all_agree(self.frozen.has(loader, own)):
                 break  # Features that are in the cache cost no time.

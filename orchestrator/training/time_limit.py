@@ -46,6 +46,10 @@ class TimeLimit(Callback):
         self.end -= _STORING_SECONDS + _STORING_SECONDS_PER_PARAMETER * parameters
         self.end -= max(self.end - self.started, 0) * (1 - self.deadline.fraction)
 
+    def release(self, images: int) -> None:
+        """Give training the time that was kept for scoring images whose features are now cached."""
+        self.end += images * self.pass_seconds
+
     def expect(
         self, passes_per_step: float, passes_per_validation: float, *, is_final: bool
     ) -> None:

@@ -32,7 +32,10 @@ def deadline_for(
         # The threshold is chosen on all validation images, while the trials may use a sample.
         held_out = plan.data.count("validation")
         images += held_out * (plan.auto.validation_images < held_out)
-    return Deadline(time=started + seconds, images_to_score=spec.ensemble * images)
+    is_final = placement.runner == "process" and (bool(spec.model.auto) or not spec.has_trials)
+    return Deadline(
+        time=started + seconds, images_to_score=spec.ensemble * images, is_final=is_final
+    )
 
 
 def seconds_spent(folder: RunFolder) -> float:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator import clear_cache, list_cache, submit
 from orchestrator.errors import OrchestratorError
+from orchestrator.training import time_limit
 from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.feature_cache import LIMIT_VARIABLE, FeatureCache
 from orchestrator.training.frozen import FrozenLayers
@@ -47,6 +48,18 @@ def test_epochs_and_later_runs_share_one_pass_and_new_pictures_cost_their_own(he
     submit(head_only, overrides={"data.path": "moved"})
     # A picture that moves into or out of the test set is needed in the other precision.
     assert 10 <= sum(passes) <= 16
+
+
+def test_a_wrong_estimate_of_the_tests_time_costs_no_training_images(
+    head_only, passes, monkeypatch
+):
+    monkeypatch.setattr(time_limit, "seconds_per_image", lambda *_: 3600)
+    monkeypatch.setattr(FrozenLayers, "batch_size", 20)
+    overrides = {"model.linear_probe": True, "train.epochs": 1, "train.time": 600}
+    run = submit(head_only, overrides=overrides)
+    assert run.history[0].images == 300 - run.result.validation.count - run.result.test.count
+    assert sum(passes) == 300
+    assert run.result.test.loss == pytest.approx(run.evaluate().loss, rel=1e-5)
 
 
 def test_other_weights_or_preprocessing_get_features_of_their_own(head_only, passes, tmp_path):

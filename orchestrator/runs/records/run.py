@@ -84,6 +84,8 @@ class Deadline(Record):
     images_to_score: int = 0
     fraction: float = 1
     """How much of the time until then this training may take, as others are to follow it."""
+    is_final: bool = False
+    """Whether this process goes on to test this very model, unless there is time to train more."""
 
 
 class Attempt(Record):
