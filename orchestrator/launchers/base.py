@@ -29,6 +29,10 @@ class Launcher(ABC):
     A cluster's launcher works inside a job, which a `jobs.JobClient` starts from elsewhere.
     """
 
+    def preloading_ray(self, spec: Spec) -> AbstractContextManager[None]:
+        """Load Ray in the background during the block, if this launcher will have to start it."""
+        return nullcontext()
+
     def load_data(
         self, spec: Spec, on_progress: OnProgress, parent: Location | None
     ) -> DecodedData:

@@ -26,6 +26,21 @@ class LocalLauncher(Launcher):
         self, callbacks: CallbackList = NO_CALLBACKS, shared_ray: "PrivateRay | None" = None
     ) -> None:
         self.callbacks, self.shared_ray = callbacks, shared_ray
+        self.preloaded_ray: PrivateRay | None = None
+
+    @contextmanager
+    def preloading_ray(self, spec: Spec) -> Iterator[None]:
+        needs_ray = spec.has_trials or spec.resources.workers not in ("auto", 1)
+        # `model: auto` times this machine first, and seldom needs Ray.
+        if self.shared_ray or spec.model.auto or not needs_ray:
+            yield
+            return
+        from orchestrator.launchers.ray.private import PrivateRay
+
+        with closing(ray := PrivateRay(self.callbacks)):
+            ray.preload()
+            self.preloaded_ray = ray
+            yield
 
     def preload_backbone(self, spec: Spec, classes: int) -> object:
         if not spec.model.backbone:
@@ -97,4 +112,4 @@ class LocalLauncher(Launcher):
 
         if self.shared_ray:
             return nullcontext(self.shared_ray)
-        return closing(PrivateRay(placements, logs, self.callbacks))
+        return (self.preloaded_ray or PrivateRay(self.callbacks)).sized_for(placements, logs)

@@ -1,11 +1,13 @@
 """What we rely on in Ray's private parts is still there. Other tests run them."""
 
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 import ray
 import ray.train
+from ray._private import ray_constants
 from ray._private.node import Node
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 
@@ -28,6 +30,14 @@ def test_ray_reads_each_variable_that_we_set(name):
 
 def test_the_daemons_that_we_leave_out_have_these_names():
     assert all(callable(getattr(Node, name)) for name in core._UNUSED_DAEMONS)
+
+
+def test_the_script_that_we_stand_in_for_takes_these_options():
+    script = (RAY / "_private" / "workers" / ray_constants.SETUP_WORKER_FILENAME).read_text()
+    assert re.findall(r'"(--[a-z-]+)"', script) == [
+        "--serialized-runtime-env-context",
+        "--language",
+    ]
 
 
 def test_our_trainers_override_what_exists():

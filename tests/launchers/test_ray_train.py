@@ -9,6 +9,7 @@ import torch
 from helpers import (
     NOISY_LAYERS,
     checkpoint_tensors,
+    ray_processes,
     saved_epochs,
     started,
     tiny,
@@ -77,6 +78,9 @@ def test_a_stopped_run_leaves_no_process_and_resumes(number, status):
     with started("submit", tiny_file(changes), "--out", "run") as process:
         wait_until(lambda: saved_epochs("run") >= 1)
         children = Process(process.pid).children(recursive=True)
+        workers = ray_processes(process, "RayTrainWorker")
+        # They are forks of the fork server. Otherwise the raylet would have started them.
+        assert [worker.parent().name() == "raylet" for worker in workers] == [False, False]
         process.send_signal(number)
         _, err = process.communicate(timeout=60)
     assert (process.returncode, err) == (status, "")

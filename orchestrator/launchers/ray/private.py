@@ -15,18 +15,18 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from importlib import import_module
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import psutil
 
 from orchestrator.data.cache_folder import CACHE_VARIABLE, cache_root
 from orchestrator.errors import RunError, WriteError, explain
 from orchestrator.launchers.ray import compat, runtime
+from orchestrator.launchers.ray.private_node import import_ray_libraries, start_node
 from orchestrator.runs.records.run import Placement
 from orchestrator.startup import collect_garbage_rarely
 from orchestrator.storage.files import write_copy
@@ -35,8 +35,6 @@ from orchestrator.training.user_callbacks import CallbackList
 
 T = TypeVar("T")
 _KILL_SECONDS = 10
-# Only small messages pass through Ray; the images are memory-mapped from the cache.
-_OBJECT_STORE_BYTES = 100 * 2**20
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVACY = {
     "RAY_AUTH_MODE": "token",
@@ -48,21 +46,34 @@ _PRIVACY = {
 
 
 class PrivateRay:
-    """A Ray that is large enough for any of some placements. It starts with the first call."""
+    """A Ray that starts with the first call, which must come inside `sized_for`."""
 
-    def __init__(
-        self, placements: Sequence[Placement], logs: Location, callbacks: CallbackList
-    ) -> None:
-        self.placements, self.logs, self.callbacks = placements, logs, callbacks
+    def __init__(self, callbacks: CallbackList) -> None:
+        self.callbacks = callbacks
         self.connection: Connection | None = None
+        self.has_node = False
         self.cleanup = ExitStack()
+
+    def preload(self) -> None:
+        """Start the driver, so that it imports Ray while the caller is still planning the run."""
+        self.connection = self._start_driver()
+
+    @contextmanager
+    def sized_for(self, placements: Sequence[Placement], logs: Location) -> Iterator[Self]:
+        """Be large enough for any of these placements, and end with the block."""
+        self.placements, self.logs = placements, logs
+        with closing(self):
+            yield self
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function in Ray's driver, and return its result."""
         try:
-            if self.connection is None:
-                self.connection = self._start_driver()
-                self.call(_start_node, self.placements)
+            self.connection = self.connection or self._start_driver()
+            if not self.has_node:
+                self.has_node = True
+                if self.callbacks:
+                    self.callbacks.save(self.scratch / runtime.CALLBACKS_FILE)
+                self.call(start_node, self.placements)
             self.connection.send((function, arguments))
             result, error = self.connection.recv()
         except (EOFError, ConnectionError):
@@ -81,15 +92,16 @@ class PrivateRay:
 
     def close(self) -> None:
         """Keep Ray's logs, and leave none of its processes behind."""
-        self.connection = None
-        self.cleanup.close()
+        try:
+            self.cleanup.close()
+        finally:
+            self.connection, self.has_node = None, False
 
     def _start_driver(self) -> Connection:
         enter = self.cleanup.enter_context
         # TMPDIR is not used, as there the paths of Ray's sockets can pass the system's limit.
         scratch = Path(enter(tempfile.TemporaryDirectory(prefix="orchestrator-", dir="/tmp")))
-        if self.callbacks:
-            self.callbacks.save(scratch / runtime.CALLBACKS_FILE)
+        self.scratch = scratch
         ours, theirs = Pipe()
         self.cleanup.callback(ours.close)
         with theirs, (scratch / "job.log").open("wb") as log:
@@ -100,11 +112,12 @@ class PrivateRay:
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 cwd=scratch,
-                env=private_environment(scratch),
+                # NumPy would start threads before the fork. PyTorch's count is set later.
+                env=private_environment(scratch) | {"OMP_NUM_THREADS": "1"},
                 start_new_session=True,
             )
         enter(self.driver)
-        self.cleanup.callback(_keep_logs, scratch, self.logs)
+        self.cleanup.callback(lambda: self.has_node and _keep_logs(scratch, self.logs))
         # Ray's orderly shutdown takes seconds.
         self.cleanup.callback(end_session, self.driver.pid)
         return ours
@@ -169,20 +182,6 @@ def _members(leader: int) -> list[psutil.Process]:
     return members
 
 
-def _start_node(placements: Sequence[Placement]) -> None:
-    import_module("ray")  # It precedes the thread, which imports some of the same packages.
-    os.environ["OMP_NUM_THREADS"] = str(min(each.threads for each in placements))
-    # Loading code is most of the start, so it goes on while Ray comes up.
-    if any(each.runner != "ray_tasks" for each in placements):
-        threading.Thread(target=import_module, args=["pandas"], daemon=True).start()
-    compat.start_lean_node(
-        runtime.scratch_folder(),
-        cores=max(each.processes * each.threads for each in placements),
-        gpus=max(each.processes * (each.device == "cuda") for each in placements),
-        store_bytes=_OBJECT_STORE_BYTES,
-    )
-
-
 def _exit_with_parent(scratch: Path) -> None:
     os.read(sys.stdin.fileno(), 1)
     end_session(os.getpid())
@@ -194,7 +193,9 @@ def _main() -> None:
     collect_garbage_rarely()
     connection, scratch = Connection(int(sys.argv[1])), runtime.scratch_folder()
     os.set_inheritable(connection.fileno(), False)  # Or a daemon would hide this process's death.
+    os.register_at_fork(after_in_child=connection.close)  # So would the fork server.
     threading.Thread(target=_exit_with_parent, args=[scratch], daemon=True).start()
+    import_ray_libraries()
     answer: tuple[Any, str | None]
     while True:
         try:
