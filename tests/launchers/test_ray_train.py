@@ -21,6 +21,7 @@ from psutil import STATUS_ZOMBIE, NoSuchProcess, Process
 from orchestrator import RunError, load_run, resume, submit
 from orchestrator.data.dataset import load_dataset
 from orchestrator.inference.predictor import Predictor
+from orchestrator.launchers.ray.compat import can_fork_workers
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.checkpoints import Checkpoint
 
@@ -79,8 +80,8 @@ def test_a_stopped_run_leaves_no_process_and_resumes(number, status):
         wait_until(lambda: saved_epochs("run") >= 1)
         children = Process(process.pid).children(recursive=True)
         workers = ray_processes(process, "RayTrainWorker")
-        # They are forks of the fork server. Otherwise the raylet would have started them.
-        assert [worker.parent().name() == "raylet" for worker in workers] == [False, False]
+        are_forked = [worker.parent().name() != "raylet" for worker in workers]
+        assert are_forked == [can_fork_workers()] * 2
         process.send_signal(number)
         _, err = process.communicate(timeout=60)
     assert (process.returncode, err) == (status, "")

@@ -56,6 +56,16 @@ def start_lean_node(scratch: Path, *, cores: int, gpus: int, store_bytes: int) -
     )
 
 
+def can_fork_workers() -> bool:
+    """Tell whether a fork of a process that has imported Ray can become a worker.
+
+    Ray 2.59 reads a worker's job ID at import, and macOS's system libraries do not survive a fork.
+    """
+    import ray
+
+    return sys.platform == "linux" and tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61)
+
+
 def start_workers_through_fork_client() -> None:
     """Make a Ray that starts after this call run our script in place of its `setup_worker.py`."""
     from ray._private import ray_constants

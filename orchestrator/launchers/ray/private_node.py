@@ -1,7 +1,6 @@
 """Starts the one node of a private Ray, from inside its driver."""
 
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,7 +23,7 @@ def import_ray_libraries() -> None:
 def start_node(placements: Sequence[Placement]) -> None:
     """Start a node that is large enough for any of these placements, and connect to it."""
     os.environ["OMP_NUM_THREADS"] = str(min(each.threads for each in placements))
-    if sys.platform == "linux":  # The system libraries of macOS do not survive a fork.
+    if compat.can_fork_workers():
         address = runtime.scratch_folder() / "fork-server"
         start_fork_server(address, partial(_import_for_workers, placements), compat.run_worker)
         compat.start_workers_through_fork_client()
