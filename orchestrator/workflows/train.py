@@ -6,7 +6,7 @@ What needs PyTorch is imported late, because `check` and a cluster's head start 
 import platform
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from importlib.metadata import version
@@ -95,28 +95,29 @@ class TrainWorkflow:
         if out:
             RunFolder(out).require_empty()
         parent = self._storage_of(out) if out else parent
-        dataset = self._load_dataset(spec, origin, parent=parent)
-        spec = with_metric(spec, dataset.decoded.task)
-        # While this is held, planning and training share it instead of building their own.
-        _backbone = self.launcher.preload_backbone(spec, len(dataset.decoded.classes))
-        with origin.locating():
-            plan = plan_run(spec, dataset)
-            placement, published = self.launcher.prepare(spec, plan, parent)
-            with self.decoding() as on_progress:
-                weights = WeightFetcher(self.launcher, on_progress)
-                weights.fetch_all(searched_models(spec))
-                if spec.model.auto:
-                    deadline = deadline_for(spec, plan, placement, self.started)
-                    plan = with_candidates(spec, plan, placement, deadline, weights)
-        deadline = deadline_for(spec, plan, placement, self.started, -weights.seconds)
-        folder = RunFolder.create(out, spec.name, parent)
-        with writer_lock(folder.path):
-            folder.require_empty()
-            record_images(folder, dataset, spec.model)
-            if spec.model.from_run:
-                record_earlier_images(folder, spec.model)
-            start_run(folder, spec, plan, placement, published, deadline, self.sweep)
-            return folder, self._train(folder, origin)
+        with self.launcher.preloading_ray(spec):
+            dataset = self._load_dataset(spec, origin, parent=parent)
+            spec = with_metric(spec, dataset.decoded.task)
+            # While this is held, planning and training share it instead of building their own.
+            _backbone = self.launcher.preload_backbone(spec, len(dataset.decoded.classes))
+            with origin.locating():
+                plan = plan_run(spec, dataset)
+                placement, published = self.launcher.prepare(spec, plan, parent)
+                with self.decoding() as on_progress:
+                    weights = WeightFetcher(self.launcher, on_progress)
+                    weights.fetch_all(searched_models(spec))
+                    if spec.model.auto:
+                        deadline = deadline_for(spec, plan, placement, self.started)
+                        plan = with_candidates(spec, plan, placement, deadline, weights)
+            deadline = deadline_for(spec, plan, placement, self.started, -weights.seconds)
+            folder = RunFolder.create(out, spec.name, parent)
+            with writer_lock(folder.path):
+                folder.require_empty()
+                record_images(folder, dataset, spec.model)
+                if spec.model.from_run:
+                    record_earlier_images(folder, spec.model)
+                start_run(folder, spec, plan, placement, published, deadline, self.sweep)
+                return folder, self._train(folder, origin)
 
     def resume(
         self,
@@ -132,7 +133,7 @@ class TrainWorkflow:
             if overrides:
                 self._amend(folder, overrides)
             return stored if self.sweep else catch_up(folder, stored)
-        with writer_lock(folder.path):
+        with writer_lock(folder.path), ExitStack() as stack:
             if folder.spec.has_trials and epochs is not None:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
             budget = {} if trials is None else _more_trials(folder, trials)
@@ -141,6 +142,7 @@ class TrainWorkflow:
             spec, origin = load_spec(folder.spec_file, {**overrides, **budget})
             if trials and planned_trials(spec) <= len(folder.trial_ids()):
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
+            stack.enter_context(self.launcher.preloading_ray(spec))
             plan = self.plan(spec, origin, folder)
             with origin.locating():
                 placement, published = self.launcher.prepare(
