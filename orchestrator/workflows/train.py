@@ -5,7 +5,7 @@ Modules that need PyTorch are imported late, because `check` and a cluster's hea
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,7 +86,12 @@ class TrainWorkflow:
         self.mirroring.require_installed(spec)
         if out:
             RunFolder(out).require_empty()
-        parent = self._storage_of(out) if out else parent
+        with self.launcher.preloading_ray(spec):
+            return self._submit(spec, origin, out, self._storage_of(out) if out else parent)
+
+    def _submit(
+        self, spec: Spec, origin: SpecOrigin, out: Location | None, parent: Location
+    ) -> tuple[RunFolder, Result]:
         dataset = self._load_dataset(spec, origin, parent=parent)
         spec = with_metric(spec, dataset.decoded.task)
         # While this reference is held, planning and training share one copy of the backbone.
@@ -131,7 +136,7 @@ class TrainWorkflow:
             if overrides:
                 self._amend(folder, overrides)
             return self.mirroring.catch_up(folder, stored)
-        with writer_lock(folder.path):
+        with writer_lock(folder.path), ExitStack() as stack:
             if folder.spec.has_trials and epochs is not None:
                 raise InputError("trials cannot train longer; submit best.yaml, or add --trials")
             budget = {} if trials is None else _more_trials(folder, trials)
@@ -140,6 +145,7 @@ class TrainWorkflow:
             spec, origin = load_spec(folder.spec_file, {**overrides, **budget})
             if trials and planned_trials(spec) <= len(folder.trial_ids()):
                 raise InputError(f"every point of the grid has been tried in {folder.path}")
+            stack.enter_context(self.launcher.preloading_ray(spec))
             plan = self.plan(spec, origin, folder)
             with origin.locating():
                 placement, published = self.launcher.prepare(
