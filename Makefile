@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NAME ?= training_speed
 
-.PHONY: run test test-docs test-kills test-cluster gpu-check benchmark published
+.PHONY: run test test-docs test-kills test-cluster gpu-check benchmark performance published
 
 run: .venv/installed
 	$(BIN)/python -m orchestrator submit specs/quickstart.yaml
@@ -35,6 +35,9 @@ gpu-check:
 
 benchmark: .venv/installed .rivals/installed
 	$(BIN)/python benchmarks/$(NAME).py $(ARGS)
+
+performance: .venv/installed .rivals/installed
+	$(BIN)/python benchmarks/performance.py $(ARGS)
 
 published: .venv/installed
 	$(BIN)/python benchmarks/published.py $(ARGS)

@@ -14,6 +14,7 @@ from statistics import median
 
 from orchestrator.data.pictures import is_picture
 
+ONE_PICTURE = "predict run {picture}"
 # Each command, with its Python form. `o` is the package.
 COMMANDS = {
     "examples cnn": "o.example('cnn')",
@@ -22,7 +23,7 @@ COMMANDS = {
     "list .": "o.list_runs('.')",
     "show run": "o.load_run('run')",
     "compare run run": "o.compare(['run', 'run'])",
-    "predict run {picture}": "o.load_run('run').predict('{picture}')",
+    ONE_PICTURE: "o.load_run('run').predict('{picture}')",
     "predict run {pictures} --csv": "o.load_run('run').predict('{pictures}')",
     "evaluate run": "o.load_run('run').evaluate()",
     "threshold run {label} --recall 90%": "o.set_threshold('run', '{label}', recall=0.9)",
@@ -56,9 +57,10 @@ def main():
         for command, call in COMMANDS.items():
             words = [word.format(**names) for word in command.split()]
             times = [first := seconds_of(*cli, *words)]
-            # A slow command is not repeated, as its start matters little.
+            # Only the quick commands are repeated. A first prediction converts the model.
             times = [
-                seconds_of(*cli, *words) for _ in range(arguments.rounds * (first < 8))
+                seconds_of(*cli, *words)
+                for _ in range(arguments.rounds * (first < 2 or command == ONE_PICTURE))
             ] or times
             python = seconds_of("-c", f"import orchestrator as o; {call.format(**names)}")
             print(

@@ -14,8 +14,8 @@ import torch
 
 from orchestrator import list_cache
 from orchestrator.data.dataset import load_dataset, summarise
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import fastest_precision
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.spec.loading import load_spec
 from orchestrator.training.distributed import DistributedContext
 from orchestrator.training.factory import TrainerFactory

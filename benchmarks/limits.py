@@ -8,8 +8,8 @@ from statistics import median
 import torch
 from work import ROOT, ours, seconds_to_first_step, write_work
 
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import best_device, fastest_precision, get_device
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.models.plan import plan_model
 from orchestrator.spec.loading import load_spec
 from orchestrator.spec.model import MatrixLayer

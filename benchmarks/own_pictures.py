@@ -54,7 +54,10 @@ def main(home, source):
     )
 
     own = files["history"][-1]["seconds"]
-    own_predict = seconds_of("predict", run, pictures / "test", "--json")
+    first_predict, own_predict = (
+        seconds_of("predict", run, pictures / "test", "--json") for _ in range(2)
+    )
+    print(f"The first 10,000 answers, for which the model is converted: {first_predict:.1f} s")
     for workers in range(min(os.cpu_count(), 4) + 1):
         epoch = rival("image_folder", pictures / "train", workers, "train", folder=home).output[
             "history"

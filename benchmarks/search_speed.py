@@ -19,10 +19,11 @@ def main():
     parser.add_argument("--spec", default="cnn_small")
     parser.add_argument("--trials", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--images", type=int, default=60_000)
     arguments = parser.parse_args()
     rates = (10 ** np.random.default_rng(0).uniform(-4, -2, arguments.trials)).tolist()
     search = {"train.epochs": 4, "train.batch_size": 64, "train.optimizer.lr": rates[0]}
-    search["model.init"] = "pytorch"
+    search |= {"model.init": "pytorch", "data.limit": arguments.images}
     search["tune"] = {"space": {"train.optimizer.lr": {"grid": rates}}}
     with tempfile.TemporaryDirectory() as name:
         write_work(folder := Path(name), ROOT / "specs" / f"{arguments.spec}.yaml", search)

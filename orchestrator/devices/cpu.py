@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from orchestrator.devices.base import Device
-from orchestrator.devices.global_state import return_freed_memory
+from orchestrator.devices.malloc import return_freed_memory
 from orchestrator.spec.train import Precision
 
 

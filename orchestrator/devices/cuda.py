@@ -14,7 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from orchestrator.devices.base import Device, StepRunner
 from orchestrator.devices.cuda_graph import GraphRunner
-from orchestrator.devices.global_state import return_freed_memory, seeded
+from orchestrator.devices.global_state import seeded
+from orchestrator.devices.malloc import return_freed_memory
 from orchestrator.spec.train import Precision
 
 _RESIDENT_FRACTION = 0.4

@@ -4,6 +4,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from orchestrator.data.dataset import DataSplits, Split
 from orchestrator.data.images import Indices
@@ -12,11 +13,13 @@ from orchestrator.data.run_images import dataset_of
 from orchestrator.data.sampling import shuffled, strata, stratified_split
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.data.thumbnails import thumbnail
-from orchestrator.devices.hardware import best_device
+from orchestrator.devices.hardware import best_device, get_device
+from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import InputError
 from orchestrator.inference.mistakes import mistakes_by_class, precision_recall_curves
-from orchestrator.inference.per_image import score_each_image
-from orchestrator.inference.predictor import Predictor
+from orchestrator.inference.per_image import image_results
+from orchestrator.inference.predictor import BatchOutputs, Predictor
+from orchestrator.inference.validation import frozen_layers, outputs_of
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.gallery import Gallery, GalleryImage, TargetFit
 from orchestrator.runs.per_image import ImageResult, LabelValue, describe_label
@@ -64,7 +67,8 @@ def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, name:
     split: Split = getattr(dataset, name)
     names = dataset.decoded.distinct_names()
     paths, is_regression = [names[row] for row in split.rows], model.card.task == "regression"
-    _, results = score_each_image(model, split, paths, [name] * len(split))
+    outputs, labels = _outputs(model, split, dataset)
+    results = list(image_results(model, outputs, labels, paths, [name] * len(split)))
 
     def shown(positions: list[int]) -> list[GalleryImage]:
         images = split.pool.images[split.rows[positions]]
@@ -91,6 +95,19 @@ def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, name:
         curves=precision_recall_curves(results),
         fits=[_fit(each, points) for each in model.card.classes[:_MOST_FITS] if is_regression],
     )
+
+
+def _outputs(model: Predictor, split: Split, dataset: DataSplits) -> tuple[BatchOutputs, Tensor]:
+    """Where only the head was trained, the run's test has left its features in the cache."""
+    is_frozen = model.plans[0].model.trainable_blocks == 0
+    device, decoded = get_device(model.device), dataset.decoded
+    with limited_threads():
+        found = outputs_of(
+            model, split, frozen_layers(model, 0, device, decoded) if is_frozen else None
+        )
+    values = model.task.activation(found.outputs)
+    unmarked = torch.zeros(len(split), dtype=torch.bool)  # A report does not show `unfamiliar`.
+    return BatchOutputs(found.outputs, values, model.task.decide(values), unmarked), found.labels
 
 
 def _fit(target: str, results: list[ImageResult]) -> TargetFit:

@@ -1,6 +1,6 @@
 """Scores a stored model on labelled images, and keeps its answer for each of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -20,21 +20,31 @@ def score_each_image(
 
     `paths` and `split_names` have an item for each of the split's rows.
     """
-    classes, results = model.card.classes, list[ImageResult]()
+    results: list[ImageResult] = []
 
     def add_results(outputs: BatchOutputs, labels: Tensor) -> None:
-        names = paths[len(results) : len(results) + len(labels)]
-        top = 2 if len(classes) == 2 else 1
-        predictions = as_predictions(model.card, names, outputs.answers(), top)
-        errors = model.task.errors(outputs.values, labels).tolist()
-        for prediction, label, error in zip(predictions, labels.cpu().numpy(), errors, strict=True):
-            answer, confidence, probabilities = _answer(prediction)
-            image = prediction.path, split_names[len(results)], label_value(label, classes)
-            results.append(
-                ImageResult(*image, answer, confidence, error, probabilities, prediction.unfamiliar)
-            )
+        rows = slice(len(results), len(results) + len(labels))
+        results.extend(image_results(model, outputs, labels, paths[rows], split_names[rows]))
 
     return model.evaluate_each(split, add_results), results
+
+
+def image_results(
+    model: Predictor,
+    outputs: BatchOutputs,
+    labels: Tensor,
+    paths: Sequence[str],
+    split_names: Sequence[str],
+) -> Iterator[ImageResult]:
+    """Yield a result for each image of a batch, given its outputs and its true labels."""
+    classes = model.card.classes
+    predictions = as_predictions(model.card, paths, outputs.answers(), 1 + (len(classes) == 2))
+    errors = model.task.errors(outputs.values, labels).tolist()
+    columns = predictions, split_names, labels.cpu().numpy(), errors
+    for prediction, split_name, label, error in zip(*columns, strict=True):
+        answer, confidence, probabilities = _answer(prediction)
+        image = prediction.path, split_name, label_value(label, classes)
+        yield ImageResult(*image, answer, confidence, error, probabilities, prediction.unfamiliar)
 
 
 def _answer(prediction: AnyPrediction) -> tuple[LabelValue, float | None, dict[str, float]]:

@@ -13,8 +13,8 @@ from orchestrator.data.dataset import Split
 from orchestrator.data.images import Pixels
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.scaling import PixelScaler
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import InputError
 from orchestrator.inference.answers import Answers

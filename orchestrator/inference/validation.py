@@ -17,8 +17,8 @@ from orchestrator.data.images import DecodedData, Indices
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampling import shuffled
 from orchestrator.devices.base import Device
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.inference.predictor import Predictor
 from orchestrator.inference.unfamiliar import fit_detector, moments
 from orchestrator.models.build import AveragingModel

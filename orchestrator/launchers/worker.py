@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from orchestrator.data.run_images import dataset_of
-from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.errors import CannotLearnError
 from orchestrator.loggers import Loggers
 from orchestrator.runs.folder import RunFolder

@@ -7,8 +7,8 @@ import torch
 from orchestrator.data.dataset import counts_of
 from orchestrator.data.run_images import dataset_of
 from orchestrator.devices.cuda import CudaDevice
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.errors import CannotLearnError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records.search import CheckpointRef

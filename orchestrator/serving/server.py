@@ -6,7 +6,7 @@ from collections.abc import Callable
 import uvicorn
 from fastapi import FastAPI
 
-from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.errors import InputError
 
 _SECONDS_TO_FINISH_REQUESTS = 10

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from orchestrator.devices.base import Device
 from orchestrator.devices.cpu_convolution import adopt_layers
-from orchestrator.devices.global_state import keep_freed_memory, seeded
+from orchestrator.devices.global_state import seeded
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.devices.threads import limited_threads
 from orchestrator.models.build import build_network
 from orchestrator.models.plan import ModelPlan

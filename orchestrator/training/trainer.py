@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from orchestrator.data.sampling import random_bits
 from orchestrator.devices.base import Device, StepRunner
-from orchestrator.devices.global_state import keep_freed_memory
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.models.parameters import load_weights
 from orchestrator.runs.records.run import ScheduleSpan
 from orchestrator.runs.records.training import Epoch, History, Scores

@@ -7,8 +7,8 @@ import torch
 from orchestrator.data.dataset import DataSplits, Split
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.run_images import dataset_of
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.errors import RunError
 from orchestrator.inference.calibration import calibrate, score_outputs
 from orchestrator.inference.predictor import (

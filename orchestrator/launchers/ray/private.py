@@ -117,7 +117,7 @@ class PrivateRay:
                 start_new_session=True,
             )
         enter(self.driver)
-        self.cleanup.callback(lambda: self.has_node and _keep_logs(scratch, self.logs))
+        self.cleanup.callback(lambda: _keep_logs(scratch, self.logs) if self.has_node else None)
         # Ray's orderly shutdown takes seconds.
         self.cleanup.callback(end_session, self.driver.pid)
         return ours
