@@ -30,12 +30,12 @@ def create_app(
     machine.
     """
     require_extra("fastapi", "serve", "serving a model")
-    from orchestrator.inference.runtimes import cpu_predictor, may_use_gpu, pytorch_predictor
+    from orchestrator.inference.runtimes import can_use_gpu, cpu_predictor, pytorch_predictor
     from orchestrator.serving.app import make_app
     from orchestrator.serving.uploads import Limits
 
     folder, limits = open_folder(run, trust_code), Limits(max_megabytes, max_requests)
-    if may_use_gpu(folder) or not onnx:
+    if can_use_gpu(folder) or not onnx:
         return make_app(pytorch_predictor(folder), _token(token), limits)
     warn = partial(logging.getLogger(__name__).warning, "PyTorch runs the model, more slowly: %s")
     return make_app(cpu_predictor(folder, on_fallback=warn), _token(token), limits)
@@ -55,22 +55,16 @@ def serve(
 ) -> None:
     """Answers `POST /predict` with a run's model, until the process is interrupted.
 
-        Args:
-            run: The run or its folder.
-            host: The address to listen on. If other machines can reach it, a token is needed.
-            port: The port to listen on. With 0, the system chooses a free one.
-            token: What requests must send as a bearer token. The default is ORCHESTRATOR_TOKEN.
-    <<<<<<< HEAD
-            max_megabytes: A larger picture is refused.
-            max_requests: While this many are under way, further ones are refused.
-            onnx: On a CPU, run the model with ONNX Runtime instead of PyTorch.
-    =======
-            max_megabytes: Any picture that is larger than this is refused.
-            max_requests: While this many requests are under way, further ones are refused.
-            onnx: On a CPU, export the model at the start, and run it with ONNX Runtime.
-    >>>>>>> tidy
-            progress: A stream on which to say where the server listens.
-            trust_code: See `load_run`.
+    Args:
+        run: The run or its folder.
+        host: The address to listen on. If other machines can reach it, a token is needed.
+        port: The port to listen on. With 0, the system chooses a free one.
+        token: What requests must send as a bearer token. The default is ORCHESTRATOR_TOKEN.
+        max_megabytes: Any picture that is larger than this is refused.
+        max_requests: While this many requests are under way, further ones are refused.
+        onnx: On a CPU, run the model with ONNX Runtime instead of PyTorch.
+        progress: A stream on which to say where the server listens.
+        trust_code: See `load_run`.
     """
     for module in ("fastapi", "uvicorn"):
         require_extra(module, "serve", "serving a model")

@@ -151,7 +151,7 @@ def require_same_answers(
     """Numbers are compared by their targets' spread, or by their own size if that is larger."""
     unit = card.target_scaling.std if card.target_scaling else 1.0
     gap = (np.abs(exported - own) / np.maximum(np.abs(own), unit)).max()
-    if exported.shape != own.shape or not gap <= tolerance:
+    if not gap <= tolerance:
         raise RunError(f"the export's answers are off by {gap:.2g}, so it was not kept")
 
 

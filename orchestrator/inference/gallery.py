@@ -13,13 +13,13 @@ from orchestrator.data.run_images import dataset_of
 from orchestrator.data.sampling import shuffled, strata, stratified_split
 from orchestrator.data.scaling import PixelScaler
 from orchestrator.data.thumbnails import thumbnail
-from orchestrator.devices.hardware import best_device, get_device
+from orchestrator.devices.hardware import best_device
 from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import InputError
 from orchestrator.inference.mistakes import mistakes_by_class, precision_recall_curves
 from orchestrator.inference.per_image import image_results
 from orchestrator.inference.predictor import BatchOutputs, Predictor
-from orchestrator.inference.validation import frozen_layers, outputs_of
+from orchestrator.inference.validation import layers_before_head, outputs_of
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.gallery import Gallery, GalleryImage, TargetFit
 from orchestrator.runs.per_image import ImageResult, LabelValue, describe_label
@@ -99,12 +99,9 @@ def _with_answers(gallery: Gallery, model: Predictor, dataset: DataSplits, name:
 
 def _outputs(model: Predictor, split: Split, dataset: DataSplits) -> tuple[BatchOutputs, Tensor]:
     """Where only the head was trained, the run's test has left its features in the cache."""
-    is_frozen = model.plans[0].model.trainable_blocks == 0
-    device, decoded = get_device(model.device), dataset.decoded
+    frozen = layers_before_head(model, read_result(model.folder).best_epoch, dataset.decoded)
     with limited_threads():
-        found = outputs_of(
-            model, split, frozen_layers(model, 0, device, decoded) if is_frozen else None
-        )
+        found = outputs_of(model, split, frozen)
     values = model.task.activation(found.outputs)
     unmarked = torch.zeros(len(split), dtype=torch.bool)  # A report does not show `unfamiliar`.
     return BatchOutputs(found.outputs, values, model.task.decide(values), unmarked), found.labels

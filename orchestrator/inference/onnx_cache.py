@@ -21,7 +21,7 @@ _PACKAGE = Path(__file__).parents[1]
 def cache_file(folder: RunFolder) -> Path | None:
     """Name the graph of a run's final model, or return None if the run has no such model.
 
-    The name changes with the model and with this package's code, so no graph is ever out of date.
+    The name changes whenever the model's files or this package's code do.
     """
     if not folder.has_final_model:
         return None

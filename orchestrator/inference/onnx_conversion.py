@@ -20,6 +20,7 @@ from orchestrator.inference.export import (
 )
 from orchestrator.inference.onnx_predictor import OnnxInfo, OnnxPredictor
 from orchestrator.inference.predictor import Predictor
+from orchestrator.runs.records.run import ModelCard
 
 _NAMES = {"input_names": ["images"], "output_names": list(Answers._fields)}
 
@@ -49,7 +50,7 @@ def convert(model: Predictor, threads: int | None) -> tuple[OnnxPredictor, OnnxI
     channels, height, width = model.card.shape
     size = max(*CHECKED_BATCHES, TRACED_BATCH), height, width, channels
     images = np.random.default_rng(0).integers(0, 256, size, np.uint8)
-    expected = model.answer(images).values
+    expected = model.answer(images)
     work = sum(plan.multiply_adds for plan in model.plans)
     info = OnnxInfo(card=model.card, batch_size=model.batch_size, multiply_adds=work)
     write = _exported if any(plan.model.module for plan in model.plans) else _traced
@@ -58,12 +59,21 @@ def convert(model: Predictor, threads: int | None) -> tuple[OnnxPredictor, OnnxI
         with GLOBAL_STATE_LOCK, torch.no_grad():
             graph = write(_Answering(model).eval(), torch.from_numpy(images[:TRACED_BATCH]))
         converted = OnnxPredictor(model.folder, info, graph, threads)
-        found = [converted.answer(images[:count]).values for count in CHECKED_BATCHES]
+        found = {count: converted.answer(images[:count]) for count in CHECKED_BATCHES}
     except Exception as error:  # The exporters and the runtime share no class of errors.
         raise RunError(f"ONNX Runtime cannot run this network: {explain(error)}") from error
-    for values in found:
-        require_same_answers(values, expected[: len(values)], model.card)
+    for count, answers in found.items():
+        _require_agreement(answers, Answers(*(each[:count] for each in expected)), model.card)
     return converted, info, graph
+
+
+def _require_agreement(found: Answers, expected: Answers, card: ModelCard) -> None:
+    if [each.shape for each in found] != [each.shape for each in expected]:
+        raise RunError("the converted network does not give an answer for each image")
+    require_same_answers(found.values, expected.values, card)
+    are_labels_same = card.task == "regression" or np.array_equal(found.labels, expected.labels)
+    if not (are_labels_same and np.array_equal(found.unfamiliar, expected.unfamiliar)):
+        raise RunError("the converted network gives other labels")
 
 
 def _traced(module: nn.Module, example: Tensor) -> bytes:

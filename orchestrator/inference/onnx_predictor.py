@@ -16,8 +16,8 @@ from orchestrator.runs.records.run import ModelCard
 # Without this, ONNX Runtime reports its use to Microsoft as soon as it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# A smaller model is done with a batch about as soon as a second thread has woken up.
-_THREADED_MULTIPLY_ADDS = 10**7
+# A small model is done with a small batch about as soon as a second thread has woken up.
+_SMALL_MULTIPLY_ADDS, _SMALL_BATCH = 10**7, 64
 _LOG_ONLY_FATAL_ERRORS = 4
 
 
@@ -36,11 +36,13 @@ class OnnxPredictor(BasePredictor):
         self, folder: RunFolder, info: OnnxInfo, graph: bytes | Path, threads: int | None = None
     ) -> None:
         self.folder, self.card, self.batch_size = folder, info.card, info.batch_size
-        is_large = info.multiply_adds > _THREADED_MULTIPLY_ADDS
-        self.session = open_session(graph, threads if is_large else 1)
+        self.session = self.session_for_few = open_session(graph, threads)
+        if info.multiply_adds <= _SMALL_MULTIPLY_ADDS:
+            self.session_for_few = open_session(graph, threads=1)
 
     def answer(self, images: Pixels) -> Answers:
-        return Answers(*self.session.run(None, {"images": images}))
+        session = self.session_for_few if len(images) <= _SMALL_BATCH else self.session
+        return Answers(*session.run(None, {"images": images}))
 
 
 def open_session(graph: bytes | Path, threads: int | None = None) -> Any:

@@ -24,18 +24,18 @@ _FEW_PICTURES = 16
 
 def suits_onnx(folder: RunFolder, chunks: Sequence[Chunk]) -> bool:
     """Tell whether ONNX Runtime is likely to label these inputs sooner than PyTorch."""
-    if has_custom_code(folder):
-        return False
-    if not may_use_gpu(folder):
-        return True
     are_pictures = all(chunk.kind == "pictures" for chunk in chunks)
-    return are_pictures and sum(len(chunk.items) for chunk in chunks) <= _FEW_PICTURES
+    are_few = are_pictures and sum(len(chunk.items) for chunk in chunks) <= _FEW_PICTURES
+    return not has_custom_code(folder) and (are_few or not can_use_gpu(folder))
 
 
-def may_use_gpu(folder: RunFolder) -> bool:
-    """Tell, without PyTorch, whether this machine has a GPU that the run's spec allows."""
-    has_driver = any(Path(each).exists() for each in _GPU_DRIVERS)
-    return has_driver and folder.spec.resources.device != "cpu"
+def can_use_gpu(folder: RunFolder) -> bool:
+    """Tell whether the run's model could run on a GPU. Without a driver, PyTorch is not asked."""
+    if not any(Path(each).exists() for each in _GPU_DRIVERS):
+        return False
+    from orchestrator.devices.hardware import best_device
+
+    return best_device(folder.spec.resources.device).type != "cpu"
 
 
 def has_custom_code(folder: RunFolder) -> bool:

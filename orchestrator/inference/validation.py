@@ -51,6 +51,15 @@ def frozen_layers(
     return FrozenLayers.before(blocks, network, model.plans[0], scaler, device, decoded)
 
 
+def layers_before_head(
+    model: Predictor, best_epoch: int | None, decoded: DecodedData
+) -> FrozenLayers | None:
+    """If only the head was trained, return the other layers, whose fp32 features runs can share."""
+    if model.plans[0].model.blocks_trained(best_epoch or 1) != 0:
+        return None
+    return frozen_layers(model, 0, get_device(model.device), decoded)
+
+
 @torch.no_grad()
 @keep_freed_memory()
 def outputs_of(

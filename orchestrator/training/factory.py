@@ -259,12 +259,19 @@ class TrainerFactory:
     def _cache_test_features(self, model: nn.Module) -> None:
         """Run the frozen layers on the test images in fp32, as the test does. No label is read."""
         exact, test = get_device(self.context.device), self.dataset.test
-        frozen = FrozenLayers.before(0, model, self.plan, self.scaler, exact, self.dataset.decoded)
-        assert frozen
-        assert self.time_limit
-        frozen.features(BatchLoader(test, self.context.device), np.arange(len(test)))
-        frozen.save()
-        self.time_limit.release(len(test))
+        parts = model, self.plan, self.scaler, exact, self.dataset.decoded
+        writer, reader = (FrozenLayers.before(0, *parts) for _ in range(2))
+        loader, positions = BatchLoader(test, self.context.device), np.arange(len(test))
+        if not (writer and reader and self.time_limit):
+            return
+        # One image shows whether the cache keeps features. If not, the test would repeat the work.
+        writer.features(loader, positions[:1])
+        writer.save()
+        loaders = self.train_loader, self.validation_loader, loader
+        if reader.has(loader, positions[:1]) and writer.fits_in_cache(loaders):
+            writer.features(loader, positions)
+            writer.save()
+            self.time_limit.release(len(test))
 
     def _prepare_time_limit(
         self, time_limit: TimeLimit, model: nn.Module, task: Task, epoch: int

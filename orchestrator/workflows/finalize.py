@@ -23,6 +23,7 @@ from orchestrator.inference.validation import (
     Outputs,
     familiarity_weights,
     frozen_layers,
+    layers_before_head,
     out_of_fold_outputs,
     outputs_of,
 )
@@ -131,10 +132,7 @@ def _record_mistakes(model: Predictor, found: Outputs) -> None:
 @keep_freed_memory()
 def _test(model: Predictor, result: Result, dataset: DataSplits) -> Scores:
     """Score the test set. If only the head was trained, cached fp32 features are used."""
-    frozen = None
-    if model.plans[0].model.blocks_trained(result.best_epoch or 1) == 0:
-        frozen = frozen_layers(model, 0, get_device(model.device), dataset.decoded)
-    if frozen is None:
+    if (frozen := layers_before_head(model, result.best_epoch, dataset.decoded)) is None:
         return model.evaluate(dataset.test)
     loader, context = BatchLoader(dataset.test, model.device), DistributedContext(model.device)
     scores = score_from_features(frozen.network, frozen, loader, model.task, context)

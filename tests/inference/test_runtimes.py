@@ -129,6 +129,12 @@ def test_code_that_branches_on_its_input_stays_in_pytorch():
 
 def test_a_gpu_is_started_only_for_many_pictures(folder, monkeypatch):
     few, many = (list_inputs(["new.png"] * count) for count in (2, 100))
-    monkeypatch.setattr(runtimes, "may_use_gpu", lambda _: True)
+    monkeypatch.setattr(runtimes, "can_use_gpu", lambda _: True)
     assert runtimes.suits_onnx(folder, few)
     assert not runtimes.suits_onnx(folder, many)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")
+def test_a_driver_without_a_usable_gpu_leaves_the_model_with_onnx_runtime(folder, monkeypatch):
+    monkeypatch.setattr(runtimes, "_GPU_DRIVERS", [os.devnull])
+    assert runtimes.suits_onnx(folder, list_inputs(["new.png"] * 100))

@@ -114,7 +114,7 @@ def test_the_last_three_releases_of_ray_are_taken():
 
 
 def test_an_installed_package_reads_its_needs_from_its_metadata(tmp_path, monkeypatch):
-    needs = ["torch>=2.11", "ray[default]; extra == 'cluster'", "onnx; extra == 'onnx'"]
+    needs = ["torch>=2.11", "ray[default]; extra == 'cluster'", "onnx", "wandb; extra == 'wandb'"]
     stem, text = metadata_of("orchestrator 9.0", needs)
     Path(f"{stem}.dist-info").mkdir()
     Path(f"{stem}.dist-info/METADATA").write_text(f"{text}\nRequires-Python: >=3.12")

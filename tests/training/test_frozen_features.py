@@ -61,6 +61,11 @@ def test_a_wrong_estimate_of_the_tests_time_costs_no_training_images(
     assert sum(passes) == 300
     assert run.result.test.loss == pytest.approx(run.evaluate().loss, rel=1e-5)
 
+    # A cache that keeps nothing would make the test repeat the work, so its time stays reserved.
+    clear_cache()
+    monkeypatch.setenv(LIMIT_VARIABLE, "0")
+    assert submit(head_only, overrides=overrides).history[0].images == 100
+
 
 def test_other_weights_or_preprocessing_get_features_of_their_own(head_only, passes, tmp_path):
     submit(head_only)

@@ -27,6 +27,8 @@ _PACKAGE = Path(__file__).parents[2]
 _EXTRA = "cluster"
 # Ray Train imports pandas, and an older one cannot be imported beside the NumPy 2 that we need.
 _PANDAS = "pandas>=2.2.2"
+# Training does not use these, and without them PyTorch makes the predictions.
+_OPTIONAL = ("onnx", "onnxruntime", "onnxscript")
 # Ray may have been started from an environment that is not on the PATH. The Ray worker that
 # starts a job imports this file from the job's folder, and so tells the job which Python it is.
 _SITECUSTOMIZE = "import os, sys\nos.environ.setdefault('ORCHESTRATOR_PYTHON', sys.executable)\n"
@@ -49,14 +51,14 @@ class Project:
             text = _PACKAGE.with_name("pyproject.toml").read_text(encoding="utf-8")
             if (project := tomllib.loads(text)["project"])["name"] == _PACKAGE.name:
                 needs = [*project["dependencies"], *project["optional-dependencies"][_EXTRA]]
-                return cls(project["version"], project["requires-python"], [*needs, _PANDAS])
+                return cls(project["version"], project["requires-python"], _for_a_job(needs))
         wheel = metadata.distribution(_PACKAGE.name)
         needs = [
             str(each).partition(";")[0]
             for each in map(Requirement, wheel.requires or [])
             if not each.marker or each.marker.evaluate({"extra": _EXTRA})
         ]
-        return cls(wheel.version, wheel.metadata["Requires-Python"], [*needs, _PANDAS])
+        return cls(wheel.version, wheel.metadata["Requires-Python"], _for_a_job(needs))
 
     def require_ray(self, version: str) -> None:
         """Refuse a cluster whose Ray is not one of those that we support."""
@@ -67,6 +69,10 @@ class Project:
                     f"the cluster has Ray {version}, and a job needs ray{bounds}. A job never "
                     f"replaces it, so start the cluster with one of those"
                 )
+
+
+def _for_a_job(needs: list[str]) -> list[str]:
+    return [*(each for each in needs if Requirement(each).name not in _OPTIONAL), _PANDAS]
 
 
 @dataclass(frozen=True)
