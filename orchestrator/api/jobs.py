@@ -1,6 +1,6 @@
 """Starts and manages runs on a cluster, which go on whether or not anyone is watching.
 
-Packing and the live console are imported late, so that other commands start without them.
+The code that packs a job and the live console are imported late, so that other commands start fast.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from orchestrator.api.runs import PathOrUrl, Run, finished, load_run
-from orchestrator.api.specs import load_trusted_specs, makes_a_sweep
-from orchestrator.api.sweeps import RunOrSweep, Sweep, finished_sweep, load_sweep
+from orchestrator.api.runs import PathOrUrl, Run, load_run
+from orchestrator.api.specs import load_trusted_specs
+from orchestrator.api.sweeps import RunOrSweep, Sweep, finished, load_sweep
 from orchestrator.launchers.jobs import JobRequest, JobSummary, Resumption, Submission, connect
 from orchestrator.runs.folder import DEFAULT_PARENT, RunFolder, copy_run, fresh_name
 from orchestrator.runs.sweep import RunOrSweepFolder, SweepFolder, copy_sweep, sweep_name
 from orchestrator.runs.trust import trust, trusted_digests
-from orchestrator.spec.data import DATA_PATHS
-from orchestrator.spec.loading import SpecSource
+from orchestrator.spec.loading import SpecSource, with_absolute_data_paths
 from orchestrator.storage.locations import locate
 
 
@@ -28,7 +27,7 @@ class Job:
     name: str
     address: str
     trust_code: bool = field(default=False, repr=False, compare=False)
-    """Whether the user allowed the run's code, which is remembered once the run is here."""
+    """Whether the user trusts the run's Python code. This is recorded when the run is copied."""
 
     def attach(self, *, out: PathOrUrl | None = None, progress: TextIO | None = None) -> RunOrSweep:
         """Wait for the job to end, and copy its run to `out`, or under runs/."""
@@ -37,8 +36,7 @@ class Job:
 
         show = partial(watching_either, stream=progress)
         folder = connect(self.address).follow(self.name, line_printer(progress), show)
-        copy = self._copy(folder, out)
-        return finished_sweep(copy) if isinstance(copy, Sweep) else finished(copy)
+        return finished(self._copy(folder, out))
 
     def fetch(self, out: PathOrUrl | None = None) -> RunOrSweep:
         """Copy the run as it stands, without waiting."""
@@ -70,8 +68,9 @@ def submit_job(
     trust_code: bool = False,
 ) -> Job:
     """Start a new run or sweep on a cluster, and return as soon as the cluster has the job."""
-    specs = load_trusted_specs(spec, overrides, trust_code)
-    trust(each.model for each, _ in specs)  # The run will come back with a copy of this code.
+    specs, is_sweep = load_trusted_specs(spec, overrides, trust_code)
+    # The fetched run will hold a copy of the user's own code, which should need no --trust-code.
+    trust(each.model for each, _ in specs)
     from orchestrator.launchers.job_package import pack, pack_spec
     from orchestrator.reporting.live import decoding
     from orchestrator.workflows.downloads import download_for_nodes
@@ -88,7 +87,7 @@ def submit_job(
                 pack_spec(each, origin, files, on_progress, with_data=not client.shares_files)
             )
     folder, parent = (str(each) if each else None for each in (target, storage))
-    task = Submission(specs=sent, is_sweep=makes_a_sweep(spec, specs), out=folder, storage=parent)
+    task = Submission(specs=sent, is_sweep=is_sweep, out=folder, storage=parent)
     name = fresh_name(sweep_name([each for each, _ in specs]), salted=True)
     client.submit(name, pack(JobRequest(job=name, task=task), files))
     return Job(name, address)
@@ -111,13 +110,11 @@ def resume_job(
         run = run.path.absolute() if isinstance(run.path, Path) else run.path
     elif client.shares_files or "/" in str(run):
         run = _absolute_if_here(str(run))
-    paths = (f"data.{key}" for key in DATA_PATHS)
-    moved = {key: _absolute_if_here(str(overrides[key])) for key in paths if overrides.get(key)}
     task = Resumption(
         run=str(run),
         epochs=epochs,
         trials=trials,
-        overrides={**overrides, **moved},
+        overrides=with_absolute_data_paths(overrides),
         trusted_digests=trusted_digests(),
         trust_code=trust_code,
     )
@@ -131,6 +128,6 @@ def list_jobs(address: str) -> list[JobSummary]:
 
 
 def _absolute_if_here(text: str) -> str:
-    """Anchor a path that exists on this machine, as the job starts in another folder."""
+    """Make a path absolute if it exists here, because the job has another working folder."""
     path = locate(text)
     return str(path.absolute()) if isinstance(path, Path) and path.exists() else text

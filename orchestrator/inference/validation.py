@@ -17,8 +17,8 @@ from orchestrator.data.images import DecodedData, Indices
 from orchestrator.data.loader import BatchLoader
 from orchestrator.data.sampling import shuffled
 from orchestrator.devices.base import Device
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import get_device
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.inference.predictor import Predictor
 from orchestrator.inference.unfamiliar import fit_detector, moments
 from orchestrator.models.build import AveragingModel
@@ -49,6 +49,15 @@ def frozen_layers(
     if blocks is None or others or model.card.test_augment:
         return None
     return FrozenLayers.before(blocks, network, model.plans[0], scaler, device, decoded)
+
+
+def layers_before_head(
+    model: Predictor, best_epoch: int | None, decoded: DecodedData
+) -> FrozenLayers | None:
+    """If only the head was trained, return the other layers, whose fp32 features runs can share."""
+    if model.plans[0].model.blocks_trained(best_epoch or 1) != 0:
+        return None
+    return frozen_layers(model, 0, get_device(model.device), decoded)
 
 
 @torch.no_grad()

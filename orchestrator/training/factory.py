@@ -251,6 +251,9 @@ class TrainerFactory:
         assert self.frozen  # Planning has refused a network that cannot be cut at its head.
         spec = self.spec.model
         images = spec.linear_probe
+        is_final = self.time_limit and self.time_limit.deadline.is_final
+        is_only_head = self.span.last_epoch == 1 and not self.spec.data.test_augment
+        is_tested = is_final and is_only_head and self.spec.data.test and len(self.dataset.test)
         return partial(
             LinearProbe,
             head=cast("nn.Linear", model.get_submodule(self.plan.heads[0])),
@@ -259,8 +262,26 @@ class TrainerFactory:
             validation_loader=self.validation_loader,
             most_images=None if images is True else images,
             time_limit=self.time_limit,
+            cache_test_features=partial(self._cache_test_features, model) if is_tested else None,
             keeps_head=bool(spec.from_run) and earlier_card(spec).task == self.data.task,
         )
+
+    def _cache_test_features(self, model: nn.Module) -> None:
+        """Run the frozen layers on the test images in fp32, as the test does. No label is read."""
+        exact, test = get_device(self.context.device), self.dataset.test
+        parts = model, self.plan, self.scaler, exact, self.dataset.decoded
+        writer, reader = (FrozenLayers.before(0, *parts) for _ in range(2))
+        loader, positions = BatchLoader(test, self.context.device), np.arange(len(test))
+        if not (writer and reader and self.time_limit):
+            return
+        # One image shows whether the cache keeps features. If not, the test would repeat the work.
+        writer.features(loader, positions[:1])
+        writer.save()
+        loaders = self.train_loader, self.validation_loader, loader
+        if reader.has(loader, positions[:1]) and writer.fits_in_cache(loaders):
+            writer.features(loader, positions)
+            writer.save()
+            self.time_limit.release(len(test))
 
     def _prepare_time_limit(
         self, time_limit: TimeLimit, model: nn.Module, task: Task, epoch: int

@@ -1,6 +1,7 @@
 """Trains several specs, seeds or folds in one command, each as an ordinary run.
 
-Every spec is checked before the first run begins. From then on, a run that fails stops no other.
+Every spec is checked before the first run begins. From then on, a failed run does not stop the
+others.
 """
 
 import secrets
@@ -24,7 +25,7 @@ from orchestrator.runs.records.sweep import SweepManifest, SweepMember, SweepSpe
 from orchestrator.runs.sweep import SPECS_FOLDER, SweepFolder, sweep_name
 from orchestrator.runs.trust import trust
 from orchestrator.spec.data import DATA_PATHS
-from orchestrator.spec.loading import SpecOrigin, load_spec
+from orchestrator.spec.loading import SpecOrigin, load_spec, with_absolute_data_paths
 from orchestrator.spec.root import Spec, is_within
 from orchestrator.spec.space import searched_models
 from orchestrator.storage.files import write_copy, write_record
@@ -46,7 +47,7 @@ MAX_RUNS = 1000
 
 @dataclass(frozen=True)
 class SweepWorkflow:
-    """Submits and resumes sweeps. `single` does each run, and `watching` shows their progress."""
+    """Submits and resumes sweeps. `single` checks each spec, and `watching` shows the progress."""
 
     single: TrainWorkflow
     watching: Callable[[SweepFolder], AbstractContextManager[None]] = lambda sweep: nullcontext()
@@ -61,7 +62,9 @@ class SweepWorkflow:
         named = dict(zip(_unique_names([spec.name for spec, _ in specs]), specs, strict=True))
         members = [each for name, (spec, _) in named.items() for each in _members(name, spec)]
         if len(members) > MAX_RUNS:
-            raise InputError(f"that is {len(members):,} runs, and a sweep takes {MAX_RUNS:,}")
+            raise InputError(
+                f"that is {len(members):,} runs, but a sweep can have at most {MAX_RUNS:,}"
+            )
         checked = {
             name: self._check(spec, origin, parent, len(members))
             for name, (spec, origin) in named.items()
@@ -69,9 +72,8 @@ class SweepWorkflow:
         schedule = schedule_runs(members, checked)
         members = with_time_divided(members, checked, schedule, self.single.started)
         name = sweep_name([spec for spec, _ in specs])
-        sweep = SweepFolder(RunFolder.create(out, name, parent).path)
-        with writer_lock(sweep.path):
-            RunFolder(sweep.path).require_empty()
+        with self.single.new_folder(out, name, parent) as folder:
+            sweep = SweepFolder(folder.path)
             _start_sweep(sweep, name, members, checked)
             self._execute(sweep, schedule, checked, {})
         return sweep
@@ -88,7 +90,8 @@ class SweepWorkflow:
             raise InputError(f"{sweep.path} is a sweep; to extend one of its runs, name that run")
         with writer_lock(sweep.path):
             manifest, runs = sweep.manifest(), sweep.result().runs
-            require_resumable(overrides := {**manifest.overrides, **_anchored(overrides)})
+            overrides = {**manifest.overrides, **with_absolute_data_paths(overrides)}
+            require_resumable(overrides)
             finished = {each.name for each in runs if each.status == "finished"}
             members = [each for each in manifest.members if each.name not in finished]
             checked = {
@@ -98,7 +101,7 @@ class SweepWorkflow:
             }
             _change_loggers(sweep, overrides)
             sweep.update(overrides=overrides)
-            # A run that takes the whole process down with it must not keep the others waiting.
+            # Runs that have begun go last, in case one of them crashes the whole process again.
             members.sort(key=lambda each: sweep.run(each).manifest_file.exists())
             self._execute(sweep, schedule_runs(members, checked), checked, overrides)
 
@@ -128,7 +131,7 @@ class SweepWorkflow:
         self, sweep: SweepFolder, stored: SweepSpec, overrides: Mapping[str, Any], runs: int
     ) -> CheckedSpec:
         spec, _ = load_spec(sweep.spec_folder(stored.name).spec_file, overrides)
-        # A new place is looked at, so that a wrong one is refused while the cache still helps.
+        # Moved data is read from its new path, as the cache would hide a mistake in that path.
         has_moved = any(f"data.{key}" in overrides for key in DATA_PATHS)
         cached = None if has_moved else load_entry(stored.cache_key)
         origin = SpecOrigin(**stored.origin)
@@ -136,7 +139,7 @@ class SweepWorkflow:
         if checked.decoded.digest != stored.digest:
             raise InputError(
                 f"the data of {stored.name} has changed since {sweep.path} began, so its runs "
-                f"would not compare. Each run that has begun can still be resumed by itself"
+                f"would not be comparable. Each run that has begun can still be resumed by itself"
             )
         return checked
 
@@ -172,9 +175,8 @@ class SweepWorkflow:
             shared = list(map(task_for, schedule.shared))
             for task, error in _side_by_side(shared, launcher, schedule.pool):
                 record(task.member.name, error)
-            workflow = TrainWorkflow(launcher)
             for member in schedule.alone:
-                record(member.name, _error_of(task_for(member), workflow))
+                record(member.name, _error_of(task_for(member), launcher))
         if checked:
             sweep.update(seconds=time.time() - self.single.started)
 
@@ -189,10 +191,10 @@ def _side_by_side(
     return zip(tasks, errors, strict=True)
 
 
-def _error_of(task: MemberTask, workflow: TrainWorkflow) -> str | None:
+def _error_of(task: MemberTask, launcher: Launcher) -> str | None:
     """Train a run in this process, and return any error that the run could not record."""
     try:
-        result = task.run(workflow)
+        result = task.run(launcher)
     except Exception as error:
         return explain(error)
     if result.status == "interrupted":
@@ -200,15 +202,8 @@ def _error_of(task: MemberTask, workflow: TrainWorkflow) -> str | None:
     return result.error
 
 
-def _anchored(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Make the paths of moved data absolute, as a worker has another working folder."""
-    paths = (f"data.{key}" for key in DATA_PATHS)
-    moved = {key: str(absolute(locate(overrides[key]))) for key in paths if overrides.get(key)}
-    return {**overrides, **moved}
-
-
 def _change_loggers(sweep: SweepFolder, overrides: Mapping[str, Any]) -> None:
-    """The runs that have begun are mirrored from the start, so they cannot wait for their turn."""
+    """Change the loggers of all begun runs now, as their mirroring starts before they train."""
     changes = {path: value for path, value in overrides.items() if is_within(path, ("loggers",))}
     for folder in sweep.begun() if changes else ():
         require_installed(spec := load_spec(folder.spec_file, changes)[0])
@@ -217,7 +212,7 @@ def _change_loggers(sweep: SweepFolder, overrides: Mapping[str, Any]) -> None:
 
 
 def _unique_names(names: list[str]) -> list[str]:
-    """Make a folder's name from each, also on a file system that ignores case."""
+    """Turn the names into folder names that differ, even on a file system that ignores case."""
     taken, unique = {SPECS_FOLDER, "logs"}, []
     for name in map(folder_name, names):
         options = chain([name], (f"{name}-{number}" for number in count(2)))
@@ -252,7 +247,7 @@ def _start_sweep(
 
 
 def _with_own_list(spec: Spec, folder: RunFolder) -> Spec:
-    """Copy `data.leave_out`, so that an edit of the user's file cannot set the runs apart."""
+    """Copy `data.leave_out`, so that all runs use one list even if the user edits the file."""
     if not spec.data.leave_out:
         return spec
     name = f"lists/{PurePath(spec.data.leave_out).name}"
