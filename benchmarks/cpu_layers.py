@@ -22,10 +22,10 @@ from work import ROOT
 
 from orchestrator.data.dataset import load_dataset, summarise
 from orchestrator.devices import cpu_convolution
-from orchestrator.devices.cpu_convolution import Conv2d, Linear
+from orchestrator.devices.cpu_convolution import Linear
 from orchestrator.devices.cpu_layers import AvgPool, BitDropout, LayoutKeepingFlatten, MaxPool
-from orchestrator.devices.global_state import keep_freed_memory
 from orchestrator.devices.hardware import fastest_precision
+from orchestrator.devices.malloc import keep_freed_memory
 from orchestrator.models.build import build_network, initialise
 from orchestrator.models.fusion import fuse_layers
 from orchestrator.models.plan import plan_model
@@ -45,7 +45,8 @@ def without(layer):
 
 
 def without_winograd(trainer, plan):
-    return nullcontext(), patch.object(Conv2d, "_repays_winograd", lambda *_: False)
+    """It is measured also on processors where the product leaves it off."""
+    return [patch.object(cpu_convolution, "_WINOGRAD_PAYS", each) for each in (True, False)]
 
 
 def without_middle_tap(trainer, plan):

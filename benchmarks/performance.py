@@ -49,6 +49,7 @@ SECTIONS = {
         "copies {flowers}",
         "audit_quality {flowers}",
     ],
+    "kernels": ["fused_kernels --data {mnist_files}"],
     "layers": ["cpu_layers", "diagnosis_cost"],
 }
 

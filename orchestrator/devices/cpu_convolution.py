@@ -8,12 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from orchestrator.devices.cpu_layers import is_tracing
+
 # With fewer channels or pixels, Winograd's transforms cost more than they save.
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 256
 # Its tiles take over twice the memory of the input.
 _MOST_VALUES = 1 << 22
 # These round less than the usual 0, 1, -1, 2, -2.
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5)
+# With AVX-512, oneDNN's direct convolution is faster than the matrix products of Winograd's method.
+_WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() != "AVX512"
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
@@ -34,7 +38,7 @@ class Conv2d(nn.Conv2d):
 
     def _repays_winograd(self, features: Tensor) -> bool:
         # 16 bits are too few for its sums, and cuDNN has its own.
-        if not features.is_cpu or torch.is_autocast_enabled("cpu"):
+        if not (_WINOGRAD_PAYS and features.is_cpu) or torch.is_autocast_enabled("cpu"):
             return False
         is_wide = min(self.in_channels, self.out_channels) >= _FEWEST_CHANNELS
         return is_wide and _FEWEST_PIXELS * self.in_channels <= features.numel() <= _MOST_VALUES
@@ -44,7 +48,7 @@ class Linear(nn.Linear):
     """A dense layer that scores with oneDNN, which on AMD's CPUs is twice as fast as MKL."""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        is_traced = torch.compiler.is_compiling() or is_tracing()
         is_scoring = not (torch.is_grad_enabled() or is_traced)
         is_exact = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if is_scoring and is_exact and _HAS_ONEDNN and input.is_cpu and _has_many_rows(input):

@@ -83,9 +83,14 @@ class _MeanOfFour(torch.autograd.Function):
         return F.interpolate(gradient / 4, scale_factor=2)
 
 
+def is_tracing() -> bool:
+    """Tell whether the model is being traced, as it is for ONNX Runtime."""
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+
+
 def _halves(pool: nn.MaxPool2d | nn.AvgPool2d, features: Tensor) -> bool:
     # An export keeps the standard operation, for which runtimes have their own kernels.
-    if not features.is_cpu or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if not features.is_cpu or torch.compiler.is_exporting() or is_tracing():
         return False
     return pool.kernel_size == pool.stride == 2 and (_is_even(features) or not pool.ceil_mode)
 
