@@ -7,6 +7,13 @@ from torch import nn
 from orchestrator.devices.cpu_convolution import Conv2d, adopt_layers, winograd
 
 
+@pytest.fixture(scope="module", autouse=True)
+def winograd_on_any_processor():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("orchestrator.devices.cpu_convolution._WINOGRAD_PAYS", True)
+        yield
+
+
 def assert_same_function_and_gradients(function, layer, features):
     inputs = [features.requires_grad_(), *layer.parameters()]
     ours, theirs = function(features), nn.Conv2d.forward(layer, features)
