@@ -14,7 +14,8 @@ from work import ROOT
 
 from orchestrator.spec.loading import load_spec
 
-CONVOLUTIONAL = "cnn cnn_basic cnn_batchnorm cnn_deep cnn_padded cnn_small lenet strided"
+CONVOLUTIONAL = "cnn cnn_basic cnn_batchnorm cnn_deep cnn_padded cnn_small"
+KERAS = "keras-tf keras-tf-bf16"
 SHORT = "--rounds 1 --epochs 3 --images 12000"
 LIGHT_SPECS = " ".join(
     each.stem
@@ -27,8 +28,8 @@ SECTIONS = {
     "fastai": ["photos {flowers} --fastai 1 --seeds 1"],
     "autogluon": ["photos {flowers} --autogluon 300 --python {autogluon} --seeds 1"],
     "training": [
-        f"training_speed {CONVOLUTIONAL} {SHORT} --sides ours keras-tf keras-tf-bf16 torch",
-        "training_speed mlp --rounds 1 --epochs 3 --sides ours keras-jax keras-tf-bf16",
+        f"training_speed {CONVOLUTIONAL} {SHORT} --sides ours ours-long {KERAS} torch",
+        f"training_speed lenet strided mlp {SHORT} --sides ours {KERAS} keras-jax",
         f"training_speed vgg16 mobilenet_v2 {SHORT} --epochs 2 --images 700 --sides ours torch",
         "limits",
     ],

@@ -17,6 +17,11 @@ API = """
 import sys, orchestrator
 print(orchestrator.submit(sys.argv[1], out=sys.argv[2]).result.model_dump_json())
 """
+# A long run would use the fused kernels, for which these runs are too short.
+AS_IN_A_LONG_RUN = f"""
+from orchestrator.models import fusion
+fusion._LEAST_VALUES_PER_THREAD = 0
+{API}"""
 IN_COLOUR = {"data.source": "mnist", "data.channels": 3}
 RELU = {"activation": "relu"}
 # Beside the specs. MNIST's pictures stand in for colour data, which must be downloaded.
@@ -64,14 +69,15 @@ REFERENCES = [
 ]
 
 
-def from_python(folder):
+def from_python(folder, program=API):
     with tempfile.TemporaryDirectory() as out:
-        return timed(sys.executable, "-c", API, folder / "spec.json", out)
+        return timed(sys.executable, "-c", program, folder / "spec.json", out)
 
 
 SIDES = {
     "ours": ours,
     "ours-api": from_python,
+    "ours-long": partial(from_python, program=AS_IN_A_LONG_RUN),
     "ours-fp32": lambda folder: ours(folder, "train.precision=fp32"),
     "ours-2": lambda folder: ours(folder, "resources.workers=2"),
     "keras-tf": partial(rival, "keras_fit", "tensorflow", "float32"),

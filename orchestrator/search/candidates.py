@@ -1,6 +1,6 @@
 """Chooses the networks that `model: auto` tries, and the input size that the time allows each.
 
-The order of the candidates, and the fractions of the time below, are priors. docs/performance.md
+The order of the candidates, and the fractions of the time below, are priors. docs/studies.md
 gives the measurements behind them, and the race corrects them on the user's own data.
 """
 

@@ -20,7 +20,7 @@ from orchestrator.spec.train import METRICS, TIMED_EPOCHS
 # costs seven times as much as this one.
 _DINOV2_SIDE = 224
 _LR = "train.optimizer.lr"
-# Each pair is Adam's learning rate and the layer decay. docs/performance.md has their results.
+# Each pair is Adam's learning rate and the layer decay. docs/studies.md has their results.
 _RATES_OF_A_TRANSFORMER = 2e-5, 0.8
 _RATES_WITH_BATCH_NORM = 5e-4, 0.9
 _OTHER_RATES = 1e-4, 0.8
