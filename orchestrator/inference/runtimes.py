@@ -57,8 +57,8 @@ def cpu_predictor(
     on_fallback: Callable[[OrchestratorError], None] = lambda reason: None,
 ) -> BasePredictor:
     """Load the run's best model into ONNX Runtime or, if that cannot run it, into PyTorch."""
-    file = None if has_custom_code(folder) else onnx_cache.cache_file(folder)
-    if file and (cached := onnx_cache.load(file, folder, threads)):
+    entry = None if has_custom_code(folder) else onnx_cache.cache_entry(folder)
+    if entry and (cached := onnx_cache.load(entry, folder, threads)):
         return cached
 
     from orchestrator.inference.onnx_conversion import convert
@@ -70,6 +70,6 @@ def cpu_predictor(
         on_fallback(reason)
         return pytorch_predictor(folder, "cpu")
     # Another process may have replaced the model in the meantime.
-    if file and file == onnx_cache.cache_file(folder):
-        onnx_cache.store(file, info, graph)
+    if entry and entry == onnx_cache.cache_entry(folder):
+        onnx_cache.store(entry, info, graph)
     return predictor

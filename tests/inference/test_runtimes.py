@@ -87,9 +87,10 @@ def test_the_cache_follows_the_model(folder):
     assert not np.allclose(assert_answers_as_pytorch(folder).values, first.values)
 
 
-def test_a_damaged_graph_is_replaced_and_the_cache_lists_and_clears_it(folder):
+@pytest.mark.parametrize("name", ["graph.onnx", "weights.bin"])
+def test_a_damaged_graph_is_replaced_and_the_cache_lists_and_clears_it(folder, name):
     assert_answers_as_pytorch(folder)
-    whole = (file := onnx_cache.cache_file(folder)).read_bytes()
+    whole = (file := onnx_cache.cache_entry(folder) / name).read_bytes()
     file.write_bytes(whole[: len(whole) // 2])
     assert_answers_as_pytorch(folder)
     assert file.stat().st_size > len(whole) // 2
@@ -102,8 +103,8 @@ def test_only_the_last_models_are_kept(folder, monkeypatch):
     monkeypatch.setattr(onnx_cache, "_MOST_MODELS", 1)
     for each in (folder, other := RunFolder(shutil.copytree(folder.path, Path("other")))):
         runtimes.cpu_predictor(each)
-    kept = onnx_cache.cache_file(other)
-    assert set(kept.parent.iterdir()) == {kept, kept.with_suffix(".json")}
+    kept = onnx_cache.cache_entry(other)
+    assert set(kept.parent.iterdir()) == {kept}
 
 
 def test_a_cache_that_cannot_be_written_does_no_harm(folder, empty_cache):
@@ -117,7 +118,7 @@ def test_a_graph_that_answers_otherwise_is_not_used(folder, monkeypatch):
         torch.nn.ReLU, "forward", lambda self, x: x if torch.jit.is_tracing() else relu(self, x)
     )
     assert_answers_as_pytorch(folder, Predictor)
-    assert not onnx_cache.cache_file(folder).exists()
+    assert not onnx_cache.cache_entry(folder).exists()
 
 
 def test_code_that_branches_on_its_input_stays_in_pytorch():
