@@ -115,7 +115,7 @@ def test_a_cache_that_cannot_be_written_does_no_harm(folder, empty_cache):
 def test_a_graph_that_answers_otherwise_is_not_used(folder, monkeypatch):
     relu = torch.nn.ReLU.forward
     monkeypatch.setattr(
-        torch.nn.ReLU, "forward", lambda self, x: x if torch.jit.is_tracing() else relu(self, x)
+        torch.nn.ReLU, "forward", lambda self, x: -x if torch.jit.is_tracing() else relu(self, x)
     )
     assert_answers_as_pytorch(folder, Predictor)
     assert not onnx_cache.cache_entry(folder).exists()
