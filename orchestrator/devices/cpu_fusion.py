@@ -109,7 +109,7 @@ def _from_lanes(features: Tensor, channels: int) -> Tensor:
 
 def _in_blocks(weight: Tensor) -> Tensor:
     """Cut the last axis into vectors, and give each of them its own block of memory."""
-    return _in_lanes(weight).unflatten(-1, (-1, LANES)).movedim(-2, 0).contiguous()
+    return torch.unflatten(_in_lanes(weight), -1, (-1, LANES)).movedim(-2, 0).contiguous()
 
 
 def _from_blocks(blocks: Tensor, size: int) -> Tensor:

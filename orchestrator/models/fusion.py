@@ -4,6 +4,7 @@ The kernels round differently from PyTorch's, so a choice by timing would make r
 """
 
 import math
+from typing import cast
 
 import torch
 from torch import nn
@@ -40,7 +41,7 @@ def fuse_layers(network: nn.Module, plan: ModelPlan, device: Device, images: int
     from orchestrator.devices.cpu_fusion import ConvPoolReLU  # Only these runs wait for Numba.
 
     for at in reversed(starts):
-        layers[at : at + 3] = [ConvPoolReLU(network.get_submodule(names[at]))]
+        layers[at : at + 3] = [ConvPoolReLU(cast("Conv2d", layers[at]))]
     return nn.Sequential(*layers)
 
 
