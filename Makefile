@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NAME ?= training_speed
 
-.PHONY: run test test-docs test-kills test-cluster gpu-check benchmark performance published
+.PHONY: run test test-docs test-slow test-cluster gpu-check benchmark performance published
 
 run: .venv/installed
 	$(BIN)/python -m orchestrator submit specs/quickstart.yaml
@@ -12,7 +12,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster -m "not online and not kills"
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/cluster -m "not online and not slow"
 	$(BIN)/python -m pytest tests/models -m online
 
 # The weights come first, because the pages run without a network.
@@ -23,8 +23,8 @@ test-docs: .venv/installed
 	tests/loopback-only --if-possible $(BIN)/python -m pytest tests/docs/test_examples.py
 	$(BIN)/python -m pytest --numprocesses 2 tests/docs/test_install.py
 
-test-kills: .venv/installed
-	tests/loopback-only --if-possible $(BIN)/python -m pytest --ignore tests/cluster -m kills
+test-slow: .venv/installed
+	tests/loopback-only --if-possible $(BIN)/python -m pytest --ignore tests/cluster -m slow
 
 test-cluster: .venv/installed
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster

@@ -1,4 +1,4 @@
-"""Runs every benchmark that docs/performance.md reports, one after another. It takes over an hour.
+"""Runs every benchmark that docs/performance.md reports, one after another. It takes about an hour.
 
 The two folders of photos each have train/ and test/, with a folder for each class.
 """
@@ -25,7 +25,7 @@ LIGHT_SPECS = " ".join(
 # Each section's scripts, with their arguments.
 SECTIONS = {
     "photos": ["photos {flowers} --times 30", "photos {cells} --times 30"],
-    "fastai": ["photos {flowers} --fastai 1 --seeds 1"],
+    "fastai": ["photos {flowers} --fastai 1 --rival-backbone resnet18.a1_in1k --seeds 1"],
     "autogluon": ["photos {flowers} --autogluon 300 --python {autogluon} --seeds 1"],
     "training": [
         f"training_speed {CONVOLUTIONAL} {SHORT} --sides ours ours-long {KERAS} torch",

@@ -16,6 +16,8 @@ from statistics import mean
 
 from work import LOOPBACK_ONLY, RIVALS, ROOT, timed
 
+# Imports, decoding and the test take most of this on two cores.
+LEAST_SECONDS = 20
 RIVAL_BACKBONE = "convnext_tiny.in12k_ft_in1k"
 
 
@@ -45,14 +47,12 @@ def within(folder, limit, seeds):
     )
 
 
-def against(folder, python, script, budget, seeds):
+def against(folder, python, script, backbone, budget, seeds):
     # AutoGluon may start a Ray, which would listen on every interface.
     offline = "env", "HF_HUB_OFFLINE=1", LOOPBACK_ONLY
-    seconds, result = from_nothing(
-        *offline, python, RIVALS / script, folder, RIVAL_BACKBONE, budget
-    )
+    seconds, result = from_nothing(*offline, python, RIVALS / script, folder, backbone, budget)
     print(f"{script}: {result['test']['accuracy']:.1%} in {seconds:.0f} s", flush=True)
-    within(folder, seconds / 10, seeds)
+    within(folder, max(seconds / 10, LEAST_SECONDS), seeds)
 
 
 def fine_tune(folder, backbone, settings):
@@ -72,15 +72,21 @@ if __name__ == "__main__":
     parser.add_argument("--fastai", type=int, metavar="EPOCHS")
     parser.add_argument("--autogluon", type=int, metavar="SECONDS")
     parser.add_argument("--python", default=ROOT / ".rivals/bin/python", help="The rival's.")
+    parser.add_argument("--rival-backbone", default=RIVAL_BACKBONE, metavar="NAME")
     parser.add_argument("--backbones", nargs="+", default=[], metavar="NAME")
     parser.add_argument("--set", action="append", default=[], help="For --backbones.")
     arguments = parser.parse_args()
     folder, python = arguments.folder, Path(arguments.python).absolute()
+    rival_backbone = arguments.rival_backbone
     for limit in arguments.times:
         within(folder, limit, arguments.seeds)
     if arguments.fastai:
-        against(folder, python, "fastai_fine_tune.py", arguments.fastai, arguments.seeds)
+        against(
+            folder, python, "fastai_fine_tune.py", rival_backbone, arguments.fastai, arguments.seeds
+        )
     if arguments.autogluon:
-        against(folder, python, "autogluon_fit.py", arguments.autogluon, arguments.seeds)
+        against(
+            folder, python, "autogluon_fit.py", rival_backbone, arguments.autogluon, arguments.seeds
+        )
     for backbone in arguments.backbones:
         fine_tune(folder, backbone, arguments.set)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.devices.global_state import GLOBAL_STATE_LOCK
+from orchestrator.devices.threads import limited_threads
 from orchestrator.errors import RunError, explain
 from orchestrator.inference.answers import Answers
 from orchestrator.inference.export import (
@@ -38,6 +39,7 @@ class _Answering(nn.Module):
         return values, labels.clone(), unfamiliar  # A regression's labels are its values.
 
 
+@limited_threads()
 def convert(model: Predictor, threads: int | None) -> tuple[OnnxPredictor, OnnxInfo, bytes]:
     """Return a predictor that answers as `model` does, with its info and its graph.
 

@@ -95,6 +95,7 @@ def test_names_stay_text():
     assert "runs/[bold] $(x)" in cli("list").stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_live_progress_and_its_cursor_back():
     ours, theirs = pty.openpty()
     command = [*CLI, "submit", tiny_file({"data.limit": None, "train.batch_size": 16})]

@@ -13,6 +13,7 @@ from orchestrator.tasks.multiclass import Multiclass
 from orchestrator.workflows import doctor
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_and_an_unusable_gpu_fails_with_its_fix(tmp_path):
     if torch.cuda.is_available():
         pytest.skip("needs a machine without a GPU")

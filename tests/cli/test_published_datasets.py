@@ -121,6 +121,7 @@ def test_a_repository_with_a_row_for_each_box_and_lists_of_ids():
     assert (result.test.count, result.test.metrics["mean_average_precision"]) == (10, 1)
 
 
+@pytest.mark.slow
 def test_a_repository_with_fractions_in_a_table_without_a_header():
     levels = {f"images/cell{n}.png": n % 4 / 3 for n in range(60)}
     for n, (file, level) in enumerate(levels.items()):

@@ -82,7 +82,7 @@ def survives(kills, workers):
     return run
 
 
-@pytest.mark.kills
+@pytest.mark.slow
 def test_a_run_outlives_fifteen_kills_of_its_process():
     survives(["driver"] * 15, workers=1)
     torch.testing.assert_close(
@@ -90,7 +90,7 @@ def test_a_run_outlives_fifteen_kills_of_its_process():
     )
 
 
-@pytest.mark.kills
+@pytest.mark.slow
 def test_several_workers_outlive_five_kills_of_workers_and_the_driver():
     run = survives([*["worker"] * 4, "driver"], workers=2)
     assert "A worker was lost 4 times" in run.result.notes[-1]

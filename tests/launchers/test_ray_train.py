@@ -49,6 +49,7 @@ def is_alive(process):
         (3, {"data.limit": 4, "data.validation": 0.5}, 2),
     ],
 )
+@pytest.mark.slow
 def test_several_workers_make_the_same_updates_and_scores_as_one(workers, changes, held_out):
     alone = submit(tiny({**EXACT, **changes}), out="alone").result
     several = submit(tiny({**EXACT, **changes, "resources.workers": workers}), out="several").result
@@ -73,7 +74,7 @@ def test_several_workers_make_the_same_updates_and_scores_as_one(workers, change
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-@pytest.mark.kills
+@pytest.mark.slow
 def test_a_stopped_run_leaves_no_process_and_resumes(number, status):
     changes = {"resources.workers": 2, "model.layers": NOISY_LAYERS, "train.epochs": 100_000}
     with started("submit", tiny_file(changes), "--out", "run") as process:

@@ -39,6 +39,7 @@ def count_answers(run, images, labels):
     return Counter(zip(labels.tolist(), answers, strict=True))
 
 
+@pytest.mark.slow
 def test_five_thousand_classes_have_small_records_and_exact_scores_for_each_class():
     run, images, labels = train_on_patterns(5000)
     header = int.from_bytes(Path("run/checkpoint.safetensors").read_bytes()[:8], "little")

@@ -56,7 +56,7 @@ def test_the_stored_model_is_the_best_epoch_and_not_the_last():
 @pytest.mark.parametrize(
     "recipe", [{}, {"train.optimizer": "muon", "train.weight_averaging": 0.99}]
 )
-@pytest.mark.kills
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights_and_rows(recipe):
     noisy = {"model.layers": NOISY_LAYERS, "data.augment": ["translate", "mixup"], **recipe}
     spec = tiny_file({**noisy, "data.limit": 12_000, "train.epochs": 4})

@@ -86,6 +86,7 @@ def photos(hub_cache, monkeypatch):
     return "photos"
 
 
+@pytest.mark.slow
 def test_a_folder_is_raced_and_the_winners_spec_trains_it_again(photos):
     run = submit(photos)
     folder = RunFolder(run.path)
@@ -107,6 +108,7 @@ def test_a_folder_is_raced_and_the_winners_spec_trains_it_again(photos):
     assert untimed(again.history) == untimed(run.history)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_goes_on_with_its_next_trial(photos, monkeypatch):
     whole, step = submit(photos), TrialRunner.step
 
@@ -142,6 +144,7 @@ def test_values_that_the_spec_states_go_before_autos(photos):
     assert "batch_size" not in (run.path / "spec.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_the_command_takes_data_and_a_time_and_trains_without_any_weights():
     paint("colours/{}", count=30)
     checked = cli("check", "colours", "--time", "5m")

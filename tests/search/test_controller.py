@@ -96,6 +96,7 @@ def test_the_specs_own_values_run_to_the_end_however_they_fare():
 
 
 @pytest.mark.parametrize(("searcher", "scheduler"), [("tpe", "asha"), ("gp", "grouped_asha")])
+@pytest.mark.slow
 def test_a_search_that_is_dropped_again_and_again_ends_as_an_unbroken_one(
     searcher, scheduler, monkeypatch
 ):
@@ -304,6 +305,7 @@ def test_four_trials_at_once_get_four_samples_and_the_same_four_next_time():
     assert first_four("b") == lrs
 
 
+@pytest.mark.slow
 def test_two_hundred_trials_stay_within_the_stated_disk_use():
     tune = {"trials": 200, "searcher": "random", "space": LR_SPACE}
     result = work(folder := new_search({"data.limit": 20, "train.diagnose": False, "tune": tune}))

@@ -99,7 +99,7 @@ def test_a_search_fails_with_the_reason_if_every_trial_does():
         submit(tiny({"train.optimizer": {"name": "sgd", "lr": 1e30}, "tune": tune}))
 
 
-@pytest.mark.kills
+@pytest.mark.slow
 def test_a_killed_search_resumes_without_repeating_or_forgetting_trials_and_takes_more():
     tune = {"trials": 10, "searcher": "random", "space": LR_SPACE}
     changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 3}
@@ -120,7 +120,7 @@ def test_a_killed_search_resumes_without_repeating_or_forgetting_trials_and_take
     assert ended_trials("run")[:10] == after
 
 
-@pytest.mark.kills
+@pytest.mark.slow
 def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
     tune = {"trials": 4, "scheduler": "pbt", "space": LR_SPACE}
     changes = {"tune": tune, "data.limit": 6_000, "train.epochs": 5}
@@ -137,6 +137,7 @@ def test_a_population_trains_on_warm_actors_and_outlives_a_killed_one():
     assert stored_validation(folder).confusion == load_run("run").result.validation.confusion
 
 
+@pytest.mark.slow
 def test_trials_of_several_workers_stop_early_in_turn_and_leave_no_placement_group():
     # The spec's own lr is the best, so ASHA stops all the others.
     tune = {"space": {"train.optimizer.lr": {"grid": [1e-4, 1e-5, 1e-6]}}}
@@ -154,6 +155,7 @@ def test_trials_of_several_workers_stop_early_in_turn_and_leave_no_placement_gro
     assert made <= set(re.findall(r"Placement group of an id, (\w+) is removed", log))
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_written_end_the_search_and_fail_no_trial():
     spec = tiny_file({"tune": {"trials": 3, "space": LR_SPACE}})
     with started("submit", spec, "--out", "run") as process:

@@ -71,7 +71,7 @@ def test_packed_data_on_s3_leaves_only_its_pixels_in_the_cache(s3, name, empty_c
     assert not list(empty_cache.glob("*/*/"))
 
 
-@pytest.mark.kills
+@pytest.mark.slow
 def test_a_search_on_s3_has_one_writer_and_resumes_after_a_kill(s3, monkeypatch):
     tune = {"trials": 6, "space": {"train.optimizer.lr": {"loguniform": [1e-3, 3e-2]}}}
     with started("submit", tiny_file({"tune": tune}), "--out", "s3://lab/search") as process:

@@ -180,6 +180,7 @@ def test_the_published_vgg16_is_explained_with_the_line_to_change():
     assert not Path("run/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_dead_trial_fails_and_frees_its_slot():
     tune = {
         "trials": 2,

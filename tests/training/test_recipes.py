@@ -106,6 +106,7 @@ def test_test_augmentation_averages_probabilities_and_leaves_training_alone():
     ],
     ids=["seeds", "search"],
 )
+@pytest.mark.slow
 def test_an_ensemble_averages_the_members_that_were_best_on_validation(tune):
     changes = {"ensemble": 3, "tune": tune, "data.test": True, "data.test_augment": ["shift"]}
     run = submit(tiny(changes))

@@ -12,6 +12,7 @@ def fine_tuning(pretrained):
     return {"model": {**pretrained, "freeze_epochs": 1}, "data.limit": 1000}
 
 
+@pytest.mark.slow
 def test_an_lr_that_ruins_the_backbone_is_named_and_the_advice_works(fine_tuning, pretrained):
     run = submit(tiny({**fine_tuning, "train.optimizer.lr": 0.2}))
     (finding,), (frozen, unfrozen) = run.result.diagnosis, run.history
