@@ -26,7 +26,7 @@ LIGHT_SPECS = " ".join(
 SECTIONS = {
     "photos": ["photos {flowers} --times 30", "photos {cells} --times 30"],
     "fastai": ["photos {flowers} --fastai 1 --rival-backbone resnet18.a1_in1k --seeds 1"],
-    "autogluon": ["photos {flowers} --autogluon 300 --python {autogluon} --seeds 1"],
+    "autogluon": ["photos {flowers} --autogluon 180 --python {autogluon} --seeds 1"],
     "training": [
         f"training_speed {CONVOLUTIONAL} {SHORT} --sides ours ours-long {KERAS} torch",
         f"training_speed lenet strided mlp {SHORT} --sides ours {KERAS} keras-jax",

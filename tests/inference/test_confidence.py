@@ -46,7 +46,9 @@ def nines(tmp_path_factory, images):
     home, labels = tmp_path_factory.mktemp("nines"), digits(1200)[1]
     np.savez(home / "data.npz", x=images, y=np.where(labels == 9, "nine", "other"))
     data = {"source": "npz", "path": str(home / "data.npz"), "validation": 0.3, "test_share": 0.3}
-    return submit(tiny({"data": data, "train.label_smoothing": 0.3}), out=home / "run")
+    # In fewer epochs it would not learn to answer `nine` at all.
+    spec = tiny({"data": data, "train.label_smoothing": 0.3, "train.epochs": 6})
+    return submit(spec, out=home / "run")
 
 
 def command(*arguments):
@@ -128,7 +130,7 @@ def test_an_operating_point_holds_in_every_use_and_can_be_removed(nines):
 
 def test_an_operating_point_outlasts_more_epochs_and_says_when_it_may_miss(nines):
     set_threshold(shutil.copytree(nines.path, "run"), "nine", recall=0.99)
-    result = resume("run", epochs=3).result
+    result = resume("run", epochs=7).result
     assert result.validation.operating_point.recall == 1
     assert "rests on only 25 of the validation images, and 99 are needed" in result.notes[-1]
 
