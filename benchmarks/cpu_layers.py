@@ -70,7 +70,6 @@ LAYERS = {
     "Fused kernels": (with_fused_kernels, ["cnn", "cnn_deep", "cnn_padded", "cnn_small"]),
     "Winograd": (without_winograd, ["vgg16"]),
     "The middle tap": (without_middle_tap, ["vgg16"]),
-    "MaxPool": (without(MaxPool), ["cnn", "cnn_batchnorm", "mnist_fast"]),
     "Pooling before the ReLU": (in_written_order, ["cnn"]),
     "AvgPool": (without(AvgPool), ["lenet"]),
     "LayoutKeepingFlatten": (
@@ -110,11 +109,11 @@ def training_gain(switch, network, precision):
 
 
 @torch.no_grad()
-def scoring_gain():
-    model = ModelSpec(backbone=DINOV2_S.name, pretrained=False, input_size=112)
-    plan = plan_model(model, (3, 112, 112), 10)
+def scoring_gain(layer, model, shape):
+    plan = plan_model(model, shape, 10)
     initialise(network := build_network(plan, CPU).eval(), plan, seed=0)
-    return gain(partial(network, torch.randn(16, 3, 112, 112)), *without(Linear)())
+    images = torch.randn(16 if model.backbone else 96, *shape)
+    return gain(partial(network, images.to(memory_format=torch.channels_last)), *without(layer)())
 
 
 @keep_freed_memory()
@@ -128,12 +127,16 @@ def main(names, has_bf16):
                 bf16 = training_gain(switch, network, "bf16")
             print(f"| {name} | `{network}` | {fp32} | {bf16} |", flush=True)
     if "Linear" in names:
-        print(f"| Linear | DINOv2-S at 112, scoring | {scoring_gain()} | |")
+        model = ModelSpec(backbone=DINOV2_S.name, pretrained=False, input_size=112)
+        print(f"| Linear | DINOv2-S, scoring | {scoring_gain(Linear, model, (3, 112, 112))} | |")
+    if "MaxPool" in names:
+        model = load_spec(ROOT / "specs" / "cnn.yaml")[0].model
+        print(f"| MaxPool | `cnn`, scoring | {scoring_gain(MaxPool, model, (1, 28, 28))} | |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = [*LAYERS, "Linear"]
+    everything = [*LAYERS, "Linear", "MaxPool"]
     parser.add_argument("--layers", nargs="+", choices=everything, default=everything)
     parser.add_argument("--only-fp32", action="store_true")
     arguments = parser.parse_args()

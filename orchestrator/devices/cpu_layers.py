@@ -10,13 +10,11 @@ _LEVELS = 1 << 16
 
 
 class MaxPool(nn.MaxPool2d):
-    """A max pool with a faster path for 2x2 windows."""
+    """A max pool with a faster path for scoring with 2x2 windows."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _halves(self, input) or torch.are_deterministic_algorithms_enabled():
+        if input.requires_grad or not _halves(self, input):
             return cast("Tensor", super().forward(input))
-        if input.requires_grad:
-            return cast("Tensor", _LargestOfFour.apply(input))
         # PyTorch would also work out where each maximum was.
         return torch.maximum(*_columns(torch.maximum(*_rows(input))))
 
@@ -53,24 +51,6 @@ class BitDropout(nn.Dropout):
         draws = words.view(torch.int16).as_strided(mask.shape, mask.stride())
         mask.copy_(draws >= dropped - _LEVELS // 2).mul_(_LEVELS / (_LEVELS - dropped))
         return input * mask
-
-
-class _LargestOfFour(torch.autograd.Function):
-    """As the windows do not overlap, the gradient can be scattered, and need not be summed."""
-
-    @staticmethod
-    def forward(ctx: Any, features: Tensor) -> Tensor:
-        largest, indices = F.max_pool2d_with_indices(features, (2, 2))
-        ctx.save_for_backward(indices)
-        ctx.size = features.shape[2:]
-        return largest
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (indices,) = ctx.saved_tensors
-        # The checks in `F.max_unpool2d` import SymPy, which takes half a second.
-        scattered = torch.ops.aten.max_unpool2d(_in_channels_last(gradient), indices, ctx.size)
-        return cast("Tensor", scattered)
 
 
 class _MeanOfFour(torch.autograd.Function):
